@@ -1,0 +1,1 @@
+"""One module per library. Each exports `BACKEND`, and imports its library only when a kernel is built."""

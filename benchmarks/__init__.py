@@ -1,0 +1,1 @@
+"""Timing of attention workloads."""
