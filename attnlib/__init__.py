@@ -1,0 +1,51 @@
+"""One interface over attention kernels: the fastest backend that is right, or exactly why there is none."""
+
+from importlib import import_module
+from types import ModuleType
+
+from attnlib.attention import Attention
+from attnlib.backend import Backend
+from attnlib.batch import Batch
+from attnlib.cache import KVCache
+from attnlib.capabilities import Region
+from attnlib.errors import (
+    AttnlibError,
+    BackendUnavailableError,
+    InvalidInputError,
+    NoBackendError,
+    UnsupportedError,
+)
+from attnlib.merging import merge
+from attnlib.registry import backend_names, get_backend
+from attnlib.selection import Explanation, explain, select
+from attnlib.spec import Spec
+from attnlib.wrapping import wrap
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Attention",
+    "AttnlibError",
+    "Backend",
+    "BackendUnavailableError",
+    "Batch",
+    "Explanation",
+    "InvalidInputError",
+    "KVCache",
+    "NoBackendError",
+    "Region",
+    "Spec",
+    "UnsupportedError",
+    "backend_names",
+    "explain",
+    "get_backend",
+    "merge",
+    "select",
+    "wrap",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "conformance":
+        return import_module("attnlib.conformance")
+    raise AttributeError(f"module 'attnlib' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from attnlib.cli import main
+
+main()

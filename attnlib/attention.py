@@ -1,0 +1,231 @@
+"""A backend bound to a spec: plan once per step, run once per layer."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from attnlib import checks, memory, planning
+from attnlib.batch import Batch
+from attnlib.cache import KVCache
+from attnlib.errors import InvalidInputError, UnsupportedError
+from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.planning import Bucket, Step
+from attnlib.spec import Phase, Spec
+
+if TYPE_CHECKING:
+    from attnlib.backend import Backend
+
+
+@dataclass
+class _Lane:
+    """The state of one graph bucket, or of the plain plans of one phase."""
+
+    kernel: Kernel
+    step: Step
+    plan: Plan
+    captured_reach: int | None = None
+    """The pages, or packed keys, of the smallest input that a graph has captured."""
+
+
+class Attention:
+    """Made by `Backend.build`. Layers with equal specs share one. Use it from one thread and one stream at a time."""
+
+    def __init__(self, backend: "Backend", spec: Spec, limits: Limits, workspace: Tensor | None) -> None:
+        from attnlib import compilation  # registers a custom op, which `import attnlib` should not pay for
+
+        self.backend, self.spec = backend, spec
+        self.graph_support: GraphSupport = backend.graph_support(spec)
+        self.workspace = _workspace(workspace, backend.workspace_bytes(spec, limits), spec.device)
+        self._limits = limits
+        self._lanes: dict[tuple[Phase, Bucket | None], _Lane] = {}
+        self._lane: _Lane | None = None
+        self._handle = compilation.register(self)
+
+    def plan(self, batch: Batch, graph: tuple[int, int, int] | None = None) -> None:
+        """Set the batch for the `run` calls that follow.
+
+        `graph=(seqs, tokens, max_query_len)` names a bucket: a `run` captured after it replays after any later plan
+        for the same bucket. A batch that is refused leaves no plan, so `run` cannot use a stale one by mistake.
+        """
+        self._lane = None
+        step = planning.check(batch, self.spec, self._limits, graph)
+        self.backend.require_lengths(self.spec, batch)
+        key = batch.phase, step.bucket
+        lane = self._lanes.get(key)
+        if step.bucket is not None:
+            self._check_bucket(step.bucket, step.query_lens)
+            if lane is not None and lane.captured_reach is not None:
+                _check_reach(step, lane.captured_reach)
+        plan = planning.upload(step, self.spec, self._limits, lane.plan if lane else None)
+        if lane is None:
+            lane = _Lane(self.backend.kernel(self.spec, batch.phase, self._limits, self.workspace), step, plan)
+        lane.step, lane.plan = step, plan
+        if plan.tokens:
+            with torch.accelerator.device_index(self.spec.device.index):
+                lane.kernel.prepare(plan)
+        self._lane = self._lanes[key] = lane
+
+    @overload
+    def run(
+        self, q: Tensor, cache: KVCache | None = None, *, return_lse: Literal[False] = False, **tensors: Tensor | None
+    ) -> Tensor: ...
+    @overload
+    def run(
+        self, q: Tensor, cache: KVCache | None = None, *, return_lse: Literal[True], **tensors: Tensor | None
+    ) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def run(
+        self, q: Tensor, cache: KVCache | None = None, *, return_lse: bool, **tensors: Tensor | None
+    ) -> Tensor | tuple[Tensor, Tensor]: ...
+    def run(  # type: ignore[misc]
+        self,
+        q: Tensor,
+        cache: KVCache | None = None,
+        *,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Attend with `q`, `[tokens, heads, head_dim]`, over `cache`, or over packed `k` and `v`, with no sync."""
+        spec = self.spec
+        checks.tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), spec.device)
+        if out is not None:
+            checks.tensor("out", out, tuple(q.shape), (spec.dtype,), spec.device)
+        k, v = self._keys(cache, k, v)
+        alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi)
+        sinks = self._per_head("sinks", sinks, "sinks", spec.sinks)
+        call = Call(q, k, v, cache, alibi_slopes, sinks, out, checks.flag("return_lse", return_lse))
+        if torch.compiler.is_compiling():
+            from attnlib import compilation
+
+            out, lse = compilation.trace(self._handle, call)
+        else:
+            out, lse = self._execute(call)
+        return out if lse is None else (out, lse)
+
+    def _keys(self, cache: KVCache | None, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor]:
+        spec = self.spec
+        if (cache is None) == (k is None and v is None):
+            raise InvalidInputError("run takes either a cache, or k and v; write new keys with cache.write first")
+        if cache is None:
+            k = checks.tensor("k", k, ("keys", spec.num_kv_heads, spec.head_dim), (spec.dtype,), spec.device)
+            return k, checks.tensor("v", v, tuple(k.shape), (spec.dtype,), spec.device)
+        checks.instance("cache", cache, KVCache)
+        found = cache.page_size, cache.num_kv_heads, cache.head_dim, cache.dtype, cache.device
+        wanted = spec.page_size, spec.num_kv_heads, spec.head_dim, spec.kv_dtype, spec.device
+        if found != wanted:
+            names = "page_size", "num_kv_heads", "head_dim", "kv_dtype", "device"
+            name, has, wants = next(each for each in zip(names, found, wanted, strict=True) if each[1] != each[2])
+            raise InvalidInputError(f"the cache's {name} is {checks.show(has)}, but the spec's is {checks.show(wants)}")
+        return cache.k, cache.v
+
+    def _per_head(self, name: str, values: Tensor | None, field: str, declared: bool) -> Tensor | None:
+        if declared != (values is not None):
+            raise InvalidInputError(
+                f"{name} is {'missing' if declared else 'given'}, but the spec has {field}={declared}"
+            )
+        if values is None:
+            return None
+        return checks.tensor(name, values, (self.spec.num_heads,), checks.FLOAT_DTYPES, self.spec.device)
+
+    def _execute(self, call: Call) -> Result:
+        """The part of `run` that depends on the plan, and so hides from the compiler inside a custom op."""
+        lane = self._lane
+        if lane is None:
+            raise InvalidInputError("run needs a plan: call plan(batch) first")
+        self._check_against(lane, call)
+        q, out, rows, alignment = call.q, call.out, lane.plan.tokens, self.backend.alignment
+        surplus = len(q) > rows
+        if out is None and (surplus or not rows):
+            out = q.new_zeros(q.shape)
+        target = out[:rows] if out is not None and surplus else out
+        lse = None
+        if rows:
+            k, v = (x if call.cache else memory.aligned(x, alignment) for x in (call.k, call.v))
+            slopes, sinks = (x if x is None else x.float().contiguous() for x in (call.alibi_slopes, call.sinks))
+            direct = target if target is not None and _writable(target, call, alignment) else None
+            q = memory.aligned(q[:rows] if surplus else q, alignment)
+            with torch.accelerator.device_index(q.device.index):
+                result, lse = lane.kernel.run(
+                    lane.plan, Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse)
+                )
+            if target is not None and result is not target:
+                target.copy_(result)
+            out = result if out is None else out
+        assert out is not None
+        if call.return_lse and (surplus or not rows):
+            padded = q.new_full(call.q.shape[:2], -torch.inf, dtype=torch.float32)
+            lse = padded if lse is None else torch.cat([lse, padded[rows:]])
+        return out, lse if call.return_lse else None
+
+    def _check_against(self, lane: _Lane, call: Call) -> None:
+        step, plan, cache = lane.step, lane.plan, call.cache
+        if (cache is None) != (plan.page_table is None):
+            raise InvalidInputError(
+                "the planned batch has a page_table, so run needs a cache"
+                if cache is None
+                else "run was given a cache, but the planned batch has no page_table"
+            )
+        if len(call.q) < plan.tokens:
+            source = "the graph bucket has" if plan.graph else "query_lens add up to"
+            raise InvalidInputError(f"q has {len(call.q)} rows, but {source} {plan.tokens}")
+        _check_reach(step, len(call.k))
+        if cache is None and not plan.graph and len(call.k) != len(call.q) and step.reach not in (None, len(call.k)):
+            raise InvalidInputError(f"k has {len(call.k)} rows, but kv_lens add up to {step.reach}")
+        if call.out is not None and not call.out.is_contiguous() and memory.overlaps_itself(call.out):
+            raise InvalidInputError(f"out must not overlap itself, but has strides {call.out.stride()}")
+        spec, alignment = self.spec, self.backend.alignment
+        if cache is not None:
+            if alignment > 1 and not (memory.is_aligned(cache.k, alignment) and memory.is_aligned(cache.v, alignment)):
+                raise UnsupportedError(f"{self.backend.name} needs a cache aligned to {alignment} bytes in each stride")
+            if cache.layout != spec.layout:
+                spec = replace(spec, layout=cache.layout)
+        if call.return_lse or spec is not self.spec:
+            self.backend.require(spec, step.batch.phase, return_lse=call.return_lse)
+        if plan.graph and call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+            lane.captured_reach = min(len(call.k), lane.captured_reach or len(call.k))
+
+    def _check_bucket(self, bucket: Bucket, query_lens: list[int]) -> None:
+        uniform = query_lens == [bucket.max_query_len] * bucket.seqs and bucket.tokens == sum(query_lens)
+        allowed: dict[str, Any] = {
+            "none": (False, "no graph buckets"),
+            "decode": (uniform and bucket.max_query_len == 1, "only buckets (n, n, 1) with one query per sequence"),
+            "uniform": (uniform, "only buckets (n, n * q, q) with q queries in every sequence"),
+            "any": (True, ""),
+        }
+        fits, what = allowed[self.graph_support]
+        if not fits:
+            raise UnsupportedError(f"{self.backend.name} has graph_support={self.graph_support!r}: it takes {what}")
+
+    def __repr__(self) -> str:
+        return f"Attention({self.backend.name}: {self.spec})"
+
+
+def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:
+    if given is None:
+        with torch.inference_mode(False):
+            return torch.empty(size, dtype=torch.uint8, device=device)
+    checks.tensor("workspace", given, ("bytes",), (torch.uint8,), device)
+    if len(given) < size or not memory.is_aligned(given, 16):
+        raise InvalidInputError(f"workspace must be {size} or more dense bytes, 16-byte aligned; it has {len(given)}")
+    return given
+
+
+def _check_reach(step: Step, available: int) -> None:
+    if step.reach is None or step.reach <= available:
+        return
+    if step.page_table is None:
+        raise InvalidInputError(f"k has {available} rows, but kv_lens add up to {step.reach}")
+    raise InvalidInputError(f"page_table holds page {step.reach - 1}, but the cache has pages 0 to {available - 1}")
+
+
+def _writable(out: Tensor, call: Call, alignment: int) -> bool:
+    """Whether a kernel may write straight into `out`: not if it could overwrite inputs that are still being read."""
+    storage = out.untyped_storage().data_ptr()
+    shared = any(x.untyped_storage().data_ptr() == storage for x in (call.q, call.k, call.v))
+    return not shared and memory.is_aligned(out, alignment)

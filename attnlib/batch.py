@@ -1,0 +1,90 @@
+"""What changes from one step to the next."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from attnlib import checks
+from attnlib.checks import Ints
+from attnlib.errors import InvalidInputError
+from attnlib.spec import Phase
+
+PageTable: TypeAlias = Sequence[Sequence[int]] | Tensor
+
+
+class Batch:
+    """The lengths of a step's sequences and, when their keys are in a cache, their pages.
+
+    Host values are validated and copied. `kv_lens` and `page_table` may be device tensors, which are trusted and never
+    read back; device `kv_lens` need `max_kv_len`, an upper bound. Rows of a listed page table may differ in length.
+    """
+
+    def __init__(
+        self,
+        query_lens: Ints,
+        kv_lens: Ints | None = None,
+        page_table: PageTable | None = None,
+        *,
+        max_kv_len: int | None = None,
+    ) -> None:
+        queries = _lengths("query_lens", query_lens)
+        if isinstance(queries, Tensor):
+            raise InvalidInputError(f"query_lens must live on the host, not on device {queries.device}")
+        self.query_lens = queries
+        self.kv_lens = queries if kv_lens is None else _lengths("kv_lens", kv_lens)
+        self.max_kv_len = _longest(self.kv_lens, max_kv_len)
+        self.page_table, self.pages_per_row = (None, []) if page_table is None else _table(page_table)
+        for name, rows in (("kv_lens", self.kv_lens), ("page_table", self.page_table)):
+            if rows is not None and len(rows) != len(queries):
+                raise InvalidInputError(f"{name} has {len(rows)} sequences, but query_lens has {len(queries)}")
+
+    @property
+    def phase(self) -> Phase:
+        """`"decode"` when keys are paged, whatever the query lengths; `"prefill"` when they are packed."""
+        return "prefill" if self.page_table is None else "decode"
+
+    def __len__(self) -> int:
+        return len(self.query_lens)
+
+    def __repr__(self) -> str:
+        return f"Batch(query_lens={self.query_lens}, kv_lens={self.kv_lens}, paged={self.page_table is not None})"
+
+
+def _lengths(name: str, values: Ints) -> list[int] | Tensor:
+    lengths = checks.integers(name, values)
+    if not lengths.is_cpu:
+        return lengths
+    listed: list[int] = lengths.tolist()
+    if min(listed, default=0) < 0:
+        raise InvalidInputError(f"{name} must not be negative, but holds {min(listed)}")
+    return listed
+
+
+def _longest(kv_lens: list[int] | Tensor, bound: int | None) -> int:
+    if bound is not None:
+        bound = checks.count("max_kv_len", bound, least=0)
+    if isinstance(kv_lens, Tensor):
+        if bound is None:
+            raise InvalidInputError("max_kv_len is required when kv_lens is a device tensor, which is never read back")
+        return bound
+    longest = max(kv_lens, default=0)
+    if bound is not None and longest > bound:
+        raise InvalidInputError(f"kv_lens holds {longest}, above max_kv_len={bound}")
+    return longest
+
+
+def _table(page_table: PageTable) -> tuple[Tensor, list[int]]:
+    """The table as one 2-D tensor, and how many entries each row was given."""
+    if isinstance(page_table, Tensor):
+        table = checks.integers("page_table", page_table, dims=2)
+        return table, [table.shape[1]] * len(table)
+    if not isinstance(page_table, Iterable):
+        raise InvalidInputError(f"page_table must be a list of rows or a 2-D tensor, not {type(page_table).__name__}")
+    rows = [checks.integers("each row of page_table", row) for row in page_table]
+    if any(row.device != rows[0].device for row in rows):
+        raise InvalidInputError("the rows of page_table must all be on one device")
+    if not rows:
+        return torch.empty(0, 0, dtype=torch.int64, device="cpu"), []
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), [row.shape[0] for row in rows]

@@ -1,0 +1,116 @@
+"""The paged key-value cache."""
+
+import torch
+from torch import Tensor
+
+from attnlib import checks, memory
+from attnlib.checks import Ints
+from attnlib.errors import InvalidInputError
+from attnlib.spec import Layout, Spec
+
+
+class KVCache:
+    """Views of the caller's pages, shaped `[pages, page_size, kv_heads, head_dim]`. Nothing is copied.
+
+    An fp8 cache holds `saturate(value / scale)`. A scale is a float, or a float32 tensor with one value or one per KV
+    head. It is read once, here.
+    """
+
+    def __init__(
+        self, k_pages: Tensor, v_pages: Tensor, k_scale: float | Tensor = 1.0, v_scale: float | Tensor = 1.0
+    ) -> None:
+        dims = ("pages", "page_size", "kv_heads", "head_dim")
+        checks.tensor("k_pages", k_pages, dims, checks.FLOAT_DTYPES + checks.FP8_DTYPES)
+        checks.tensor("v_pages", v_pages, tuple(k_pages.shape), (k_pages.dtype,), k_pages.device)
+        self._view(k_pages, v_pages)
+        self.k_scale, self.v_scale = self._scale("k_scale", k_scale), self._scale("v_scale", v_scale)
+        self.scales: Tensor | None = None
+        """For an fp8 cache, the K and V scales as float32 `[2, kv_heads]`."""
+        if self.dtype in checks.FP8_DTYPES:
+            self.scales = torch.empty(2, self.num_kv_heads, dtype=torch.float32, device=self.device)
+            self.scales[0], self.scales[1] = self.k_scale, self.v_scale
+
+    def _view(self, k_pages: Tensor, v_pages: Tensor) -> None:
+        self.k, self.v = _pages("k_pages", k_pages), _pages("v_pages", v_pages)
+        self.num_pages, self.page_size, self.num_kv_heads, self.head_dim = k_pages.shape
+        self.dtype, self.device = k_pages.dtype, k_pages.device
+
+    @classmethod
+    def _reassemble(cls, k: Tensor, v: Tensor, scales: Tensor | None, shared: list[float]) -> "KVCache":
+        """The cache whose parts passed through a custom op, without reading its scales back."""
+        cache = cls.__new__(cls)
+        cache._view(k, v)
+        cache.scales = scales
+        cache.k_scale, cache.v_scale = (n if n or scales is None else scales[i] for i, n in enumerate(shared))
+        return cache
+
+    @classmethod
+    def allocate(
+        cls, spec: Spec, num_pages: int, k_scale: float | Tensor = 1.0, v_scale: float | Tensor = 1.0
+    ) -> "KVCache":
+        """A zero-filled cache in the spec's dtype and layout."""
+        checks.instance("spec", spec, Spec)
+        if spec.page_size is None:
+            raise InvalidInputError("spec.page_size is None; set it to backend.page_size(spec) to allocate a cache")
+        page = (spec.page_size, spec.num_kv_heads)[:: 1 if spec.layout == "NHD" else -1]
+        shape = (checks.count("num_pages", num_pages), *page, spec.head_dim)
+        k, v = (torch.zeros(shape, dtype=spec.kv_dtype, device=spec.device) for _ in "kv")
+        if spec.layout == "HND":
+            k, v = k.transpose(1, 2), v.transpose(1, 2)
+        return cls(k, v, k_scale, v_scale)
+
+    @property
+    def layout(self) -> Layout:
+        """The order within a page in memory. Where the two orders coincide, `"NHD"`."""
+        return "HND" if self.k.stride(1) < self.k.stride(2) else "NHD"
+
+    def write(self, k: Tensor, v: Tensor, slots: Ints) -> None:
+        """Store `k[i]` and `v[i]`, each `[kv_heads, head_dim]`, at slot `page * page_size + offset`; -1 skips one."""
+        from attnlib import registry  # the registry's backends read caches
+
+        dtypes = (self.dtype,) if self.scales is None else checks.FLOAT_DTYPES
+        checks.tensor("k", k, ("tokens", self.num_kv_heads, self.head_dim), dtypes, self.device)
+        checks.tensor("v", v, tuple(k.shape), (k.dtype,), self.device)
+        where = checks.integers("slots", slots)
+        if len(where) != len(k):
+            raise InvalidInputError(f"slots has {len(where)} entries, but k and v have {len(k)} rows")
+        if where.is_cpu:
+            self._check_slots(where.tolist())
+            where = memory.upload(where, self.device)
+        checks.on_device("slots", where, self.device)
+        if len(where):
+            registry.utilities(self.device, k.dtype).write(self, memory.aligned(k, 1), memory.aligned(v, 1), where)
+
+    def _check_slots(self, slots: list[int]) -> None:
+        capacity, written = self.num_pages * self.page_size, set()
+        for slot in slots:
+            if not -1 <= slot < capacity:
+                raise InvalidInputError(f"slots holds {slot}, but the cache has slots 0 to {capacity - 1} (-1 skips)")
+            if slot in written and slot != -1:
+                raise InvalidInputError(f"slots holds {slot} twice; use -1 for rows that should not be written")
+            written.add(slot)
+
+    def _scale(self, name: str, scale: float | Tensor) -> float | Tensor:
+        """A float where all heads share the scale, or else a `[kv_heads]` tensor on the cache's device."""
+        if isinstance(scale, Tensor) and (scale.dtype != torch.float32 or scale.numel() not in (1, self.num_kv_heads)):
+            raise InvalidInputError(
+                f"{name} must be a float, or a float32 tensor with 1 or {self.num_kv_heads} values (one per KV head), "
+                f"not {checks.show(scale.dtype)} of shape {list(scale.shape)}"
+            )
+        given = scale.flatten().tolist() if isinstance(scale, Tensor) else [scale]
+        values = [checks.positive(name, value) for value in given]
+        if self.dtype not in checks.FP8_DTYPES and set(values) != {1.0}:
+            raise InvalidInputError(f"{name} applies only to an fp8 cache, and this one is {checks.show(self.dtype)}")
+        return values[0] if len(set(values)) == 1 else torch.tensor(values, dtype=torch.float32, device=self.device)
+
+    def __repr__(self) -> str:
+        return f"KVCache({list(self.k.shape)}, {checks.show(self.dtype)}, {self.layout}, {self.device})"
+
+
+def _pages(name: str, pages: Tensor) -> Tensor:
+    if not pages.numel():
+        raise InvalidInputError(f"{name} must not be empty, but has shape {list(pages.shape)}")
+    pages = memory.plain_strides(pages)
+    if pages.stride(3) != 1 or memory.overlaps_itself(pages):
+        raise InvalidInputError(f"{name} must have a last stride of 1 and no overlap, but has strides {pages.stride()}")
+    return pages

@@ -1,0 +1,103 @@
+"""Checks of single arguments. Each names the field that it refuses."""
+
+import math
+from array import array
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from attnlib.errors import InvalidInputError
+
+Ints: TypeAlias = Sequence[int] | Tensor
+T = TypeVar("T")
+
+INT32_MAX = 2**31 - 1
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def show(value: object) -> str:
+    """A value as a user would type it: `bfloat16`, not `torch.bfloat16`."""
+    return str(value).removeprefix("torch.")
+
+
+def count(name: str, value: object, least: int = 1) -> int:
+    """An integer that kernels can hold."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= INT32_MAX:
+        raise InvalidInputError(f"{name} must be an integer from {least} to {INT32_MAX}, not {value!r}")
+    return int(value)
+
+
+def positive(name: str, value: object) -> float:
+    """A number that stays positive and finite in float32."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not _FLOAT32.tiny <= number <= _FLOAT32.max:
+        raise InvalidInputError(f"{name} must be a positive, finite number, not {value!r}")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidInputError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def one_of(name: str, value: T, allowed: Collection[object]) -> T:
+    if value not in allowed:
+        raise InvalidInputError(f"{name} must be one of {', '.join(map(show, allowed))}, not {value!r}")
+    return value
+
+
+def instance(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise InvalidInputError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def known_keywords(given: Collection[str], allowed: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in allowed]:
+        raise InvalidInputError(f"unknown option {', '.join(unknown)}; the options are {', '.join(allowed)}")
+
+
+def integers(name: str, values: Any, dims: int = 1) -> Tensor:
+    """A sequence as a new int64 tensor on the host, or an integer tensor as it is."""
+    if isinstance(values, Tensor):
+        if values.dim() != dims or values.dtype not in (torch.int8, torch.int16, torch.int32, torch.int64):
+            raise InvalidInputError(
+                f"{name} must be a {dims}-D integer tensor, not {show(values.dtype)} of shape {list(values.shape)}"
+            )
+        return values.to(torch.int64, copy=True) if values.is_cpu else values
+    try:
+        packed = array("q", list(values))
+    except (TypeError, OverflowError) as error:
+        raise InvalidInputError(f"{name} must be a list of integers or an integer tensor: {error}") from None
+    return torch.frombuffer(packed, dtype=torch.int64) if packed else torch.empty(0, dtype=torch.int64, device="cpu")
+
+
+def tensor(
+    name: str,
+    value: object,
+    shape: tuple[int | str, ...],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> Tensor:
+    """A floating-point tensor. A string in `shape` names a dimension that may have any size."""
+    x = instance(name, value, Tensor)
+    if x.dim() != len(shape) or any(n != m for n, m in zip(x.shape, shape, strict=True) if not isinstance(m, str)):
+        raise InvalidInputError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(x.shape)}")
+    if x.dtype not in dtypes:
+        raise InvalidInputError(f"{name} must have dtype {' or '.join(map(show, dtypes))}, not {show(x.dtype)}")
+    if device is not None:
+        on_device(name, x, device)
+    if x.requires_grad and torch.is_grad_enabled():
+        raise InvalidInputError(f"{name} requires gradients, and attnlib has no backward pass; use torch.no_grad()")
+    return x
+
+
+def on_device(name: str, x: Tensor, device: torch.device) -> None:
+    if x.device != device:
+        raise InvalidInputError(f"{name} is on device {x.device}, but must be on {device}")

@@ -1,0 +1,18 @@
+"""The `attnlib` command. Each subcommand has a module, which imports its extra only when it runs."""
+
+import sys
+
+import typer
+
+from attnlib.errors import AttnlibError
+
+app = typer.Typer(help="One interface over attention kernels.", no_args_is_help=True, add_completion=False)
+
+
+def main() -> None:
+    """Run the command line. A user's mistake ends with one message, not a traceback."""
+    try:
+        app(prog_name="attnlib")
+    except AttnlibError as error:
+        print(f"attnlib: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,53 @@
+"""Strides, alignment and uploads: how tensors reach a kernel."""
+
+import torch
+from torch import Tensor
+
+
+def plain_strides(x: Tensor) -> Tensor:
+    """The same view with a dense stride on each size-1 dimension. Those mean nothing, yet libraries check them."""
+    if 1 not in x.shape:
+        return x
+    strides, extent = list(x.stride()), 1
+    for dim in reversed(range(x.dim())):
+        if x.shape[dim] == 1:
+            strides[dim] = extent
+        extent = strides[dim] * x.shape[dim]
+    return x if tuple(strides) == x.stride() else x.as_strided(x.shape, strides)
+
+
+def is_aligned(x: Tensor, alignment: int) -> bool:
+    """Whether every head vector is dense and starts at a multiple of `alignment` bytes."""
+    *outer, last = x.stride()
+    bits, size = x.data_ptr(), x.element_size()
+    for stride in outer:
+        bits |= stride * size
+    return last == 1 and bits % alignment == 0
+
+
+def aligned(x: Tensor, alignment: int) -> Tensor:
+    """`x` itself where a kernel can read it in place, or else a dense copy."""
+    x = plain_strides(x)
+    return x if is_aligned(x, alignment) else x.clone(memory_format=torch.contiguous_format)
+
+
+def overlaps_itself(x: Tensor) -> bool:
+    """Whether two indices may share an address, as in an expanded tensor."""
+    extent = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1:
+            if stride < extent:
+                return True
+            extent += stride * (size - 1)
+    return False
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor without waiting for the device.
+
+    Each call stages in its own pinned block, which torch does not reuse until the copy is done. A shared staging
+    buffer would be overwritten by the next plan while the first is still queued.
+    """
+    if device.type == "cuda" and x.is_cpu:
+        return torch.empty_like(x, pin_memory=True).copy_(x).to(device, non_blocking=True)
+    return x.to(device)

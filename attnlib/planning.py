@@ -1,0 +1,143 @@
+"""From a `Batch` to a `Plan`: validation against the limits, padding to a bucket, and the upload."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnlib import checks, memory
+from attnlib.batch import Batch
+from attnlib.errors import InvalidInputError
+from attnlib.kernel import Limits, Plan
+from attnlib.spec import Spec
+
+
+class Bucket(NamedTuple):
+    seqs: int
+    tokens: int
+    max_query_len: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """A batch that has been checked against a spec, before anything is written to the device."""
+
+    batch: Batch
+    bucket: Bucket | None
+    query_lens: list[int]
+    """Padded to the bucket."""
+    page_table: Tensor | None
+    reach: int | None
+    """The pages, or packed keys, that `run` must be given; `None` where only the device knows."""
+
+
+def check(batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] | None) -> Step:
+    checks.instance("batch", batch, Batch)
+    for name, values in (("kv_lens", batch.kv_lens), ("page_table", batch.page_table)):
+        if isinstance(values, Tensor) and not values.is_cpu:
+            checks.on_device(name, values, spec.device)
+    _within("the batch", (len(batch), sum(batch.query_lens), batch.max_kv_len), limits)
+    bucket = None if graph is None else _bucket(graph, limits)
+    query_lens = batch.query_lens if bucket is None else _pad(batch.query_lens, bucket)
+    if batch.page_table is None:
+        keys = None if isinstance(batch.kv_lens, Tensor) else checks.count("sum(kv_lens)", sum(batch.kv_lens), least=0)
+        return Step(batch, bucket, query_lens, None, keys)
+    return Step(batch, bucket, query_lens, *_reachable_pages(batch, batch.page_table, spec))
+
+
+def upload(step: Step, spec: Spec, limits: Limits, previous: Plan | None) -> Plan:
+    """The step on the device. A bucket's `previous` plan gives up its tensors, which are refilled in place."""
+    batch, bucket, seqs = step.batch, step.bucket, len(step.query_lens)
+    host_kv_lens = None if isinstance(batch.kv_lens, Tensor) else batch.kv_lens + [0] * (seqs - len(batch))
+    kv_lens = host_kv_lens or [0] * seqs
+    rows = [*accumulate(step.query_lens, initial=0)], kv_lens, [*accumulate(kv_lens, initial=0)]
+    # One copy carries all three, each padded so that it starts 16-byte aligned.
+    width = seqs // 4 * 4 + 4
+    staged = checks.integers("lengths", [n for row in rows for n in row + [0] * (width - len(row))])
+    lengths = memory.upload(staged.int(), spec.device).view(3, width)
+    tensors = [lengths[0, : seqs + 1], lengths[1, :seqs], lengths[2, : seqs + 1]]
+    if isinstance(batch.kv_lens, Tensor):
+        tensors[1][: len(batch)] = batch.kv_lens
+        torch.cumsum(tensors[1], 0, dtype=torch.int32, out=tensors[2][1:])
+    table = None if step.page_table is None else memory.upload(step.page_table, spec.device)
+    if bucket is None:
+        sizes = sum(step.query_lens), max(step.query_lens, default=0), batch.max_kv_len
+    else:
+        sizes = bucket.tokens, bucket.max_query_len, limits.max_kv_len
+        tensors, table = _refill(tensors, table, previous, -(-limits.max_kv_len // (spec.page_size or 1)))
+    query_starts, device_kv_lens, kv_starts = tensors
+    return Plan(
+        bucket is not None, *sizes, query_starts, device_kv_lens, kv_starts, table, step.query_lens, host_kv_lens
+    )
+
+
+def _refill(
+    lengths: list[Tensor], table: Tensor | None, previous: Plan | None, width: int
+) -> tuple[list[Tensor], Tensor | None]:
+    if previous is None:
+        with torch.inference_mode(False):  # a later plan may run outside inference mode
+            kept = [torch.empty_like(x) for x in lengths]
+            kept_table = None if table is None else table.new_zeros(len(lengths[1]), width)
+    else:
+        kept, kept_table = [previous.query_starts, previous.kv_lens, previous.kv_starts], previous.page_table
+    torch._foreach_copy_(kept, lengths)
+    if table is not None and kept_table is not None:
+        kept_table[: table.shape[0], : table.shape[1]] = table
+    return kept, kept_table
+
+
+def _within(subject: str, sizes: tuple[int, ...], limits: Limits) -> None:
+    for size, noun, name, limit in zip(sizes, ("sequences", "tokens", "keys"), limits._fields, limits, strict=False):
+        if size > limit:
+            raise InvalidInputError(f"{subject} has {size} {noun}, but this Attention was built with {name}={limit}")
+
+
+def _bucket(graph: tuple[int, int, int], limits: Limits) -> Bucket:
+    if not isinstance(graph, tuple | list) or len(graph) != 3:
+        raise InvalidInputError(f"graph must be (seqs, tokens, max_query_len), not {graph!r}")
+    bucket = Bucket(*(checks.count(f"graph's {name}", n) for name, n in zip(Bucket._fields, graph, strict=True)))
+    _within("the graph bucket", bucket[:2], limits)
+    return bucket
+
+
+def _pad(query_lens: list[int], bucket: Bucket) -> list[int]:
+    sizes = len(query_lens), sum(query_lens), max(query_lens, default=0)
+    for name, size, bound in zip(bucket._fields, sizes, bucket, strict=True):
+        if size > bound:
+            raise InvalidInputError(f"the batch needs {name}={size}, but its graph bucket has {name}={bound}")
+    spare, each = bucket.tokens - sum(query_lens), bucket.max_query_len
+    return query_lens + [min(max(spare - i * each, 0), each) for i in range(bucket.seqs - len(query_lens))]
+
+
+def _reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Tensor, int | None]:
+    """The table with page 0 wherever no query reaches, since libraries read whole tiles, and the pages it needs."""
+    page_size = spec.page_size or 1
+    bounds = [batch.max_kv_len] * len(batch) if isinstance(batch.kv_lens, Tensor) else batch.kv_lens
+    rows = batch.pages_per_row if isinstance(batch.kv_lens, list) else [table.shape[1]] * len(batch)
+    for i, (length, pages) in enumerate(zip(bounds, rows, strict=True)):
+        if length > pages * page_size:
+            name = "max_kv_len" if isinstance(batch.kv_lens, Tensor) else f"kv_lens[{i}]"
+            raise InvalidInputError(
+                f"{name} is {length}, but its row of page_table covers {pages * page_size} ({pages} x {page_size})"
+            )
+    if not batch.max_kv_len or not len(batch):
+        return torch.zeros(len(batch), 1, dtype=torch.int32, device="cpu"), 0
+
+    kv_lens = batch.kv_lens if isinstance(batch.kv_lens, Tensor) else checks.integers("kv_lens", batch.kv_lens)
+    device = table.device if kv_lens.is_cpu else kv_lens.device
+    table = memory.upload(table[:, : -(-batch.max_kv_len // page_size)], device)
+    kv_lens = memory.upload(kv_lens, device)[:, None]
+    first_keys = torch.arange(0, table.shape[1] * page_size, page_size, device=device)
+    reached = first_keys < kv_lens
+    if spec.sliding_window:
+        query_lens = memory.upload(checks.integers("query_lens", batch.query_lens), device)[:, None]
+        reached &= first_keys + page_size > kv_lens - query_lens - (spec.sliding_window - 1)
+    table = torch.where(reached, table, 0)
+    if not table.is_cpu:
+        return table.int().contiguous(), None
+    lowest, highest = map(int, table.aminmax())
+    if lowest < 0 or highest > checks.INT32_MAX:
+        raise InvalidInputError(f"page_table holds page {lowest if lowest < 0 else highest}, which is out of range")
+    return table.int().contiguous(), highest + 1

@@ -1,0 +1,112 @@
+"""What stays fixed across the calls of one attention layer."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from attnlib import checks
+from attnlib.errors import InvalidInputError
+from attnlib.hardware import hardware_of, resolve_device
+
+Layout: TypeAlias = Literal["NHD", "HND"]
+Phase: TypeAlias = Literal["prefill", "decode"]
+
+LAYOUTS: tuple[Layout, ...] = ("NHD", "HND")
+PHASES: tuple[Phase, ...] = ("prefill", "decode")
+SWITCHES = ("alibi", "sinks", "batch_invariant", "allow_fp8_query", "device_lengths")
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """The shape, types and features of an attention layer.
+
+    Defaults are resolved on construction, so specs that mean the same are equal. When you change `head_dim` or `dtype`
+    with `dataclasses.replace`, pass `scale=None` or `kv_dtype=None` too if they should follow.
+    """
+
+    num_heads: int
+    head_dim: int
+    num_kv_heads: int
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    device: torch.device
+    page_size: int | None
+    layout: Layout
+    causal: bool
+    scale: float
+    soft_cap: float | None
+    sliding_window: int | None
+    alibi: bool
+    sinks: bool
+    batch_invariant: bool
+    allow_fp8_query: bool
+    device_lengths: bool
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_dim: int,
+        *,
+        num_kv_heads: int | None = None,
+        dtype: torch.dtype | None = None,
+        kv_dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        page_size: int | None = 16,
+        layout: Layout = "NHD",
+        causal: bool = True,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        sliding_window: int | None = None,
+        alibi: bool = False,
+        sinks: bool = False,
+        batch_invariant: bool = False,
+        allow_fp8_query: bool = False,
+        device_lengths: bool = False,
+    ) -> None:
+        num_heads, head_dim = checks.count("num_heads", num_heads), checks.count("head_dim", head_dim)
+        num_kv_heads = num_heads if num_kv_heads is None else checks.count("num_kv_heads", num_kv_heads)
+        if num_heads % num_kv_heads:
+            raise InvalidInputError(f"num_heads ({num_heads}) must be a multiple of num_kv_heads ({num_kv_heads})")
+        device = resolve_device(device)
+        dtype = hardware_of(device).usual_dtype if dtype is None else checks.one_of("dtype", dtype, checks.FLOAT_DTYPES)
+        switches = (alibi, sinks, batch_invariant, allow_fp8_query, device_lengths)
+        values: dict[str, Any] = {
+            "num_heads": num_heads,
+            "head_dim": head_dim,
+            "num_kv_heads": num_kv_heads,
+            "dtype": dtype,
+            "kv_dtype": dtype if kv_dtype is None else checks.one_of("kv_dtype", kv_dtype, (dtype, *checks.FP8_DTYPES)),
+            "device": device,
+            "page_size": None if page_size is None else checks.count("page_size", page_size),
+            "layout": checks.one_of("layout", layout, LAYOUTS),
+            "causal": checks.flag("causal", causal),
+            "scale": head_dim**-0.5 if scale is None else checks.positive("scale", scale),
+            "soft_cap": None if soft_cap is None else checks.positive("soft_cap", soft_cap),
+            "sliding_window": None if sliding_window is None else checks.count("sliding_window", sliding_window),
+            **{name: checks.flag(name, value) for name, value in zip(SWITCHES, switches, strict=True)},
+        }
+        self.__dict__.update(values)
+
+    @property
+    def group_size(self) -> int:
+        """Query heads per KV head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def fp8_kv(self) -> bool:
+        return self.kv_dtype != self.dtype
+
+    def __str__(self) -> str:
+        parts = [f"heads {self.num_heads}/{self.num_kv_heads}", f"head_dim {self.head_dim}", checks.show(self.dtype)]
+        if self.fp8_kv:
+            parts.append(f"{checks.show(self.kv_dtype)} cache")
+        parts.append(f"page_size {self.page_size or 'any'}")
+        if self.layout != "NHD":
+            parts.append(self.layout)
+        if not self.causal:
+            parts.append("not causal")
+        if self.scale != self.head_dim**-0.5:
+            parts.append(f"scale {self.scale:g}")
+        parts += [f"{name} {value:g}" for name in ("soft_cap", "sliding_window") if (value := getattr(self, name))]
+        return ", ".join(parts + [name for name in SWITCHES if getattr(self, name)])

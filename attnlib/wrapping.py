@@ -1,0 +1,114 @@
+"""A backend made of plain functions."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from attnlib import checks
+from attnlib.backend import Backend
+from attnlib.capabilities import Region
+from attnlib.errors import AttnlibError, InvalidInputError
+from attnlib.hardware import resolve_device
+from attnlib.kernel import Call, Kernel, Limits, Plan, Result
+from attnlib.spec import LAYOUTS, Phase, Spec
+
+Function: TypeAlias = Callable[..., Tensor | tuple[Tensor, Tensor]]
+
+# A function gets its lengths as lists and has one build, so these are not its to declare.
+_FIXED = ("phase", "device_lengths", "build", "by_name_only")
+_VALUE_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "device": lambda _, value: resolve_device(value).type,
+    "arch": lambda name, value: checks.instance(name, value, str),
+    "dtype": lambda name, value: checks.one_of(name, value, checks.FLOAT_DTYPES),
+    "kv_dtype": lambda name, value: checks.one_of(name, value, checks.FLOAT_DTYPES + checks.FP8_DTYPES),
+    "layout": lambda name, value: checks.one_of(name, value, LAYOUTS),
+    "causal": checks.flag,
+    **dict.fromkeys(("head_dim", "page_size", "group_size"), checks.count),
+    **dict.fromkeys(("query_len", "kv_len"), lambda name, value: checks.count(name, value, least=0)),
+}
+
+
+def wrap(name: str, *, prefill: Function | None = None, decode: Function | None = None, **declared: Any) -> Backend:
+    """A backend from functions with the signatures of `Backend.prefill` and `Backend.decode`.
+
+    `declared` holds the fields of a `Region`, each as one value or several; `fp8_kv=True` declares both fp8 types.
+    Left out, `device` and `dtype` are `Spec`'s defaults, and any head dim is declared. A function receives `causal`,
+    `scale` and the options that it declared, lengths as lists, and the page table as a 2-D tensor.
+    """
+    functions = {phase: function for phase, function in (("prefill", prefill), ("decode", decode)) if function}
+    if not functions or not all(map(callable, functions.values())):
+        raise InvalidInputError("wrap needs a function for prefill, for decode, or for both")
+    checks.known_keywords(declared, [*(field.name for field in fields(Region) if field.name not in _FIXED), "fp8_kv"])
+    if checks.flag("fp8_kv", declared.pop("fp8_kv", False)):
+        declared.setdefault("kv_dtype", checks.FP8_DTYPES)
+    region = {field: _declaration(field, value) for field, value in declared.items() if value is not None}
+    region["kv_dtype"] = tuple(dtype for dtype in region.get("kv_dtype", ()) if dtype in checks.FP8_DTYPES)
+    usual = Spec(1, 1, device=next(iter(region.get("device", [None]))))
+    defaults: dict[str, Any] = {"device": (usual.device.type,), "dtype": (usual.dtype,), "head_dim": None}
+    return _Wrapped(checks.instance("name", name, str), Region(phase=tuple(functions), **defaults | region), functions)
+
+
+def _declaration(field: str, value: Any) -> bool | Collection[Any] | Any:
+    if field not in _VALUE_CHECKS:
+        return checks.flag(field, value)
+    check = _VALUE_CHECKS[field]
+    if isinstance(value, range) and value:
+        check(field, value[0])
+        return value
+    values = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not values:
+        raise InvalidInputError(f"{field} must list at least one value")
+    return tuple(check(field, each) for each in values)
+
+
+class _Wrapped(Backend):
+    def __init__(self, name: str, region: Region, functions: dict[str, Function]) -> None:
+        self.name, self.regions, self.functions = name, (region,), functions
+
+    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
+        return _Caller(spec, limits, workspace, self, phase)
+
+
+class _Caller(Kernel):
+    def __init__(self, spec: Spec, limits: Limits, workspace: Tensor, backend: _Wrapped, phase: Phase) -> None:
+        super().__init__(spec, limits, workspace)
+        self.label, self.function, self.region = (
+            f"{backend.name}'s {phase}",
+            backend.functions[phase],
+            backend.regions[0],
+        )
+
+    def run(self, plan: Plan, call: Call) -> Result:
+        spec, region = self.spec, self.region
+        options = {"causal": spec.causal, "scale": spec.scale} | {
+            option: value
+            for option, value, declared in (
+                ("soft_cap", spec.soft_cap, region.soft_cap),
+                ("sliding_window", spec.sliding_window, region.sliding_window),
+                ("alibi_slopes", call.alibi_slopes, region.alibi),
+                ("sinks", call.sinks, region.sinks),
+                ("return_lse", call.return_lse, region.return_lse),
+            )
+            if declared
+        }
+        query_lens, kv_lens = list(plan.host_query_lens), list(plan.host_kv_lens or ())
+        if call.cache is None:
+            keys = sum(kv_lens)
+            result = self.function(call.q, call.k[:keys], call.v[:keys], query_lens, kv_lens, **options)
+        else:
+            result = self.function(call.q, call.cache, plan.page_table, kv_lens, query_lens, **options)
+        if not call.return_lse:
+            return self._checked("output", result, call.q.shape, spec.dtype), None
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise AttnlibError(f"{self.label} must return (output, LSE) when return_lse is true")
+        out = self._checked("output", result[0], call.q.shape, spec.dtype)
+        return out, self._checked("LSE", result[1], call.q.shape[:2], torch.float32)
+
+    def _checked(self, what: str, value: object, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        try:
+            return checks.tensor(f"the {what} of {self.label}", value, tuple(shape), (dtype,), self.spec.device)
+        except InvalidInputError as error:
+            raise AttnlibError(str(error)) from None  # the function's fault, not the caller's
