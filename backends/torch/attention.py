@@ -1,0 +1,150 @@
+"""Attention in blocks of bounded size: like sequences are padded into one call, and long ones are cut by query."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from attnlib import memory
+from attnlib.kernel import Call, Kernel, Plan, Result
+from attnlib.spec import Spec
+
+# The most scores, or gathered key elements, in one block. One query of one sequence may exceed it.
+_CPU_BLOCK, _GPU_BLOCK = 2**22, 2**27
+# cuDNN is left out: it compiles for each new length.
+_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Sequences with one query length, and the last `width` or fewer keys of each."""
+
+    seqs: Tensor
+    rows: Tensor  # [seqs, query_len], into q
+    width: int
+    fewest_keys: int  # a lower bound
+
+
+class TorchKernel(Kernel):
+    groups: list[_Group]
+
+    def prepare(self, plan: Plan) -> None:
+        if plan.graph and hasattr(self, "groups"):
+            return  # a uniform bucket always has the same groups, and a graph holds their addresses
+        spec, starts = self.spec, list(accumulate(plan.host_query_lens, initial=0))
+        exact = None if plan.graph else plan.host_kv_lens
+        widths = [
+            min(keys, queries + spec.sliding_window - 1) if spec.sliding_window else keys
+            for queries, keys in zip(plan.host_query_lens, exact or [plan.max_kv_len] * len(starts), strict=False)
+        ]
+        self.groups = []
+        for seqs in _like_sequences(spec, plan.host_query_lens, widths):
+            first_rows = torch.tensor([starts[seq] for seq in seqs], device="cpu")
+            rows = first_rows[:, None] + torch.arange(plan.host_query_lens[seqs[0]], device="cpu")
+            indices = (memory.upload(x, spec.device) for x in (torch.tensor(seqs, device="cpu"), rows))
+            self.groups.append(_Group(next(indices), next(indices), widths[seqs[0]], widths[seqs[-1]] if exact else 0))
+
+    def run(self, plan: Plan, call: Call) -> Result:
+        q = call.q
+        out = q.new_empty(q.shape) if call.out is None else call.out
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if call.return_lse else None
+        with torch.autocast(q.device.type, enabled=False), sdpa_kernel(_SDPA_KERNELS):
+            for group in self.groups:
+                for rows, (block_out, block_lse) in self._blocks(plan, call, group):
+                    out[rows] = block_out.to(out.dtype)
+                    if lse is not None and block_lse is not None:
+                        lse[rows] = block_lse.float()
+        return out, lse
+
+    def _blocks(self, plan: Plan, call: Call, group: _Group) -> Iterator[tuple[Tensor, Result]]:
+        spec, (seqs, query_len) = self.spec, group.rows.shape
+        fused = not (spec.soft_cap or spec.alibi or spec.sinks or call.return_lse)
+        dequantised = call.cache is not None and spec.fp8_kv
+        dtype = spec.dtype if fused and not dequantised else torch.promote_types(spec.dtype, torch.float32)
+        k, v, kv_lens = _gather(plan, call, group, dtype)
+        reach = (spec.sliding_window or group.width + query_len) - 1
+        step = max(_block_size(spec) // (seqs * spec.num_heads * max(group.width, 1)), 1)
+        for first in range(0, query_len, step):
+            rows = group.rows[:, first : first + step]
+            last = first + rows.shape[1]
+            # Query i sits on key i + kv_len - query_len. Skip the keys that no query of the block can see.
+            start = max(first + group.fewest_keys - query_len - reach, 0)
+            stop = max(min(last + group.width - query_len + (0 if spec.causal else reach), group.width), start)
+            keys = torch.arange(start, stop, device=k.device)
+            distance = torch.arange(first, last, device=k.device)[:, None] + (kv_lens - query_len) - keys
+            visible = (keys < kv_lens) & (distance >= (0 if spec.causal else -reach)) & (distance <= reach)
+            # A KV head's query heads become rows of one matrix: [seqs, kv_heads, group_size, queries, head_dim].
+            q = call.q[rows].to(dtype).unflatten(2, (spec.num_kv_heads, -1)).permute(0, 2, 3, 1, 4)
+            block = q, k[:, :, start:stop], v[:, :, start:stop], visible[:, None, None]
+            out, lse = _sdpa(spec, *block) if fused and stop > start else _explicit(spec, call, *block, distance)
+            out = out.masked_fill(~visible.any(-1)[:, None, None, :, None], 0)
+            yield rows, (out.flatten(1, 2).transpose(1, 2), None if lse is None else lse.flatten(1, 2).transpose(1, 2))
+
+
+def _block_size(spec: Spec) -> int:
+    return _CPU_BLOCK if spec.device.type == "cpu" else _GPU_BLOCK
+
+
+def _like_sequences(spec: Spec, query_lens: list[int], widths: list[int]) -> Iterator[list[int]]:
+    """Groups of sequences, widest first, that waste at most half of a padded block."""
+    group: list[int] = []
+    for seq in sorted((i for i, n in enumerate(query_lens) if n), key=lambda i: (query_lens[i], -widths[i])):
+        if group:
+            width = widths[group[0]]
+            each = width * max(query_lens[seq] * spec.num_heads, spec.num_kv_heads * spec.head_dim)
+            alike = query_lens[seq] == query_lens[group[0]] and 2 * widths[seq] >= width
+            if spec.batch_invariant or not alike or (len(group) + 1) * each > _block_size(spec):
+                yield group
+                group = []
+        group.append(seq)
+    if group:
+        yield group
+
+
+def _gather(plan: Plan, call: Call, group: _Group, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Keys and values as `[seqs, kv_heads, width, head_dim]`, and how many are real, as `[seqs, 1, 1]`."""
+    ends = plan.kv_lens[group.seqs, None].long()
+    kv_lens = ends.clamp(max=group.width)
+    # Padding repeats the last real key, so that no unused slot is read: NaN there would survive a weight of zero.
+    positions = ends - kv_lens + torch.arange(group.width, device=ends.device)
+    positions = torch.minimum(positions, ends - 1).clamp(min=0)
+    if call.cache is None or plan.page_table is None:
+        index: tuple[Tensor, ...] = ((plan.kv_starts[group.seqs, None] + positions).clamp(max=len(call.k) - 1),)
+    else:
+        pages = plan.page_table[group.seqs[:, None], positions // call.cache.page_size]
+        index = pages.long(), positions % call.cache.page_size
+    if not len(call.k):
+        k = v = call.k.new_zeros(*positions.shape, *call.k.shape[1:], dtype=dtype)
+    else:
+        k, v = call.k[index].to(dtype), call.v[index].to(dtype)
+    if call.cache is not None and call.cache.scales is not None:
+        k, v = k * call.cache.scales[0, :, None], v * call.cache.scales[1, :, None]
+    return k.transpose(1, 2), v.transpose(1, 2), kv_lens[:, :, None]
+
+
+def _sdpa(spec: Spec, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Result:
+    mask = visible.expand(-1, -1, spec.group_size, -1, -1).flatten(2, 3)
+    out = scaled_dot_product_attention(q.flatten(2, 3), k, v, mask, scale=spec.scale)
+    return out.unflatten(2, (spec.group_size, -1)), None
+
+
+def _explicit(spec: Spec, call: Call, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, distance: Tensor) -> Result:
+    """What SDPA has no argument for. Scores are `[seqs, kv_heads, group_size, queries, keys]`."""
+    per_head = (spec.num_kv_heads, spec.group_size, 1, 1)
+    scores = (q.flatten(2, 3) @ k.mT).unflatten(2, q.shape[2:4]).mul_(spec.scale)
+    if spec.soft_cap:
+        scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
+    if call.alibi_slopes is not None:
+        scores.addcmul_(call.alibi_slopes.view(per_head), distance.abs()[:, None, None].to(scores.dtype), value=-1)
+    scores.masked_fill_(~visible, -torch.inf)
+    sinks = scores.new_full(per_head, -torch.inf) if call.sinks is None else call.sinks.view(per_head)
+    peak = torch.maximum(scores.amax(-1, keepdim=True), sinks) if k.shape[2] else sinks.expand(*scores.shape[:-1], 1)
+    peak = peak.masked_fill(peak == -torch.inf, 0)
+    weights = scores.sub_(peak).exp_()
+    total = weights.sum(-1, keepdim=True) + (sinks - peak).exp()
+    out = (weights.flatten(2, 3) @ v).unflatten(2, q.shape[2:4]) / total
+    return out, (peak + total.log()).squeeze(-1)

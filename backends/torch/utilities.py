@@ -1,0 +1,30 @@
+"""The cache write and the merge, from torch's own operators."""
+
+import torch
+from torch import Tensor
+
+from attnlib.cache import KVCache
+
+
+def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    # Dropping the rows with slot -1 would wait for the device, so they repeat a real row's write instead.
+    # If there is no real row, they write back what slot 0 holds.
+    slots = slots.long()
+    rows = torch.where(slots >= 0, torch.arange(len(slots), device=slots.device), slots.argmax())
+    real, slots = (slots[rows] >= 0)[:, None, None], slots[rows].clamp(min=0)
+    index = slots // cache.page_size, slots % cache.page_size
+    for i, (pages, values) in enumerate(((cache.k, k[rows]), (cache.v, v[rows]))):
+        if cache.scales is not None:
+            largest = torch.finfo(cache.dtype).max
+            values = (values / cache.scales[i, :, None]).clamp(-largest, largest).to(cache.dtype)
+            pages, values = pages.view(torch.uint8), values.view(torch.uint8)
+        pages[index] = torch.where(real, values, pages[index])
+
+
+def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    def share(out: Tensor, lse: Tensor, other: Tensor) -> Tensor:
+        # The weight comes from the difference: the merged LSE is too coarse when scores are large.
+        return torch.where(lse[..., None] == -torch.inf, 0, out * torch.sigmoid(lse - other)[..., None])
+
+    merged = share(out_a, lse_a, lse_b) + share(out_b, lse_b, lse_a)
+    return merged.to(out_a.dtype), torch.logaddexp(lse_a, lse_b)

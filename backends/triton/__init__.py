@@ -1,0 +1,74 @@
+"""Our own kernels."""
+
+from dataclasses import replace
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from attnlib.backend import Backend
+from attnlib.capabilities import FEATURES, POWERS_OF_TWO, Region
+from attnlib.checks import FP8_DTYPES
+from attnlib.errors import summarise
+from attnlib.hardware import Hardware, sm
+from attnlib.kernel import GraphSupport, Kernel, Limits
+from attnlib.libraries import Library
+from attnlib.spec import Phase, Spec
+
+_GPU = Region(
+    arch=(*sm(80), "gfx942"),
+    dtype=(torch.float16, torch.bfloat16, torch.float32),
+    kv_dtype=FP8_DTYPES,
+    head_dim=range(8, 257, 8),
+    page_size=POWERS_OF_TWO,
+    **dict.fromkeys(FEATURES, True),  # type: ignore[arg-type]
+)
+_NO_BFLOAT16 = (torch.float16, torch.float32)
+
+
+class Triton(Backend):
+    name = "triton"
+    ignores_unused_nan = True
+    libraries = (Library(module="triton", distribution="triton", minimum="3.6", install="pip install triton"),)
+    regions = (
+        _GPU,
+        replace(_GPU, arch=("sm75",), dtype=_NO_BFLOAT16),
+        # The interpreter's bfloat16 dot product is wrong.
+        replace(
+            _GPU,
+            device=("cpu",),
+            arch=None,
+            dtype=_NO_BFLOAT16,
+            by_name_only="on a CPU it runs in Triton's interpreter, which is for tests",
+        ),
+    )
+
+    def obstacle(self, hardware: Hardware) -> str | None:
+        triton = import_module("triton")
+        if hardware.device == "cpu":
+            return (
+                None if triton.knobs.runtime.interpret else "a CPU needs TRITON_INTERPRET=1 before Triton is imported"
+            )
+        if triton.knobs.runtime.interpret:
+            return "TRITON_INTERPRET=1 is set, so its kernels would not run on the GPU"
+        try:
+            triton.runtime.driver.active.get_current_target()
+        except Exception as error:
+            return f"Triton cannot start its driver, which needs a C compiler and Python's headers: {summarise(error)}"
+        return None
+
+    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
+        from attnlib.backends.triton.launch import TritonKernel
+
+        return TritonKernel(spec, phase, limits, workspace)
+
+    def workspace_bytes(self, spec: Spec, limits: Limits) -> int:
+        from attnlib.backends.triton.launch import workspace_bytes
+
+        return workspace_bytes(spec)
+
+    def graph_support(self, spec: Spec) -> GraphSupport:
+        return "any"
+
+
+BACKEND = Triton()

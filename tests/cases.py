@@ -1,0 +1,75 @@
+"""Random inputs, held both packed and in shuffled pages, and their comparison with the oracle."""
+
+import torch
+
+import attnlib
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Allowed error per element, for values of unit size: a few roundings of the output type.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+REFERENCE = attnlib.get_backend("reference")
+
+
+class Case:
+    """`lengths` holds (query length, KV length) pairs. Unused slots hold `unused`, and unused entries no real page."""
+
+    def __init__(
+        self, lengths, *, heads=(4, 2), head_dim=32, gain=1.0, unused=9.0, scales=(1.0, 1.0), seed=0, **fields
+    ):
+        fields = {"device": DEVICE, "dtype": torch.float16, **fields}
+        self.spec = spec = attnlib.Spec(heads[0], head_dim, num_kv_heads=heads[1], **fields)
+        self.query_lens, self.kv_lens = [q for q, _ in lengths], [n for _, n in lengths]
+        generator = torch.Generator().manual_seed(seed)
+
+        def draw(*shape, gain=1.0, dtype=spec.dtype):
+            return (torch.randn(shape, generator=generator) * gain).to(spec.device, dtype)
+
+        self.q = draw(sum(self.query_lens), heads[0], head_dim, gain=gain)
+        self.k = draw(sum(self.kv_lens), heads[1], head_dim, gain=gain)
+        self.v = draw(sum(self.kv_lens), heads[1], head_dim)
+        self.tensors = {
+            "alibi_slopes": draw(heads[0], gain=0.2, dtype=torch.float32).abs() if spec.alibi else None,
+            "sinks": draw(heads[0], gain=2.0, dtype=torch.float32) if spec.sinks else None,
+        }
+        counts = [-(-n // spec.page_size) for n in self.kv_lens]
+        order = torch.randperm(sum(counts) + 2, generator=generator)
+        self.table = [pages.tolist() for pages in order[: sum(counts)].split(counts)]
+        self.cache = attnlib.KVCache.allocate(spec, len(order), *scales)
+        for pages in (self.cache.k, self.cache.v):
+            pages.copy_(torch.full(pages.shape, unused, device=spec.device))
+        self.write()
+
+    def write(self):
+        """Store `k` and `v` in the cache, after a test has changed them."""
+        size = self.spec.page_size
+        slots = [
+            row[i // size] * size + i % size for row, n in zip(self.table, self.kv_lens, strict=True) for i in range(n)
+        ]
+        self.cache.write(self.k, self.v, slots)
+
+    @property
+    def options(self):
+        names = "causal", "scale", "soft_cap", "sliding_window", "batch_invariant", "allow_fp8_query"
+        return {name: getattr(self.spec, name) for name in names} | self.tensors
+
+    def batch(self, phase="decode"):
+        return attnlib.Batch(self.query_lens, self.kv_lens, self.table if phase == "decode" else None)
+
+    def run(self, backend, phase, **options):
+        options = self.options | options
+        if phase == "prefill":
+            return backend.prefill(self.q, self.k, self.v, self.query_lens, self.kv_lens, **options)
+        return backend.decode(self.q, self.cache, self.table, self.kv_lens, self.query_lens, **options)
+
+    def check(self, backend, phase):
+        """Compare the output, with and without the LSE, and the LSE itself."""
+        want, want_lse = self.run(REFERENCE, phase, return_lse=True)
+        assert_close(self.run(backend, phase), want)
+        out, lse = self.run(backend, phase, return_lse=True)
+        assert_close(out, want)
+        tolerance = TOLERANCE[torch.float32 if self.spec.dtype.itemsize > 2 else torch.float16]
+        torch.testing.assert_close(lse, want_lse, atol=tolerance, rtol=tolerance)
+
+
+def assert_close(out, want):
+    torch.testing.assert_close(out, want, atol=TOLERANCE[want.dtype], rtol=TOLERANCE[want.dtype])
