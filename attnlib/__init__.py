@@ -7,7 +7,7 @@ from attnlib.attention import Attention
 from attnlib.backend import Backend
 from attnlib.batch import Batch
 from attnlib.cache import KVCache
-from attnlib.capabilities import Region
+from attnlib.capabilities import Exclusion, Region
 from attnlib.errors import (
     AttnlibError,
     BackendUnavailableError,
@@ -29,6 +29,7 @@ __all__ = [
     "Backend",
     "BackendUnavailableError",
     "Batch",
+    "Exclusion",
     "Explanation",
     "InvalidInputError",
     "KVCache",

@@ -35,6 +35,8 @@ class Batch:
         self.query_lens = queries
         self.kv_lens = queries if kv_lens is None else _lengths("kv_lens", kv_lens)
         self.max_kv_len = _longest(self.kv_lens, max_kv_len)
+        self.page_table: Tensor | None
+        self.pages_per_row: list[int]
         self.page_table, self.pages_per_row = (None, []) if page_table is None else _table(page_table)
         for name, rows in (("kv_lens", self.kv_lens), ("page_table", self.page_table)):
             if rows is not None and len(rows) != len(queries):

@@ -118,7 +118,8 @@ def objections(regions: Sequence[Region], demand: Demand) -> list[str]:
         return []
     if not regions:
         return ["it declares no region"]
-    reasons, rest = [], dict(demand)
+    reasons: list[str] = []
+    rest = dict(demand)
     # Where it runs comes first, so that the other reasons speak of this phase on this hardware.
     for field in ("device", "arch", "phase"):
         value = rest.pop(field)

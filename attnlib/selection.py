@@ -75,7 +75,7 @@ def select(
     `ATTNLIB_BACKEND` does. `gpu` names a card to judge by declared support alone, whatever is installed here.
     """
     request = _request(spec, phase, backend, gpu, fields)
-    passed_over = []
+    passed_over: list[str] = []
     for name in request.forced or registry.backend_names():
         if next(_reasons(name, request), None) is None:
             _log.info("chose %s for %s%s", name, request.spec, "".join(f"; not {each}" for each in passed_over))

@@ -1,6 +1,6 @@
 """A backend made of plain functions."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any, TypeAlias
 
@@ -51,7 +51,7 @@ def wrap(name: str, *, prefill: Function | None = None, decode: Function | None 
     return _Wrapped(checks.instance("name", name, str), Region(phase=tuple(functions), **defaults | region), functions)
 
 
-def _declaration(field: str, value: Any) -> bool | Collection[Any] | Any:
+def _declaration(field: str, value: Any) -> Any:
     if field not in _VALUE_CHECKS:
         return checks.flag(field, value)
     check = _VALUE_CHECKS[field]
