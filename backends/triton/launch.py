@@ -1,0 +1,153 @@
+"""The host side of the attention kernel: at most two launches, one for short sequences and one for long."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+from torch import Tensor
+
+from attnlib.backends.triton import tiles
+from attnlib.backends.triton.attention import Shape, attend
+from attnlib.backends.triton.schedule import ITEM_SIZE, schedule
+from attnlib.backends.triton.tiles import Tile
+from attnlib.backends.triton.utilities import MANTISSA
+from attnlib.checks import INT32_MAX
+from attnlib.hardware import hardware_of, sm
+from attnlib.kernel import Call, Kernel, Limits, Plan, Result
+from attnlib.spec import Phase, Spec
+
+_KINDS: tuple[tiles.Kind, ...] = ("short", "long")
+_UNBOUNDED = 2**30  # further than any key, with room to add a length
+
+
+@dataclass
+class _Launch:
+    tile: Tile
+    shape: Shape
+    query_lens: range
+    slots: int
+    programs: int = 0
+    state: tuple[Tensor, ...] = ()
+    """The items, their count, and the arrival counters of split tiles."""
+
+
+class TritonKernel(Kernel):
+    def __init__(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> None:
+        super().__init__(spec, limits, workspace)
+        paged, arch = phase == "decode", hardware_of(spec.device).arch
+        short, long = (tiles.tile_for(spec, kind, paged) for kind in _KINDS)
+        # A sequence's kind depends on its own length alone, which batch invariance needs.
+        boundary = max(2 * short.rows // spec.group_size, 1) + 1
+        self.launches = [
+            _Launch(tile, shape_of(spec, tile, paged, arch), query_lens, _slots(spec, tile))
+            for tile, query_lens in ((long, range(boundary, INT32_MAX)), (short, range(1, boundary)))
+        ]
+        self.behind = min((spec.sliding_window or _UNBOUNDED) - 1, _UNBOUNDED)
+        self.ahead = 0 if spec.causal else self.behind
+        self.partials = workspace[: len(workspace) // 4 * 4].view(torch.float32)
+
+    def prepare(self, plan: Plan) -> None:
+        spec, seqs = self.spec, len(plan.host_query_lens)
+        for launch in self.launches:
+            tile, query_lens = launch.tile, launch.query_lens
+            row_tiles = _most_tiles(plan, query_lens, spec.group_size, tile.rows)
+            items = row_tiles + min(launch.slots, row_tiles * (plan.max_kv_len // tile.min_keys))
+            launch.programs = items * spec.num_kv_heads
+            if not items:
+                continue
+            if not launch.state or len(launch.state[0]) < items:
+                sizes = (items, ITEM_SIZE.value), (1,), (max(launch.slots, 1), spec.num_kv_heads)
+                launch.state = tuple(torch.zeros(size, dtype=torch.int32, device=spec.device) for size in sizes)
+            schedule[(seqs,)](
+                *launch.state[:2],
+                plan.query_starts,
+                plan.kv_lens,
+                plan.kv_starts,
+                seqs,
+                query_lens[0],
+                query_lens[-1],
+                self.behind,
+                0 if plan.page_table is None else plan.page_table.shape[1],
+                launch.slots,
+                tile.min_keys,
+                spec.group_size,
+                tile.rows,
+            )
+
+    def run(self, plan: Plan, call: Call) -> Result:
+        spec, q, k, v = self.spec, call.q, call.k, call.v
+        out = q.new_empty(q.shape) if call.out is None else call.out
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if call.return_lse else None
+        scales = None if call.cache is None else call.cache.scales
+        if scales is not None:
+            k, v = k.view(torch.uint8), v.view(torch.uint8)
+        (q_token, q_head, _), (out_token, out_head, _) = q.stride(), out.stride()
+        k_strides, v_strides = k.stride(), v.stride()
+        heads = q_head, k_strides[-2], v_strides[-2], out_head
+        step = 1 if (heads[0] | heads[1] | heads[2] | heads[3]) % 8 else 8
+        for launch in self.launches:
+            if launch.programs:
+                attend[(launch.programs,)](
+                    *(q, k, v, out, lse, plan.page_table, scales, call.alibi_slopes, call.sinks),
+                    *(*launch.state, self.partials, spec.scale, spec.soft_cap, self.behind, self.ahead),
+                    *(stride // step for stride in heads),
+                    *(step, q_token, k_strides[0], k_strides[-3], v_strides[0], v_strides[-3], out_token),
+                    launch.shape,
+                    num_warps=launch.tile.warps,
+                    num_stages=launch.tile.stages,
+                )
+        return out, lse
+
+
+def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str) -> Shape:
+    padded = max(triton.next_power_of_2(spec.head_dim), 16)
+    tail = max(triton.next_power_of_2(spec.head_dim - padded // 2), 16)
+    main, tail = (padded // 2, tail) if tail < padded // 2 else (padded, 0)
+    # A merge step holds 32 values per thread: many splits of a decode step's few rows, or the reverse.
+    vectors = max(1024 * tile.warps // padded, 1)
+    merge_rows = min(triton.next_power_of_2(spec.group_size) if tile.rows <= 16 else vectors, tile.rows, vectors)
+    return Shape(
+        rows=tile.rows,
+        keys=tile.keys,
+        kv_heads=spec.num_kv_heads,
+        group=spec.group_size,
+        head_dim=spec.head_dim,
+        main=main,
+        tail=tail,
+        padded_dim=padded,
+        page_size=(spec.page_size or 0) if paged else 0,
+        fp8_mantissa=MANTISSA.get(spec.kv_dtype, 0) if paged else 0,
+        hardware_fp8=arch in sm(89),
+        hardware_tanh=arch in sm(75) and spec.dtype.itemsize == 2,
+        merge_rows=merge_rows,
+        merge_splits=min(vectors // merge_rows, 16),
+        prefetch=tile.prefetch,
+    )
+
+
+def workspace_bytes(spec: Spec) -> int:
+    candidates = {tiles.tile_for(spec, kind, paged) for kind in _KINDS for paged in (False, True)}
+    rows = max(max(_slots(spec, tile), 1) * tile.rows for tile in candidates)
+    return rows * spec.num_kv_heads * (spec.head_dim + 4) * 4
+
+
+def _slots(spec: Spec, tile: Tile) -> int:
+    """How many items may be parts of split tiles. The split depends on the batch, so invariance allows none."""
+    return 0 if spec.batch_invariant else _cores(spec.device) * tile.per_core // spec.num_kv_heads
+
+
+@cache
+def _cores(device: torch.device) -> int:
+    """The interpreter acts as a small card, so that it splits keys too."""
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 8
+
+
+def _most_tiles(plan: Plan, query_lens: range, group: int, rows: int) -> int:
+    """The row tiles of the sequences in `query_lens`: in this batch, or in any batch of its bucket."""
+    if not plan.graph:
+        return sum(-(-n * group // rows) for n in plan.host_query_lens if n in query_lens)
+    if plan.max_query_len < query_lens[0]:
+        return 0
+    seqs = min(len(plan.host_query_lens), plan.tokens // query_lens[0])
+    return min(seqs * -(-min(plan.max_query_len, query_lens[-1]) * group // rows), plan.tokens * group // rows + seqs)

@@ -1,0 +1,115 @@
+"""The end of the attention kernel: normalising rows, and merging the splits of a tile."""
+
+import triton
+import triton.language as tl
+
+from attnlib.backends.triton.numerics import LN_2, LOG2_E, finite
+
+
+@triton.jit
+def _store(
+    vectors: tl.tensor,
+    parts: tl.tuple,
+    main: tl.constexpr,
+    tail: tl.constexpr,
+    factor: tl.tensor,
+    real: tl.tensor,
+    head_dim: tl.constexpr,
+) -> None:
+    for i in tl.static_range(2 if tail else 1):
+        dims = (main + tl.arange(0, tail) if i else tl.arange(0, main))[None, :]
+        tl.store(vectors[:, None] + dims, parts[i] * factor[:, None], real[:, None] & (dims < head_dim))
+
+
+@triton.jit
+def finish(
+    parts: tl.tuple,
+    main: tl.constexpr,
+    tail: tl.constexpr,
+    peak: tl.tensor,
+    total: tl.tensor,
+    rows: tl.tensor,
+    place: tl.tuple,
+    results: tl.tuple,
+    S: tl.constexpr,
+) -> None:
+    """Write the output and LSE of `rows`, from weighted sums whose weights add up to `total * 2**peak`."""
+    query_start, query_len, kv_head = place
+    out, lse, sinks, kv_scales = results[0], results[3], results[4], results[5]
+    real = rows < query_len * S.group
+    tokens, heads = (query_start + rows // S.group).to(tl.int64), kv_head * S.group + rows % S.group
+    factor = 1.0
+    if sinks is not None:
+        sink = tl.load(sinks + heads) * LOG2_E
+        new_peak = finite(tl.maximum(peak, sink))
+        factor = tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * factor + tl.exp2(sink - new_peak)
+    if kv_scales is not None:
+        factor *= tl.load(kv_scales + S.kv_heads + kv_head)
+    divisor = tl.where(total == 0, 1.0, total)
+    _store(out + tokens * results[1] + heads * results[2], parts, main, tail, factor / divisor, real, S.head_dim)
+    if lse is not None:
+        natural = tl.where(total == 0, float("-inf"), (peak + tl.log2(divisor)) * LN_2)
+        tl.store(lse + tokens * (S.kv_heads * S.group) + heads, natural, real)
+
+
+@triton.jit
+def finish_split(
+    parts: tl.tuple,
+    peak: tl.tensor,
+    total: tl.tensor,
+    part: tl.tuple,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    place: tl.tuple,
+    results: tl.tuple,
+    S: tl.constexpr,
+) -> None:
+    """Park one split's sums. The last split of the tile to arrive merges them all, which saves a second launch.
+
+    `partials` is `[slots, kv_heads, rows, head_dim + 4]`: the sums, then their peak and total. The merge goes in
+    slot order whoever does it, so repeats agree to the bit.
+    """
+    first_row, split, splits, slot = part
+    query_len, kv_head = place[1], place[2]
+    width: tl.constexpr = S.head_dim + 4
+    split_stride: tl.constexpr = S.kv_heads * S.rows * width
+    tile = partials + slot.to(tl.int64) * split_stride + kv_head * (S.rows * width)
+    real_rows = tl.minimum(query_len * S.group - first_row, S.rows)
+
+    rows = tl.arange(0, S.rows)
+    mine = tile + split * split_stride + rows * width
+    _store(mine, parts, S.main, S.tail, tl.full([S.rows], 1.0, tl.float32), rows < real_rows, S.head_dim)
+    tl.store(mine + S.head_dim, peak, rows < real_rows)
+    tl.store(mine + S.head_dim + 1, total, rows < real_rows)
+    tl.debug_barrier()  # every thread's stores come before the one thread's arrival
+    arrived = arrivals + slot * S.kv_heads + kv_head
+    if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
+        tl.store(arrived, 0)  # ready for the next layer
+        for first in range(0, real_rows, S.merge_rows):
+            chunk = first + tl.arange(0, S.merge_rows)
+            sums, chunk_peak, chunk_total = _merge(tile + chunk * width, chunk < real_rows, splits, split_stride, S)
+            finish((sums,), S.padded_dim, 0, chunk_peak, chunk_total, first_row + chunk, place, results, S)
+
+
+@triton.jit
+def _merge(
+    rows: tl.tensor, real: tl.tensor, splits: tl.tensor, split_stride: tl.constexpr, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The sums, peak and total of `rows` over all splits. Loads bypass L1, which other programs' stores do not reach."""
+    peak = tl.full([S.merge_rows], float("-inf"), tl.float32)
+    total = tl.zeros([S.merge_rows], tl.float32)
+    sums = tl.zeros([S.merge_rows, S.padded_dim], tl.float32)
+    dims = tl.arange(0, S.padded_dim)[None, None, :]
+    for first in tl.range(0, splits, S.merge_splits, num_stages=1):
+        split = first + tl.arange(0, S.merge_splits)
+        vectors = rows[:, None] + split[None, :] * split_stride
+        mask = real[:, None] & (split < splits)[None, :]
+        peaks = tl.load(vectors + S.head_dim, mask, float("-inf"), cache_modifier=".cg")
+        totals = tl.load(vectors + S.head_dim + 1, mask, 0, cache_modifier=".cg")
+        parts = tl.load(vectors[:, :, None] + dims, mask[:, :, None] & (dims < S.head_dim), 0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, tl.max(peaks, 1))
+        weights, decay = tl.exp2(peaks - finite(new_peak)[:, None]), tl.exp2(peak - finite(new_peak))
+        peak, total = new_peak, total * decay + tl.sum(weights * totals, 1)
+        sums = sums * decay[:, None] + tl.sum(weights[:, :, None] * parts, 1)
+    return sums, peak, total

@@ -1,0 +1,48 @@
+"""Tile sizes per architecture. `python -m attnlib.benchmarks.tune` measures the candidates."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from attnlib.hardware import hardware_of
+from attnlib.spec import Spec
+
+Kind: TypeAlias = Literal["short", "long"]
+"""Sequences with a few queries are bound by memory, and those with many by arithmetic."""
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    per_core: int
+    """Keys are split until each multiprocessor has about this many programs."""
+    min_keys: int
+    """The fewest keys worth a program of their own."""
+    prefetch: bool = True
+
+
+# (kind, bytes per cache element) -> {largest head dim: tile}. Float32 queries count as 4 bytes over any cache.
+_Table: TypeAlias = dict[tuple[Kind, int], dict[int, Tile]]
+
+# Untuned, and within the 64 KiB of shared memory that the smallest supported card has.
+_PORTABLE: _Table = {
+    ("short", 1): {128: Tile(16, 64, 4, 2, 4, 256), 256: Tile(16, 32, 4, 2, 4, 256)},
+    ("short", 2): {128: Tile(16, 64, 4, 2, 4, 256), 256: Tile(16, 32, 4, 2, 4, 256)},
+    ("short", 4): {128: Tile(16, 32, 4, 1, 4, 256), 256: Tile(16, 16, 4, 1, 4, 256)},
+    ("long", 1): {128: Tile(64, 32, 4, 2, 2, 1024), 256: Tile(32, 16, 4, 2, 2, 1024)},
+    ("long", 2): {128: Tile(64, 32, 4, 2, 2, 1024), 256: Tile(32, 16, 4, 2, 2, 1024)},
+    ("long", 4): {128: Tile(32, 16, 4, 1, 2, 1024), 256: Tile(16, 16, 4, 1, 2, 1024)},
+}
+
+_TUNED: dict[str, _Table] = {
+    "sm90": {
+        ("short", 2): {128: Tile(16, 64, 4, 3, 3, 128), 256: Tile(16, 32, 4, 3, 3, 128)},
+        ("long", 2): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
+    }
+}
+
+
+def tile_for(spec: Spec, kind: Kind, paged: bool, arch: str | None = None) -> Tile:
+    key = kind, spec.kv_dtype.itemsize if paged and spec.dtype.itemsize == 2 else spec.dtype.itemsize
+    by_dim = _TUNED.get(arch or hardware_of(spec.device).arch, {}).get(key) or _PORTABLE[key]
+    return next(tile for head_dim, tile in by_dim.items() if spec.head_dim <= head_dim)

@@ -1,0 +1,107 @@
+"""The cache write and the merge of two attention results."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnlib.backends.triton.numerics import encode_fp8, finite
+from attnlib.cache import KVCache
+
+MANTISSA = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+_ELEMENTS = 2048  # per program
+
+
+@triton.jit
+def _block(heads: tl.constexpr, head_dim: tl.constexpr, width: tl.constexpr, step: tl.constexpr) -> tl.tuple:
+    """This program's token, its heads `[step, 1]`, the dimensions `[1, width]`, and which of them exist."""
+    head = (tl.program_id(1) * step + tl.arange(0, step)).to(tl.int64)[:, None]
+    dims = tl.arange(0, width)[None, :]
+    return tl.program_id(0).to(tl.int64), head, dims, (head < heads) & (dims < head_dim)
+
+
+@triton.jit
+def _write(
+    values: tl.tuple,
+    pages: tl.tuple,
+    value_strides: tl.tuple,
+    page_strides: tl.tuple,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+    scales: tl.tensor,
+    page_size: tl.constexpr,
+    mantissa: tl.constexpr,
+    heads: tl.constexpr,
+    head_dim: tl.constexpr,
+    width: tl.constexpr,
+    step: tl.constexpr,
+) -> None:
+    """Each tuple holds K's, then V's."""
+    token, head, dims, real = _block(heads, head_dim, width, step)
+    slot = tl.load(slots + token * slot_stride).to(tl.int64)
+    if slot >= 0:
+        for i in tl.static_range(2):
+            x = tl.load(values[i] + token * value_strides[i][0] + head * value_strides[i][1] + dims, real)
+            if scales is not None:
+                scale = tl.load(scales + i * heads + head, head < heads, 1.0)
+                x = encode_fp8(tl.div_rn(x.to(tl.float32), scale), mantissa)
+            place = slot // page_size * page_strides[i][0] + slot % page_size * page_strides[i][1]
+            tl.store(pages[i] + place + head * page_strides[i][2] + dims, x, real)
+
+
+@triton.jit
+def _merge(
+    outs: tl.tuple,
+    lses: tl.tuple,
+    out_strides: tl.tuple,
+    lse_strides: tl.tuple,
+    out: tl.tensor,
+    lse: tl.tensor,
+    heads: tl.constexpr,
+    head_dim: tl.constexpr,
+    width: tl.constexpr,
+    step: tl.constexpr,
+) -> None:
+    """Each tuple holds the first part's, then the second's. `out` and `lse` are dense."""
+    token, head, dims, real = _block(heads, head_dim, width, step)
+    lse_a = tl.load(lses[0] + token * lse_strides[0][0] + head * lse_strides[0][1], head < heads, 0)
+    lse_b = tl.load(lses[1] + token * lse_strides[1][0] + head * lse_strides[1][1], head < heads, 0)
+    # A part that saw nothing is not read: a library may have left anything there.
+    a = tl.load(
+        outs[0] + token * out_strides[0][0] + head * out_strides[0][1] + dims, real & (lse_a != -float("inf")), 0
+    )
+    b = tl.load(
+        outs[1] + token * out_strides[1][0] + head * out_strides[1][1] + dims, real & (lse_b != -float("inf")), 0
+    )
+    peak = tl.maximum(lse_a, lse_b)
+    weight_a, weight_b = tl.exp(lse_a - finite(peak)), tl.exp(lse_b - finite(peak))
+    total = tl.where(weight_a + weight_b == 0, 1.0, weight_a + weight_b)
+    merged = a.to(tl.float32) * (weight_a / total) + b.to(tl.float32) * (weight_b / total)
+    tl.store(out + (token * heads + head) * head_dim + dims, merged, real)
+    tl.store(lse + token * heads + head, peak + tl.log(total), head < heads)
+
+
+def _blocks(x: Tensor) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+    """The grid for `[tokens, heads, head_dim]`, and the arguments of `_block`."""
+    tokens, heads, head_dim = x.shape
+    width = 1 << (head_dim - 1).bit_length()
+    step = max(min(_ELEMENTS // width, 1 << (heads - 1).bit_length()), 1)
+    return (tokens, -(-heads // step)), (heads, head_dim, width, step)
+
+
+def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    pages = (cache.k, cache.v) if cache.scales is None else (cache.k.view(torch.uint8), cache.v.view(torch.uint8))
+    strides = (k.stride()[:2], v.stride()[:2]), (cache.k.stride()[:3], cache.v.stride()[:3])
+    grid, block = _blocks(k)
+    with torch.accelerator.device_index(k.device.index):
+        mantissa = MANTISSA.get(cache.dtype, 0)
+        _write[grid]((k, v), pages, *strides, slots, slots.stride(0), cache.scales, cache.page_size, mantissa, *block)
+
+
+def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
+    strides = (out_a.stride()[:2], out_b.stride()[:2]), (lse_a.stride(), lse_b.stride())
+    grid, block = _blocks(out)
+    with torch.accelerator.device_index(out.device.index):
+        _merge[grid]((out_a, out_b), (lse_a, lse_b), *strides, out, lse, *block)
+    return out, lse
