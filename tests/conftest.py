@@ -9,6 +9,14 @@ if not torch.cuda.is_available():
 os.environ.pop("ATTNLIB_BACKEND", None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache_folder(tmp_path_factory):
+    """Tests neither read nor change the user's profiles and findings."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ATTNLIB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
