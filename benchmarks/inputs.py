@@ -1,0 +1,94 @@
+"""A workload's tensors, and the check of an output against float32."""
+
+import random
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnlib import Attention, Backend, Batch, KVCache
+from attnlib.benchmarks.workloads import Workload
+
+
+class Inputs:
+    """Seeded normal values, made on the device, in shuffled pages. `fields` go to the `Spec`."""
+
+    def __init__(self, workload: Workload, device: torch.device | str | None = None, **fields: Any) -> None:
+        self.workload = workload
+        self.spec = spec = workload.spec(device, **fields)
+        self.query_lens, self.kv_lens = workload.query_lens, workload.kv_lens
+        generator = torch.Generator(spec.device).manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(*shape, spec.head_dim, dtype=spec.dtype, device=spec.device, generator=generator)
+
+        self.q = normal(sum(self.query_lens), spec.num_heads)
+        if spec.soft_cap:
+            self.q[-1] *= 4  # ordinary scores are too small to tell whether the cap was applied
+        page_size = spec.page_size or 1  # packed keys are pages of one, in order
+        counts = [-(-length // page_size) for length in self.kv_lens]
+        self._k, self._v = (normal(sum(counts), page_size, spec.num_kv_heads).to(spec.kv_dtype) for _ in "kv")
+        self.keys: dict[str, Any]
+        """What `Attention.run` takes beside `q`."""
+        if spec.page_size is None:
+            self._pages = torch.arange(sum(counts)).split(counts)
+            self.batch = Batch(self.query_lens, self.kv_lens)
+            self.keys = {"k": self._k[:, 0], "v": self._v[:, 0]}
+        else:
+            self._pages = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).split(counts)
+            table = torch.nn.utils.rnn.pad_sequence(list(self._pages), batch_first=True)
+            self.batch = Batch(self.query_lens, self.kv_lens, table)
+            self.keys = {"cache": KVCache(self._k, self._v)}
+
+    def plan(self, backend: Backend) -> Attention:
+        """Build for exactly this batch, and plan it."""
+        attention = backend.build(
+            self.spec, max_seqs=len(self.kv_lens), max_tokens=len(self.q), max_kv_len=max(self.kv_lens)
+        )
+        attention.plan(self.batch)
+        return attention
+
+    def run(self, attention: Attention) -> Tensor:
+        out: Tensor = attention.run(self.q, **self.keys)
+        return out
+
+    @property
+    def tolerance(self) -> float:
+        """The largest `error` of a right output: four roundings, or the error of a GPU's approximate tanh."""
+        tanh = 1e-2 if self.spec.soft_cap and self.spec.dtype.itemsize == 2 else 0.0
+        return max(2 * torch.finfo(self.spec.dtype).eps, tanh, 1e-4)
+
+    def error(self, out: Tensor) -> float:
+        """The worst relative L2 error of the sampled rows; infinite if any row at all is not finite."""
+        if not out.isfinite().all():
+            return torch.inf
+        rows, expected = self._sample
+        return float(((out[rows].float() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)).max())
+
+    @cached_property
+    def _sample(self) -> tuple[list[int], Tensor]:
+        """The first, last and two random rows of the first, last, longest and one random sequence."""
+        chance, seqs = random.Random(0), len(self.kv_lens)
+        starts = list(accumulate(self.query_lens, initial=0))
+        rows, expected = [], []
+        for seq in sorted({0, seqs - 1, self.kv_lens.index(max(self.kv_lens)), chance.randrange(seqs)}):
+            length = self.query_lens[seq]
+            queries = sorted({0, length - 1, chance.randrange(length), chance.randrange(length)})
+            rows += [starts[seq] + query for query in queries]
+            expected.append(self._attend(seq, queries, self.q[rows[-len(queries) :]].float()))
+        return rows, torch.cat(expected)
+
+    def _attend(self, seq: int, queries: list[int], q: Tensor) -> Tensor:
+        spec, length = self.spec, self.kv_lens[seq]
+        pages = self._pages[seq].to(spec.device)
+        # As bytes, since not every device can index fp8.
+        k, v = (x.view(torch.uint8)[pages].view(x.dtype).flatten(0, 1)[:length].float() for x in (self._k, self._v))
+        scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (spec.num_kv_heads, -1)), k) * spec.scale
+        if spec.soft_cap:
+            scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
+        positions = torch.tensor(queries, device=spec.device) + length - self.query_lens[seq]
+        distance = positions[:, None] - torch.arange(length, device=spec.device)
+        hidden = (distance < 0) | (distance >= (spec.sliding_window or length))
+        return torch.einsum("hgqk,khd->qhgd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v).flatten(1, 2)

@@ -1,0 +1,212 @@
+"""What is measured: a layer's shape with one batch of lengths, and the named suites of them. All are causal."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+
+from attnlib import InvalidInputError, Spec
+from attnlib.spec import Phase
+
+Sequences: TypeAlias = tuple[tuple[int, int, int], ...]
+"""Each is `(query_len, kv_len, count)`."""
+
+FP8 = "float8_e4m3fn"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Without `sequences` it stands for a layer, and its name is a prefix for those of its batches."""
+
+    name: str = ""
+    sequences: Sequences = ()
+    num_heads: int = 32
+    num_kv_heads: int = 8
+    head_dim: int = 128
+    dtype: str = "bfloat16"
+    kv_dtype: str = "bfloat16"
+    page_size: int | None = 16
+    """`None` for packed keys."""
+    soft_cap: float | None = None
+    sliding_window: int | None = None
+    held_out: bool = False
+    """Kept out of every profile, so that it can test the ranking."""
+
+    @property
+    def phase(self) -> Phase:
+        return "prefill" if self.page_size is None else "decode"
+
+    @property
+    def layer(self) -> "Workload":
+        return replace(self, name="", sequences=(), held_out=False)
+
+    @property
+    def query_lens(self) -> list[int]:
+        return [queries for queries, _, count in self.sequences for _ in range(count)]
+
+    @property
+    def kv_lens(self) -> list[int]:
+        return [keys for _, keys, count in self.sequences for _ in range(count)]
+
+    @property
+    def operations(self) -> int:
+        """Multiplications and additions in the two products, for the visible pairs alone."""
+
+        def pairs(keys: int) -> int:  # of a whole prefill of this length
+            seen = min(keys, self.sliding_window or keys)
+            return seen * (seen + 1) // 2 + (keys - seen) * seen
+
+        visible = sum(count * (pairs(keys) - pairs(max(keys - queries, 0))) for queries, keys, count in self.sequences)
+        return 4 * visible * self.num_heads * self.head_dim
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least traffic: each visible key, value and query read once, and each output written once."""
+        keys = sum(count * min(n, (self.sliding_window or n) + queries - 1) for queries, n, count in self.sequences)
+        tokens = sum(queries * count for queries, _, count in self.sequences)
+        size, kv_size = (int(getattr(torch, name).itemsize) for name in (self.dtype, self.kv_dtype))
+        return 2 * self.head_dim * (keys * self.num_kv_heads * kv_size + tokens * self.num_heads * size)
+
+    def spec(self, device: torch.device | str | None = None, **fields: Any) -> Spec:
+        return Spec(
+            self.num_heads,
+            self.head_dim,
+            num_kv_heads=self.num_kv_heads,
+            dtype=getattr(torch, self.dtype),
+            kv_dtype=getattr(torch, self.kv_dtype),
+            page_size=self.page_size,
+            soft_cap=self.soft_cap,
+            sliding_window=self.sliding_window,
+            device=device,
+            **fields,
+        )
+
+    def with_batch(self, name: str, sequences: Sequences | None = None) -> "Workload":
+        """This layer with a batch: one of `BATCHES`, unless its `sequences` are given."""
+        return replace(self, name=f"{self.name}-{name}".removeprefix("-"), sequences=sequences or BATCHES[name])
+
+    def in_dtype(self, dtype: str) -> "Workload":
+        """With other queries. An fp8 cache stays fp8."""
+        return replace(self, dtype=dtype, kv_dtype=dtype if self.kv_dtype == self.dtype else self.kv_dtype)
+
+    def small(self) -> "Workload":
+        """For a CPU: lengths and the window over 16, and an eighth of the sequences."""
+
+        def shorter(length: int) -> int:
+            return max(length // 16, min(length, 8))
+
+        sequences = tuple((shorter(queries), shorter(keys), -(-count // 8)) for queries, keys, count in self.sequences)
+        window = self.sliding_window and shorter(self.sliding_window)
+        return replace(self, name=f"{self.name}-small", sequences=sequences, sliding_window=window)
+
+    def __str__(self) -> str:
+        batch = " + ".join(f"{count} x ({queries} of {keys})" for queries, keys, count in self.sequences)
+        return f"{batch}; {self.spec('cpu')}".replace("page_size any", "packed")
+
+
+BATCHES: dict[str, Sequences] = {
+    "prefill-8k": ((8192, 8192, 1),),
+    "prefill-4x2k": ((2048, 2048, 4),),
+    "prefill-16x1k": ((1024, 1024, 16),),
+    "prefill-64x128": ((128, 128, 64),),
+    "prefill-256": ((256, 256, 1),),
+    "chunk-2k-of-16k": ((2048, 16384, 1),),
+    "chunk-256-of-4k": ((256, 4096, 1),),
+    "mixed": ((1, 4096, 63), (2048, 2048, 1)),
+    "verify-32x4": ((4, 4096, 32),),
+    "decode-1x1k": ((1, 1024, 1),),
+    "decode-1x32k": ((1, 32768, 1),),
+    "decode-8x2k": ((1, 2048, 8),),
+    "decode-64x2k": ((1, 2048, 64),),
+    "decode-64x4k": ((1, 4096, 64),),
+    "decode-64x8k": ((1, 8192, 64),),
+    "decode-256x1k": ((1, 1024, 256),),
+    "decode-skewed": ((1, 65536, 1), (1, 512, 63)),
+    # No profile has the ones below.
+    "prefill-3571": ((3571, 3571, 1),),
+    "prefill-ragged": ((1733, 1733, 1), (611, 611, 3), (187, 187, 7), (43, 43, 5)),
+    "chunk-700-of-9100": ((700, 9100, 1),),
+    "mixed-ragged": ((1, 5300, 4), (1, 1450, 22), (1, 310, 15), (471, 2519, 1)),
+    "verify-11x3": ((3, 2750, 7), (3, 890, 4)),
+    "decode-3x700": ((1, 700, 3),),
+    "decode-2x19000": ((1, 19000, 2),),
+    "decode-ragged": ((1, 3900, 9), (1, 1270, 50), (1, 333, 91)),
+    "decode-tail": ((1, 27000, 2), (1, 940, 27)),
+}
+KINDS = (
+    "prefill-8k prefill-16x1k chunk-2k-of-16k mixed verify-32x4 "
+    "decode-1x1k decode-1x32k decode-64x4k decode-256x1k decode-skewed"
+)
+"""A batch of every kind."""
+
+
+def batches(layer: Workload, names: str = KINDS) -> list[Workload]:
+    return [layer.with_batch(name) for name in names.split()]
+
+
+_FP8 = Workload("fp8", kv_dtype=FP8)
+_GEMMA = Workload("gemma", num_heads=16, head_dim=256, soft_cap=50.0, sliding_window=4096)
+_D80 = Workload("d80", num_kv_heads=32, head_dim=80, soft_cap=30.0)
+
+BASELINE = (
+    *batches(Workload()),
+    *batches(_FP8, "decode-64x4k chunk-2k-of-16k"),
+    *batches(_GEMMA, "prefill-8k decode-64x8k"),
+    *batches(_D80, "prefill-4x2k decode-64x2k"),
+)
+
+# A kernel is compiled for each layer, so there are few layers with many batches each.
+_MORE = {
+    Workload(): "prefill-64x128 chunk-256-of-4k decode-8x2k",
+    _FP8: "prefill-16x1k mixed decode-1x1k decode-1x32k decode-skewed",
+    _GEMMA: "prefill-16x1k mixed decode-1x1k decode-skewed",
+    _D80: "mixed decode-1x1k decode-skewed",
+    Workload("page256", page_size=256): (
+        "prefill-8k prefill-16x1k mixed verify-32x4 decode-1x1k decode-1x32k decode-64x4k decode-skewed"
+    ),
+    Workload("packed", page_size=None): "prefill-8k prefill-16x1k prefill-64x128 prefill-256",
+    Workload("d64", num_kv_heads=4, head_dim=64): (
+        "prefill-8k prefill-16x1k mixed decode-1x1k decode-1x32k decode-64x4k decode-skewed"
+    ),
+    Workload("d96-page256", num_kv_heads=32, head_dim=96, page_size=256): "prefill-4x2k mixed decode-1x1k decode-64x2k",
+    Workload("group8", num_heads=64): "chunk-2k-of-16k verify-32x4 decode-1x32k decode-256x1k",
+    Workload("group1", num_kv_heads=32): "prefill-16x1k verify-32x4 decode-1x1k decode-64x2k",
+}
+PROFILE = (*BASELINE, *(each for layer, names in _MORE.items() for each in batches(layer, names)))
+
+_UNSEEN = {
+    Workload("h28", num_heads=28, num_kv_heads=4): "prefill-3571 mixed-ragged verify-11x3 decode-3x700 decode-tail",
+    Workload("h40-fp16", num_heads=40).in_dtype("float16"): (
+        "prefill-ragged chunk-700-of-9100 decode-2x19000 decode-ragged"
+    ),
+    Workload("h14-d64-fp16", num_heads=14, num_kv_heads=2, head_dim=64).in_dtype("float16"): (
+        "prefill-3571 mixed-ragged decode-3x700 decode-ragged"
+    ),
+    Workload("h24-page256", num_heads=24, page_size=256): "prefill-ragged verify-11x3 decode-2x19000 decode-tail",
+    replace(_GEMMA, name="h8-d256", num_heads=8, num_kv_heads=4): (
+        "prefill-ragged chunk-700-of-9100 decode-3x700 decode-ragged"
+    ),
+    replace(_FP8, name="h16-fp8", num_heads=16): "prefill-3571 mixed-ragged decode-2x19000 decode-ragged",
+}
+HELD_OUT = tuple(replace(each, held_out=True) for layer, names in _UNSEEN.items() for each in batches(layer, names))
+
+SUITES = {"baseline": BASELINE, "profile": PROFILE, "held-out": HELD_OUT}
+
+
+def named(name: str) -> tuple[Workload, ...]:
+    """A suite, or the one workload of that name."""
+    key = name.strip().lower()
+    if found := SUITES.get(key) or tuple(each for each in PROFILE + HELD_OUT if each.name == key):
+        return found
+    raise InvalidInputError(
+        f"unknown workload {name!r}; the suites are {', '.join(SUITES)}, and `attnlib bench list` names the workloads"
+    )
+
+
+def sweep(layer: Workload, kind: str, sizes: Iterable[int], lengths: Iterable[int]) -> Iterator[Workload]:
+    """Every batch size at every length, for the `kind` "decode" or "prefill"."""
+    for length in lengths:
+        for size in sizes:
+            name = f"{kind}-{size}x{f'{length // 1024}k' if length % 1024 == 0 else length}"
+            yield layer.with_batch(name, ((1 if kind == "decode" else length, length, size),))
