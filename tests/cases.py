@@ -11,10 +11,13 @@ REFERENCE = attnlib.get_backend("reference")
 
 
 class Case:
-    """`lengths` holds (query length, KV length) pairs. Unused slots hold `unused`, and unused entries no real page."""
+    """`lengths` holds (query length, KV length) pairs, and each sequence has pages for at least `room` keys.
+
+    Unused slots hold `unused`. They include all of page 0, where the core sends the entries that no query reaches.
+    """
 
     def __init__(
-        self, lengths, *, heads=(4, 2), head_dim=32, gain=1.0, unused=9.0, scales=(1.0, 1.0), seed=0, **fields
+        self, lengths, *, heads=(4, 2), head_dim=32, gain=1.0, unused=9.0, room=0, scales=(1.0, 1.0), seed=0, **fields
     ):
         fields = {"device": DEVICE, "dtype": torch.float16, **fields}
         self.spec = spec = attnlib.Spec(heads[0], head_dim, num_kv_heads=heads[1], **fields)
@@ -31,21 +34,22 @@ class Case:
             "alibi_slopes": draw(heads[0], gain=0.2, dtype=torch.float32).abs() if spec.alibi else None,
             "sinks": draw(heads[0], gain=2.0, dtype=torch.float32) if spec.sinks else None,
         }
-        counts = [-(-n // spec.page_size) for n in self.kv_lens]
-        order = torch.randperm(sum(counts) + 2, generator=generator)
+        counts = [-(-max(n, room) // spec.page_size) for n in self.kv_lens]
+        order = torch.randperm(sum(counts) + 1, generator=generator) + 1
         self.table = [pages.tolist() for pages in order[: sum(counts)].split(counts)]
-        self.cache = attnlib.KVCache.allocate(spec, len(order), *scales)
+        self.cache = attnlib.KVCache.allocate(spec, len(order) + 1, *scales)
         for pages in (self.cache.k, self.cache.v):
             pages.copy_(torch.full(pages.shape, unused, device=spec.device))
         self.write()
 
     def write(self):
         """Store `k` and `v` in the cache, after a test has changed them."""
-        size = self.spec.page_size
-        slots = [
-            row[i // size] * size + i % size for row, n in zip(self.table, self.kv_lens, strict=True) for i in range(n)
-        ]
-        self.cache.write(self.k, self.v, slots)
+        self.cache.write(self.k, self.v, self.slots)
+
+    @property
+    def slots(self):
+        size, rows = self.spec.page_size, zip(self.table, self.kv_lens, strict=True)
+        return [row[i // size] * size + i % size for row, n in rows for i in range(n)]
 
     @property
     def options(self):
@@ -61,15 +65,28 @@ class Case:
             return backend.prefill(self.q, self.k, self.v, self.query_lens, self.kv_lens, **options)
         return backend.decode(self.q, self.cache, self.table, self.kv_lens, self.query_lens, **options)
 
-    def check(self, backend, phase):
-        """Compare the output, with and without the LSE, and the LSE itself."""
+    def want(self, phase):
+        return self.run(REFERENCE, phase)
+
+    def check(self, backend, phase, return_lse=None):
+        """Compare the output, and the LSE if it is asked for. By default, run both with and without it."""
         want, want_lse = self.run(REFERENCE, phase, return_lse=True)
-        assert_close(self.run(backend, phase), want)
-        out, lse = self.run(backend, phase, return_lse=True)
-        assert_close(out, want)
-        tolerance = TOLERANCE[torch.float32 if self.spec.dtype.itemsize > 2 else torch.float16]
-        torch.testing.assert_close(lse, want_lse, atol=tolerance, rtol=tolerance)
+        if not return_lse:
+            assert_close(self.run(backend, phase), want)
+        if return_lse is not False:
+            out, lse = self.run(backend, phase, return_lse=True)
+            assert_close(out, want)
+            assert_lse_close(lse, want_lse, self.spec.dtype)
 
 
-def assert_close(out, want):
-    torch.testing.assert_close(out, want, atol=TOLERANCE[want.dtype], rtol=TOLERANCE[want.dtype])
+def assert_close(out, want, tolerance=None):
+    """The bound shrinks with each token's values: an average over many keys is so small that zeros would pass."""
+    assert (out.shape, out.dtype, out.device) == (want.shape, want.dtype, want.device)
+    tolerance = tolerance or TOLERANCE[want.dtype]
+    size = want.double().abs().flatten(1).amax(1).clamp(1e-30, 1).view(-1, *[1] * (want.dim() - 1))
+    torch.testing.assert_close(out.double() / size, want.double() / size, atol=tolerance, rtol=tolerance)
+
+
+def assert_lse_close(lse, want, dtype):
+    tolerance = TOLERANCE[torch.float32 if dtype.itemsize > 2 else torch.float16]
+    torch.testing.assert_close(lse, want, atol=tolerance, rtol=tolerance)

@@ -1,0 +1,188 @@
+"""Graph buckets and `torch.compile`. On a GPU the graphs are captured; on a CPU the same plans run eagerly."""
+
+import copy
+
+import pytest
+import torch
+
+import attnlib
+from tests.backends.subjects import (
+    GPU,
+    LENGTHS,
+    both_phases,
+    build,
+    capture,
+    case_for,
+    declares,
+    device_batch,
+    every_backend,
+    keys_of,
+    our_backends,
+    refuses,
+)
+from tests.cases import DEVICE, REFERENCE, assert_close, assert_lse_close
+
+# The support that a bucket needs, the bucket, and the (query lengths, KV lengths) of its steps.
+BUCKETS = {
+    "decode": ((3, 3, 1), [([1, 1, 1], [5, 70, 33]), ([1], [64]), ([], []), ([1, 1], [1, 17])]),
+    "uniform": ((3, 9, 3), [([3, 3], [5, 70]), ([3, 3, 3], [64, 3, 20])]),
+    "any": ((3, 24, 20), [([1, 2], [5, 9]), ([20, 1, 3], [70, 33, 3]), ([0, 9, 1], [4, 9, 70])]),
+}
+SUPPORT = ["none", *BUCKETS]
+
+
+@every_backend
+@pytest.mark.parametrize("kind", BUCKETS)
+def test_a_graph_follows_every_plan_for_its_bucket_whatever_ran_between(backend, kind):
+    bucket, steps = BUCKETS[kind]
+    case = case_for(backend, [(bucket[1] // 3, 70)] * 3)
+    if refuses(backend, case, "decode"):
+        return
+    attention, replay = build(backend, case), None
+    neighbour = build(backend, case, workspace=attention.workspace)
+    for query_lens, kv_lens in steps:
+        table = case.table[::-1][: len(kv_lens)]
+        batch = attnlib.Batch(query_lens, kv_lens, table)
+        if SUPPORT.index(attention.graph_support) < SUPPORT.index(kind):
+            with pytest.raises(attnlib.UnsupportedError, match="graph_support"):
+                attention.plan(batch, graph=bucket)
+            continue
+        if replay:
+            for other, graph in ((attention, None), (attention, (1, 1, 1)), (neighbour, None)):
+                other.plan(attnlib.Batch([1], [9], case.table[:1]), graph=graph)
+                other.run(case.q[:1], case.cache)
+        attention.plan(batch, graph=bucket)
+        replay = replay or capture(lambda: attention.run(case.q, case.cache))
+        case.q.copy_(case.q.roll(1, 0))
+        rows = sum(query_lens)
+        assert_close(replay()[:rows], REFERENCE.decode(case.q[:rows], case.cache, table, kv_lens, query_lens))
+
+
+@every_backend
+def test_two_buckets_planned_ahead_share_a_workspace(backend):
+    case = case_for(backend, [(1, 600), (1, 520)])
+    if refuses(backend, case, "decode") or backend.graph_support(case.spec) == "none":
+        pytest.skip("no graph buckets")
+    attention, replays, want = build(backend, case, max_kv_len=600), {}, case.want("decode")
+    for n in (2, 1):
+        attention.plan(attnlib.Batch([1] * n, case.kv_lens[:n], case.table[:n]), graph=(n, n, 1))
+        replays[n] = capture(lambda n=n: attention.run(case.q[:n], case.cache))
+    for n in (1, 2, 1) if GPU else (1,):  # an eager run follows the latest plan
+        assert_close(replays[n](), want[:n])
+
+
+@our_backends
+def test_a_bucket_of_packed_keys(backend):
+    case = case_for(backend, [(12, 30), (12, 12)])
+    attention, replay = build(backend, case), None
+    for kv_lens in ([30, 12], [20]):
+        query_lens = [12] * len(kv_lens)
+        attention.plan(attnlib.Batch(query_lens, kv_lens), graph=(2, 24, 12))
+        replay = replay or capture(lambda: attention.run(case.q, k=case.k, v=case.v))
+        keys = sum(kv_lens)
+        assert_close(replay(), REFERENCE.prefill(case.q, case.k[:keys], case.v[:keys], query_lens, kv_lens))
+
+
+@our_backends
+@both_phases
+def test_a_plain_plan_may_be_captured(backend, phase):
+    case = case_for(backend, LENGTHS[phase])
+    attention = build(backend, case)
+    attention.plan(case.batch(phase))
+    replay = capture(lambda: attention.run(case.q, **keys_of(case, phase)))
+    case.q.neg_()
+    assert_close(replay(), case.want(phase))
+
+
+@our_backends
+def test_a_bucket_made_in_inference_mode_is_refilled_outside_it(backend):
+    case = case_for(backend, LENGTHS["decode"])
+    with torch.inference_mode():
+        attention = build(backend, case)
+        attention.plan(attnlib.Batch([1], [3], case.table[:1]), graph=(3, 3, 1))
+    attention.plan(case.batch(), graph=(3, 3, 1))
+    assert_close(attention.run(case.q, case.cache), case.want("decode"))
+
+
+@pytest.mark.gpu
+@our_backends
+def test_a_plan_may_not_name_pages_beyond_the_captured_cache(backend):
+    case = case_for(backend, LENGTHS["decode"])
+    attention = build(backend, case)
+    attention.plan(case.batch(), graph=(3, 3, 1))
+    capture(lambda: attention.run(case.q, case.cache))
+    with pytest.raises(attnlib.InvalidInputError, match="page_table"):
+        attention.plan(attnlib.Batch([1], [1], [[case.cache.num_pages]]), graph=(3, 3, 1))
+
+
+@pytest.mark.gpu
+@every_backend
+def test_a_step_never_waits_for_the_device(backend):
+    case = case_for(backend, LENGTHS["decode"])
+    if refuses(backend, case, "decode"):
+        return
+    attention, slots = build(backend, case), torch.tensor(case.slots, device=DEVICE)
+    trusts_device = declares(backend, case, "decode", device_lengths=True, any_lengths=True)
+    batch = device_batch(case, "decode", max_kv_len=70) if trusts_device else case.batch()
+    try:
+        for mode in ("default", "error"):
+            attention.plan(batch)
+            torch.cuda.set_sync_debug_mode(mode)
+            if trusts_device:
+                attention.plan(batch)
+            case.cache.write(case.k, case.v, slots)
+            out = attention.run(case.q, case.cache)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(out, case.want("decode"))
+
+
+def compiled(function):
+    """`aot_eager` traces and functionalises as Inductor does, without the wait for a C++ compiler."""
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+@our_backends
+@both_phases
+def test_a_compiled_run_follows_each_plan(backend, phase):
+    case = case_for(backend, LENGTHS[phase], soft_cap=5.0, alibi=True, sinks=True)
+    attention, keys = build(backend, case), keys_of(case, phase)
+    layer = compiled(lambda q: attention.run(-q, **keys, return_lse=True))
+    for again in (False, True):
+        if again:
+            case.kv_lens = case.kv_lens[::-1] if phase == "prefill" else [3, 50, 0]
+        attention.plan(case.batch(phase))
+        with torch.compiler.set_stance("fail_on_recompile" if again else "default"):
+            out, lse = layer(-case.q)
+        want, want_lse = case.run(REFERENCE, phase, return_lse=True)
+        assert_close(out, want)
+        assert_lse_close(lse, want_lse, out.dtype)
+
+
+@our_backends
+def test_a_compiled_run_keeps_scales_and_fills_out(backend):
+    case = case_for(backend, LENGTHS["decode"], kv_dtype=torch.float8_e4m3fn, scales=(torch.tensor([0.1, 0.3]), 0.5))
+    attention, out = build(backend, case), torch.empty_like(case.q)
+    attention.plan(case.batch())
+    compiled(lambda q, cache, out: attention.run(q, cache, out=out))(case.q, case.cache, out)
+    assert_close(out, case.want("decode"))
+
+
+def test_one_compiled_layer_serves_several_attentions_and_sizes():
+    backend, layer = attnlib.get_backend("torch"), compiled(lambda attention, q, cache: attention.run(q, cache))
+    for seqs in (2, 3, 4):
+        case = case_for(backend, [(1, 20)] * seqs, seed=seqs)
+        attention = build(backend, case)
+        attention.plan(case.batch())
+        assert_close(layer(attention, case.q, case.cache), case.want("decode"))
+
+
+def test_a_compiled_copy_of_an_attention_follows_its_own_plan():
+    backend = attnlib.get_backend("torch")
+    case = case_for(backend, [(1, 20)])
+    original = build(backend, case)
+    original.plan(attnlib.Batch([1], [3], case.table))
+    twin = copy.deepcopy(original)
+    twin.plan(case.batch())
+    assert_close(compiled(lambda q: twin.run(q, case.cache))(case.q), case.want("decode"))

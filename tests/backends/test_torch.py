@@ -1,0 +1,89 @@
+"""What is particular to the `torch` backend: any type and shape, in blocks of bounded size."""
+
+import random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import attnlib
+from attnlib.backends.torch import attention as blocks
+from attnlib.checks import FLOAT_DTYPES, FP8_DTYPES
+from tests.backends.subjects import both_phases, build, device_batch, keys_of
+from tests.cases import DEVICE, Case, assert_close
+
+TORCH = attnlib.get_backend("torch")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_features_over_small_blocks(seed, monkeypatch):
+    monkeypatch.setenv("ATTNLIB_BACKEND", "torch")  # or a GPU would compile a Triton write for each shape
+    pick = random.Random(seed).choice
+    size = pick([1, 600, 2**22])
+    monkeypatch.setattr(blocks, "_block_size", lambda spec: size)
+    fp8 = pick([None, None, *FP8_DTYPES])
+    case = Case(
+        [(pick([0, 1, 1, 3, 3, 17]), pick([0, 1, 2, 16, 17, 29])) for _ in range(pick([1, 3, 6]))],
+        heads=pick([(1, 1), (3, 1), (4, 2)]),
+        head_dim=pick([5, 8, 24]),
+        dtype=pick(FLOAT_DTYPES),
+        kv_dtype=fp8,
+        scales=(0.25, 0.5) if fp8 else (1.0, 1.0),
+        page_size=pick([1, 3, 16]),
+        layout=pick(["NHD", "HND"]),
+        causal=pick([True, False]),
+        sliding_window=pick([None, 1, 4, 20]),
+        soft_cap=pick([None, None, 2.0]),
+        alibi=pick([False, False, True]),
+        sinks=pick([False, False, True]),
+        unused=torch.nan,
+        room=32,
+        seed=seed,
+    )
+    attention = build(TORCH, case)
+    for phase in ("prefill", "decode"):
+        case.check(TORCH, phase)
+        attention.plan(device_batch(case, phase, max_kv_len=32))
+        assert_close(attention.run(case.q, **keys_of(case, phase)), case.want(phase))
+
+
+class LargestTensor(TorchDispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        sizes = [x.untyped_storage().nbytes() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        self.bytes = max([self.bytes, *sizes])
+        return result
+
+
+@both_phases
+@pytest.mark.parametrize("fields", [{}, {"soft_cap": 5.0, "alibi": True}], ids=["fused", "explicit"])
+def test_memory_grows_linearly_with_length(phase, fields):
+    def largest(length):
+        case = Case([(length, length)], heads=(4, 1), head_dim=8, dtype=torch.float32, device="cpu", **fields)
+        with LargestTensor() as seen:
+            case.run(TORCH, phase)
+        return seen.bytes
+
+    short, long = largest(1024), largest(4096)
+    assert long <= 4 * short
+    assert long < 4096**2 * 4  # one head's scores
+
+
+def test_a_long_sequence_does_not_pad_its_short_neighbours():
+    case = Case([(1, 4096)] + [(1, 8)] * 63, dtype=torch.float32, device="cpu")
+    with LargestTensor() as seen:
+        case.run(TORCH, "decode")
+    assert seen.bytes <= case.cache.k.nbytes
+
+
+def test_autocast_does_not_lower_the_precision():
+    case = Case([(9, 20)], dtype=torch.float32)
+    with torch.autocast(DEVICE, dtype=torch.bfloat16):
+        case.check(TORCH, "prefill")
+
+
+def test_float16_products_beyond_float16s_range():
+    Case([(9, 20)], gain=150.0, scale=1e-5).check(TORCH, "prefill")
