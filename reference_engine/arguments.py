@@ -1,0 +1,60 @@
+"""Checks of what a user passes to the engine. Each names the argument that it refuses."""
+
+import math
+import reprlib
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any, NoReturn, TypeVar
+
+from torch import Tensor
+
+from attnlib import InvalidInputError
+
+T = TypeVar("T")
+
+
+def refuse(name: str, wanted: str, value: object) -> NoReturn:
+    raise InvalidInputError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+
+
+def integer(name: str, value: object, least: int = 1, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        refuse(name, "an integer", value)
+    if not least <= int(value) <= most:
+        refuse(name, f"at least {least}" if int(value) < least else f"at most {most}", value)
+    return int(value)
+
+
+def number(name: str, value: object, least: float, most: float, *, open_below: bool = False) -> float:
+    given = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not least <= given <= most or (open_below and given == least):
+        refuse(name, f"a number in {'(' if open_below else '['}{least:g}, {most:g}]", value)
+    return given
+
+
+def flag(name: str, value: object) -> bool:
+    return value if isinstance(value, bool) else refuse(name, "True or False", value)
+
+
+def choice(name: str, value: object, options: Mapping[str, T]) -> T:
+    """The meaning of a named option. A torch dtype stands for its name."""
+    key = str(value).removeprefix("torch.").lower()
+    return options[key] if key in options else refuse(name, f"one of {', '.join(options)}", value)
+
+
+def listed(name: str, values: object, of: str) -> list[Any]:
+    if isinstance(values, Tensor):
+        values = values.tolist()
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        refuse(name, f"a list of {of}", values)
+    return list(values)
+
+
+def token_ids(name: str, values: object, vocab_size: int = 2**31) -> list[int]:
+    ids = [integer(f"each id in {name}", each, least=-(2**63)) for each in listed(name, values, "token ids")]
+    for each in ids:
+        if not 0 <= each < vocab_size:
+            raise InvalidInputError(
+                f"token id {each} in {name} is out of the vocabulary's range, 0 to {vocab_size - 1}"
+            )
+    return ids

@@ -1,0 +1,191 @@
+"""vLLM's offline interface: load a model, then `generate` or `chat`."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from attnlib import Backend, Explanation, InvalidInputError, Spec, UnsupportedError
+from attnlib.reference_engine import arguments, inspection, prompting
+from attnlib.reference_engine.attention import PagedAttention
+from attnlib.reference_engine.checkpoint import Checkpoint
+from attnlib.reference_engine.engine import Engine
+from attnlib.reference_engine.outputs import RequestOutput
+from attnlib.reference_engine.pages import PagePool
+from attnlib.reference_engine.params import SamplingParams
+from attnlib.reference_engine.runner import Runner
+from attnlib.reference_engine.scheduler import Scheduler
+
+Prompt: TypeAlias = str | Mapping[str, Any]
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+_DTYPES = {
+    "auto": None,
+    "float32": torch.float32,
+    "float": torch.float32,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+_KV_DTYPES = {"auto": None, "fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+class LLM:
+    """A model from the hub or a folder, with a paged KV cache and continuous batching.
+
+    `backend` is a name, `"auto"`, or a `Backend` such as `attnlib.wrap` returns. It is settled before weights load.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        backend: str | Backend = "auto",
+        dtype: str | torch.dtype = "auto",
+        kv_cache_dtype: str = "auto",
+        max_model_len: int | None = None,
+        page_size: int | None = None,
+        num_pages: int | None = None,
+        tensor_parallel_size: int = 1,
+        load_format: str = "auto",
+        skip_tokenizer_init: bool = False,
+        gpu_memory_utilization: float = 0.9,
+        max_num_seqs: int = 256,
+        max_num_batched_tokens: int | None = None,
+        enforce_eager: bool = False,
+        seed: int | None = None,
+        trust_remote_code: bool = False,
+        device: str | torch.device | None = None,
+    ) -> None:
+        if arguments.integer("tensor_parallel_size", tensor_parallel_size) != 1:
+            raise UnsupportedError(f"tensor_parallel_size={tensor_parallel_size} is not supported: it must be 1")
+        arguments.flag("enforce_eager", enforce_eager)  # every step is eager, which both values allow
+        arguments.flag("skip_tokenizer_init", skip_tokenizer_init)
+        wanted_dtype = arguments.choice("dtype", dtype, _DTYPES)
+        kv_dtype = arguments.choice("kv_cache_dtype", kv_cache_dtype, _KV_DTYPES)
+        dummy = arguments.choice("load_format", load_format, {"auto": False, "dummy": True})
+        utilization = arguments.number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, open_below=True)
+        max_model_len, num_pages = _optional("max_model_len", max_model_len, 2), _optional("num_pages", num_pages)
+        seed = _optional("seed", seed, least=-(2**63))
+        self.device = Spec(1, 1, device=device, page_size=page_size).device
+        max_tokens = _optional("max_num_batched_tokens", max_num_batched_tokens)
+        max_tokens = max_tokens or (2048 if self.device.type == "cpu" else 8192)
+        max_seqs = min(arguments.integer("max_num_seqs", max_num_seqs), max_tokens)
+
+        checkpoint = Checkpoint(model, arguments.flag("trust_remote_code", trust_remote_code))
+        self.dtype = wanted_dtype or checkpoint.usual_dtype(self.device)
+        layers = inspection.layer_specs(
+            checkpoint, self.dtype, kv_dtype=kv_dtype, device=self.device, page_size=page_size
+        )
+        self.max_model_len = inspection.context_length(checkpoint, max_model_len)
+        attention = PagedAttention(layers, backend)
+        self.backends: dict[Spec, Backend] = attention.backends
+        """The backend that runs each kind of layer."""
+        self._tokenizer = None if skip_tokenizer_init else checkpoint.tokenizer()
+
+        attention.build(max_seqs, max_tokens, self.max_model_len)
+        load = partial(checkpoint.random_model, seed=seed or 0) if dummy else checkpoint.model
+        runner = Runner(load(self.dtype, self.device), attention, self.device)
+        self.page_size = attention.page_size
+        self.num_pages = num_pages or runner.default_pages(max_seqs, max_tokens, self.max_model_len, utilization)
+        attention.allocate(self.num_pages)
+        self.engine = Engine(
+            runner,
+            Scheduler(PagePool(self.num_pages, self.page_size), max_seqs, max_tokens),
+            None if self._tokenizer is None else self._tokenizer.backend_tokenizer,
+            vocab_size=checkpoint.text_config.vocab_size,
+            max_model_len=self.max_model_len,
+            end_tokens=checkpoint.end_tokens(self._tokenizer),
+            seed=seed,
+        )
+        self._lock = threading.Lock()
+
+    @cached_property
+    def explanations(self) -> list[Explanation]:
+        """Why each kind of layer runs on its backend. Empty if a `Backend` was passed, since nothing was chosen."""
+        return self.engine.runner.attention.explain()
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer from transformers."""
+        if self._tokenizer is None:
+            raise InvalidInputError('skip_tokenizer_init is set, so a prompt must be {"prompt_token_ids": [...]}')
+        return self._tokenizer
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Complete each prompt, which is text or `{"prompt_token_ids": [...]}`. Results keep the prompts' order."""
+        given = [prompts] if isinstance(prompts, str | Mapping) else arguments.listed("prompts", prompts, "prompts")
+        encode = partial(prompting.encode, self.get_tokenizer, self.max_model_len)
+        return self._run(given, encode, sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, a list of `{"role": ..., "content": ...}`, or each of a list of them."""
+        given = arguments.listed("messages", messages, "messages")
+        conversations = given if given and not isinstance(given[0], Mapping) else [given]
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        encode = partial(prompting.encode_chat, self.get_tokenizer(), self.max_model_len, options)
+        return self._run(conversations, encode, sampling_params, use_tqdm)
+
+    def _run(
+        self, prompts: list[Any], encode: Callable[[Any], prompting.Encoded], params: Params, show: bool
+    ) -> list[RequestOutput]:
+        each = _per_prompt(params, len(prompts))
+        with self._lock:
+            try:
+                requests = []
+                for i, prompt in enumerate(prompts):
+                    try:
+                        text, tokens = encode(prompt)
+                        requests.append(self.engine.add(tokens, each[i], text))
+                    except InvalidInputError as error:
+                        raise InvalidInputError(f"request {i}: {error}" if len(prompts) > 1 else str(error)) from None
+                self._drain(sum(len(request.outputs) for request in requests), show)
+                return requests
+            finally:
+                self.engine.scheduler.clear()
+
+    def _drain(self, completions: int, show: bool) -> None:
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=not show) as progress:
+            task = progress.add_task("Generating", total=completions)
+            while self.engine.busy:
+                progress.advance(task, sum(bool(sequence.output.finish_reason) for sequence in self.engine.step()))
+
+
+def _optional(name: str, value: int | None, least: int = 1) -> int | None:
+    return None if value is None else arguments.integer(name, value, least)
+
+
+def _per_prompt(params: Params, prompts: int) -> list[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * prompts
+    each = arguments.listed("sampling_params", params, "SamplingParams, or a single one")
+    if not all(isinstance(one, SamplingParams) for one in each):
+        arguments.refuse("sampling_params", "a list of SamplingParams, or a single one", params)
+    if len(each) != prompts:
+        raise InvalidInputError(f"there are {prompts} prompts, but sampling_params has {len(each)} entries")
+    return each

@@ -1,0 +1,44 @@
+"""What `LLM.generate` returns, in vLLM's shapes."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token's log-probability under the model, before any penalty, temperature or filter."""
+
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str | None = None
+
+
+Logprobs: TypeAlias = dict[int, Logprob]
+"""One position: the token that stands there, then the likeliest ones."""
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    cumulative_logprob: float | None = None
+    logprobs: list[Logprobs] | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+    stop_reason: int | str | None = None
+    """The stop string or stop token that ended it; `None` for the model's own end token."""
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[Logprobs | None] | None = None
+    """One entry per prompt token. The first is `None`, since nothing predicts it."""
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason for output in self.outputs)

@@ -1,0 +1,86 @@
+"""Tiny random checkpoints, and transformers as the judge of what they should say."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from attnlib.reference_engine import LLM, SamplingParams
+
+VOCAB = 300
+# Weights this large make attention sharp, so that a wrong mask, scale or position changes the output.
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.3,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+    "tie_word_embeddings": False,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+_MIXED = {**_GROUPED, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "pad_token_id": 0},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 24, "init_std": 0.3, "pad_token_id": 1},
+    "phi": {"hidden_size": 160, "num_attention_heads": 2, "initializer_range": 0.15},
+    "llama": _GROUPED,
+    "mistral": {**_GROUPED, "sliding_window": 6},
+    "qwen2": {**_MIXED, "use_sliding_window": True},
+    "qwen3": _GROUPED,
+    "gemma2": {**_MIXED, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0, "query_pre_attn_scalar": 7},
+    "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    # It states its window in the mask alone.
+    "phimoe": {"num_key_value_heads": 2, "sliding_window": 6, "num_local_experts": 4},
+}
+
+
+def config(family, **settings):
+    return AutoConfig.for_model(family, **_SIZES | FAMILIES.get(family, {}) | settings)
+
+
+def save(folder, family, **settings):
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        AutoModelForCausalLM.from_config(config(family, **settings)).save_pretrained(folder)
+    return folder
+
+
+def load(folder, **options):
+    defaults = {"device": "cpu", "skip_tokenizer_init": True, "num_pages": 64, "max_model_len": 512}
+    return LLM(folder, **defaults | options)
+
+
+def judge(folder, dtype=torch.float32, attention="eager"):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention).eval()
+
+
+def prompts(*lengths):
+    generator = torch.Generator().manual_seed(1)
+    return [{"prompt_token_ids": torch.randint(2, VOCAB, (n,), generator=generator).tolist()} for n in lengths]
+
+
+def greedy(max_tokens=8, **options):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **options)
+
+
+def tokens_of(results):
+    return [result.outputs[0].token_ids for result in results]
+
+
+def greedy_tokens(model, prompt, max_tokens, **options):
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=max_tokens, pad_token_id=0, **options
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+@torch.inference_mode()
+def forced_logits(model, result):
+    """The logits from which each token after the first was predicted, in one plain pass over prompt and output."""
+    ids = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids[:-1]], device=model.device)
+    return model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0].float().cpu()

@@ -1,0 +1,148 @@
+"""16-bit runs against float32, position by position. Each GPU test has a CPU twin that shares its body."""
+
+import pytest
+import torch
+
+import attnlib
+from attnlib.reference_engine import LLM
+from tests.reference_engine import models
+
+PYTHIA = "EleutherAI/pythia-14m"
+PASSAGES = [
+    "The capital of France is",
+    "def mean(values):\n    total = 0\n    for value in values:\n        total += value\n",
+    "The river rises in the hills north of the town, and for most of the year it is shallow enough to wade. In spring, "
+    "when the snow melts, it fills the whole valley, and the farmers move their sheep to higher ground. The old bridge "
+    "was carried away twice before anyone thought of building it from stone. Its three arches still stand, although "
+    "the road now crosses a mile downstream, where the banks are firmer and the water is slow.",
+    "Attention compares each query with every key, turns the scores into weights, and averages the values. A cache "
+    "keeps the keys and values of earlier tokens, so that each new token costs one row of work rather than a square.",
+    "Dear Sir or Madam,\n\nI am writing about the invoice of 3 March, which lists twelve chairs, but we ordered ten.",
+    "To make the soup, chop two onions and fry them gently in butter. Add the carrots, a litre of stock and some salt.",
+]
+RATIO = 1.5
+"""The bound on our RMS error against float32, as a multiple of that of transformers' own 16-bit run."""
+
+
+def run_and_record(llm, prompts, max_tokens):
+    """Generate, and keep the logits of every position as the engine's steps computed them."""
+    run, found, kinds = llm.engine.runner.run, {}, set()
+
+    def recording(chunks):
+        logits = run(chunks)
+        rows = [(chunk, chunk.end - 1) for chunk in chunks if chunk.samples]
+        rows += [(chunk, position) for chunk in chunks for position in chunk.scored]
+        for (chunk, position), row in zip(rows, logits.cpu(), strict=True):
+            found[chunk.sequence.request.request_id, position] = row
+        step = {"decode" if c.end - c.start == 1 else "chunk" if c.start else "prefill" for c in chunks}
+        kinds.update(step, ["mixed"] if "decode" in step and len(step) > 1 else [])
+        return logits
+
+    llm.engine.runner.run = recording
+    results = llm.generate(prompts, models.greedy(max_tokens, ignore_eos=True, prompt_logprobs=0), use_tqdm=False)
+    assert kinds == {"prefill", "chunk", "decode", "mixed"}
+    places = [(r.request_id, i) for r in results for i in range(len(r.prompt_token_ids) + max_tokens - 1)]
+    return results, torch.stack([found[place] for place in places])
+
+
+def errors(llm, name, results, logits, view=lambda logits: logits):
+    """Our RMS error against float32, and that of transformers in our dtype on our device."""
+    judges = models.judge(name).to(llm.device), models.judge(name, llm.dtype, "sdpa").to(llm.device)
+    exact, theirs = (torch.cat([models.forced_logits(judge, result) for result in results]) for judge in judges)
+    return [(view(each) - view(exact)).square().mean().sqrt().item() for each in (logits, theirs)]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("device", "backend", "dtype"),
+    [
+        ("cpu", "torch", "float16"),
+        pytest.param("cuda", "triton", "auto", marks=pytest.mark.gpu),
+        pytest.param("cuda", "triton", "bfloat16", marks=pytest.mark.gpu),
+    ],
+)
+def test_real_weights_are_as_accurate_as_in_transformers(device, backend, dtype):
+    llm = LLM(PYTHIA, backend=backend, dtype=dtype, device=device, num_pages=64, max_num_batched_tokens=64)
+    results, logits = run_and_record(llm, PASSAGES, 24)
+    ours, theirs = errors(llm, PYTHIA, results, logits)
+    print(f"\n{PYTHIA} on {backend}, {llm.dtype}: logits' RMS error {ours:.4f}, transformers' {theirs:.4f}")
+    print(f"{PASSAGES[0]!r} -> {results[0].outputs[0].text!r}")
+    assert llm.dtype.itemsize == 2
+    assert [explanation.chosen for explanation in llm.explanations] == [backend]
+    assert results[0].outputs[0].text == llm.get_tokenizer().decode(results[0].outputs[0].token_ids)
+    assert ours <= RATIO * theirs
+
+
+@pytest.fixture(scope="module")
+def wide_llama(tmp_path_factory):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "initializer_range": 0.1}
+    folder = models.save(tmp_path_factory.mktemp("wide"), "llama", num_attention_heads=8, **sizes)
+    models.judge(folder, torch.bfloat16).save_pretrained(folder)  # so that float32 starts from the same weights
+    return folder
+
+
+def logprob_errors(folder, device, backend):
+    llm = models.load(folder, backend=backend, dtype="bfloat16", device=device, max_num_batched_tokens=96)
+    # The longest prompt crosses a page of 256 while it decodes.
+    results, logits = run_and_record(llm, models.prompts(5, 33, 250, 1, 70), 12)
+    ours, theirs = errors(llm, folder, results, logits, lambda logits: logits.log_softmax(dim=1))
+    [name] = {each.name for each in llm.backends.values()}
+    print(f"\n{name}, pages of {llm.page_size}: log-probabilities' RMS error {ours:.4f}, transformers' {theirs:.4f}")
+    return ours, theirs
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [
+        ("cpu", "torch"),
+        *(
+            pytest.param("cuda", name, marks=pytest.mark.gpu)
+            for name in ("fa2", "fa3", "flashinfer", "xformers", "triton")
+        ),
+    ],
+)
+def test_every_backend_runs_the_engine(wide_llama, device, backend):
+    try:
+        attnlib.get_backend(backend)
+    except attnlib.BackendUnavailableError as error:
+        pytest.skip(str(error))
+    ours, theirs = logprob_errors(wide_llama, device, backend)
+    assert ours <= RATIO * theirs
+
+
+FAULTS = {
+    "sees the future": lambda queries, keys: (keys, {"causal": False}),
+    "misses its own key": lambda queries, keys: ([n - 1 for n in keys], {}),
+    "misses its own key in decode alone": lambda queries, keys: (
+        [n - (q == 1 and n > 1) for q, n in zip(queries, keys, strict=True)],
+        {},
+    ),
+    "forgets keys 200 back": lambda queries, keys: (keys, {"sliding_window": 200}),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_mask_breaks_the_bound(wide_llama, fault):
+    def decode(q, cache, page_table, kv_lens, query_lens, **options):
+        kv_lens, changes = FAULTS[fault](query_lens, kv_lens)
+        return attnlib.get_backend("torch").decode(q, cache, page_table, kv_lens, query_lens, **options | changes)
+
+    wrong = attnlib.wrap(fault, decode=decode, device="cpu", dtype=torch.bfloat16)
+    ours, theirs = logprob_errors(wide_llama, "cpu", wrong)
+    assert ours > RATIO * theirs
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_defaults_and_every_sampling_option_work_on_the_device(checkpoint, device):
+    # On a GPU the pool is measured from free memory, and stops at what four sequences can fill.
+    pages = {"cpu": 64, "cuda": None}[device]
+    llm = models.load(checkpoint("llama"), device=device, load_format="dummy", num_pages=pages, max_num_seqs=4)
+    assert llm.num_pages == (pages or 4 * 512 // llm.page_size)
+    assert llm.dtype == attnlib.Spec(1, 1, device=device).dtype
+    filters = {"top_k": 50, "top_p": 0.9, "min_p": 0.01, "min_tokens": 6, "stop_token_ids": [7]}
+    penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+    params = models.SamplingParams(n=2, seed=3, max_tokens=6, logprobs=2, prompt_logprobs=1, **filters, **penalties)
+    first, again = (llm.generate(models.prompts(9), params, use_tqdm=False)[0] for _ in range(2))
+    assert [len(output.token_ids) for output in first.outputs] == [6, 6]
+    assert [output.token_ids for output in first.outputs] == [output.token_ids for output in again.outputs]
+    assert first.outputs[0].token_ids != first.outputs[1].token_ids

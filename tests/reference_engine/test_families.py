@@ -1,0 +1,95 @@
+"""Float32 output equals transformers', for real checkpoints and for a tiny one of each family."""
+
+import pytest
+import torch
+
+import attnlib
+from attnlib.reference_engine import LLM
+from tests.reference_engine import models
+
+
+def assert_equals_transformers(folder, results, max_tokens):
+    judge = models.judge(folder)
+    for result in results:
+        [output] = result.outputs
+        assert output.token_ids == models.greedy_tokens(judge, result.prompt_token_ids, max_tokens)
+        tokens = result.prompt_token_ids[1:] + output.token_ids
+        found = [
+            entry[token].logprob
+            for entry, token in zip(result.prompt_logprobs[1:] + output.logprobs, tokens, strict=True)
+        ]
+        expected = models.forced_logits(judge, result).log_softmax(dim=1)[range(len(tokens)), tokens]
+        torch.testing.assert_close(torch.tensor(found), expected, atol=1e-3, rtol=0)
+
+
+def scored(max_tokens):
+    return models.greedy(max_tokens, logprobs=0, prompt_logprobs=0)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_real_models_equal_transformers(name):
+    prompts = [
+        "Hello",
+        "The three largest cities of Japan are",
+        "def fibonacci(n):\n    '''Return the nth term, naïvely.'''\n    if",
+    ]
+    llm = LLM(name, device="cpu", num_pages=16)
+    results, tokenizer = llm.generate(prompts, models.greedy(12), use_tqdm=False), llm.get_tokenizer()
+    judge = models.judge(name)
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = models.greedy_tokens(judge, tokenizer.encode(prompt), 12)
+        assert result.outputs[0].token_ids == expected
+        assert result.outputs[0].text == tokenizer.decode(expected, skip_special_tokens=True)
+    if tokenizer.chat_template:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        [answer] = llm.chat(question, models.greedy(20), use_tqdm=False)[0].outputs
+        assert (answer.text, answer.finish_reason) == ("The capital of France is Paris.", "stop")
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_each_family_equals_transformers_through_chunking_and_preemption(checkpoint, family):
+    llm = models.load(checkpoint(family), page_size=4, num_pages=11, max_num_batched_tokens=7)
+    results = llm.generate(models.prompts(3, 19, 1, 11), scored(10), use_tqdm=False)
+    assert llm.engine.scheduler.preemptions
+    assert_equals_transformers(checkpoint(family), results, 10)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"rope_type": "yarn", "factor": 16.0},
+        {"rope_type": "longrope", "factor": 16.0, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_scaled_rope(tmp_path, rope):
+    models.save(tmp_path, "llama", rope_parameters={**rope, "rope_theta": 1e4, "original_max_position_embeddings": 32})
+    llm = models.load(tmp_path, max_model_len=None)
+    assert llm.max_model_len == (32 if rope["rope_type"] == "longrope" else 512)
+    assert_equals_transformers(tmp_path, llm.generate(models.prompts(27, 20), scored(5), use_tqdm=False), 5)
+
+
+def test_a_sequence_resumes_on_large_pages(checkpoint):
+    llm = models.load(checkpoint("llama"), page_size=256, num_pages=3)
+    results = llm.generate(models.prompts(254, 257), scored(6), use_tqdm=False)
+    assert llm.engine.scheduler.preemptions
+    assert_equals_transformers(checkpoint("llama"), results, 6)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off where there is a GPU")
+def test_the_interpreted_triton_kernels_run_a_model(checkpoint):
+    pytest.importorskip("triton")
+    llm = models.load(checkpoint("gemma2"), backend="triton", max_num_batched_tokens=8)
+    assert {backend.name for backend in llm.backends.values()} == {"triton"}
+    assert_equals_transformers(checkpoint("gemma2"), llm.generate(models.prompts(3, 10), scored(3), use_tqdm=False), 3)
+
+
+def test_each_layers_options_reach_attnlib(checkpoint):
+    gemma, oss, llama = (models.load(checkpoint(family)) for family in ("gemma2", "gpt_oss", "llama"))
+    assert [(s.sliding_window, s.soft_cap, s.scale) for s in gemma.backends] == [(6, 2, 7**-0.5), (None, 2, 7**-0.5)]
+    assert [(s.sliding_window, s.sinks) for s in oss.backends] == [(6, True), (None, True)]
+    assert [(e.spec, e.chosen) for e in gemma.explanations] == [(spec, "torch") for spec in gemma.backends]
+    assert list(llama.backends) == [attnlib.Spec(4, 16, num_kv_heads=2, device="cpu")]
+    assert (len(llama.engine.runner.attention.attentions), len(llama.engine.runner.attention.caches)) == (1, 2)
