@@ -1,6 +1,6 @@
 """What changes from one step to the next."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
@@ -82,9 +82,8 @@ def _table(page_table: PageTable) -> tuple[Tensor, list[int]]:
     if isinstance(page_table, Tensor):
         table = checks.integers("page_table", page_table, dims=2)
         return table, [table.shape[1]] * len(table)
-    if not isinstance(page_table, Iterable):
-        raise InvalidInputError(f"page_table must be a list of rows or a 2-D tensor, not {type(page_table).__name__}")
-    rows = [checks.integers("each row of page_table", row) for row in page_table]
+    listed = checks.ordered("page_table", page_table, "a list of rows or a 2-D tensor")
+    rows = [checks.integers("each row of page_table", row) for row in listed]
     if any(row.device != rows[0].device for row in rows):
         raise InvalidInputError("the rows of page_table must all be on one device")
     if not rows:

@@ -6,6 +6,7 @@ from torch import Tensor
 from attnlib import checks, memory
 from attnlib.checks import Ints
 from attnlib.errors import InvalidInputError
+from attnlib.hardware import hardware_of
 from attnlib.spec import Layout, Spec
 
 
@@ -52,6 +53,8 @@ class KVCache:
         checks.instance("spec", spec, Spec)
         if spec.page_size is None:
             raise InvalidInputError("spec.page_size is None; set it to backend.page_size(spec) to allocate a cache")
+        if not hardware_of(spec.device).present:
+            raise InvalidInputError(f"device {spec.device} is not in this machine, or this torch cannot use it")
         page = (spec.page_size, spec.num_kv_heads)[:: 1 if spec.layout == "NHD" else -1]
         shape = (checks.count("num_pages", num_pages), *page, spec.head_dim)
         k, v = (torch.zeros(shape, dtype=spec.kv_dtype, device=spec.device) for _ in "kv")
@@ -78,6 +81,8 @@ class KVCache:
             self._check_slots(where.tolist())
             where = memory.upload(where, self.device)
         checks.on_device("slots", where, self.device)
+        if self.k.data_ptr() == self.v.data_ptr():
+            raise InvalidInputError("k_pages and v_pages are the same memory, so each value would overwrite its key")
         if len(where):
             registry.utilities(self.device, k.dtype).write(self, memory.aligned(k, 1), memory.aligned(v, 1), where)
 

@@ -1,8 +1,8 @@
 """Checks of single arguments. Each names the field that it refuses."""
 
-import math
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,6 +17,8 @@ T = TypeVar("T")
 INT32_MAX = 2**31 - 1
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32)
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -34,7 +36,10 @@ def count(name: str, value: object, least: int = 1) -> int:
 
 def positive(name: str, value: object) -> float:
     """A number that stays positive and finite in float32."""
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    number = 0.0
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            number = float(value)
     if not _FLOAT32.tiny <= number <= _FLOAT32.max:
         raise InvalidInputError(f"{name} must be a positive, finite number, not {value!r}")
     return number
@@ -47,7 +52,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def one_of(name: str, value: T, allowed: Collection[object]) -> T:
-    if value not in allowed:
+    if not isinstance(value, Hashable) or value not in allowed:
         raise InvalidInputError(f"{name} must be one of {', '.join(map(show, allowed))}, not {value!r}")
     return value
 
@@ -63,18 +68,32 @@ def known_keywords(given: Collection[str], allowed: Collection[str]) -> None:
         raise InvalidInputError(f"unknown option {', '.join(unknown)}; the options are {', '.join(allowed)}")
 
 
+def ordered(name: str, values: Any, what: str) -> list[Any]:
+    """The items of a sequence or array. Sets, dicts and text iterate too, but not over what the caller meant."""
+    if not isinstance(values, Set | Mapping | str | bytes):
+        with suppress(TypeError):
+            return list(values.tolist() if hasattr(values, "tolist") else values)
+    raise InvalidInputError(f"{name} must be {what}, not {type(values).__name__}")
+
+
 def integers(name: str, values: Any, dims: int = 1) -> Tensor:
     """A sequence as a new int64 tensor on the host, or an integer tensor as it is."""
     if isinstance(values, Tensor):
-        if values.dim() != dims or values.dtype not in (torch.int8, torch.int16, torch.int32, torch.int64):
+        dtypes = _SIGNED + _UNSIGNED if values.is_cpu else _SIGNED
+        if values.dim() != dims or values.dtype not in dtypes:
             raise InvalidInputError(
-                f"{name} must be a {dims}-D integer tensor, not {show(values.dtype)} of shape {list(values.shape)}"
+                f"{name} must be a {dims}-D int32 or int64 tensor, "
+                f"not {show(values.dtype)} of shape {list(values.shape)}"
             )
         return values.to(torch.int64, copy=True) if values.is_cpu else values
+    items = ordered(name, values, "a list of integers or an integer tensor")
     try:
-        packed = array("q", list(values))
+        packed = array("q", items)
     except (TypeError, OverflowError) as error:
         raise InvalidInputError(f"{name} must be a list of integers or an integer tensor: {error}") from None
+    # A mask passed for lengths would count as ones and zeros. Plain integers, the usual case, skip the slow look.
+    if set(map(type, items)) - {int} and any(getattr(n, "dtype", type(n)) in (bool, torch.bool) for n in items):
+        raise InvalidInputError(f"{name} must be a list of integers or an integer tensor, but holds a bool")
     return torch.frombuffer(packed, dtype=torch.int64) if packed else torch.empty(0, dtype=torch.int64, device="cpu")
 
 
@@ -87,6 +106,8 @@ def tensor(
 ) -> Tensor:
     """A floating-point tensor. A string in `shape` names a dimension that may have any size."""
     x = instance(name, value, Tensor)
+    if x.layout != torch.strided or x.is_nested:
+        raise InvalidInputError(f"{name} must be a dense tensor, not a sparse or nested one")
     if x.dim() != len(shape) or any(n != m for n, m in zip(x.shape, shape, strict=True) if not isinstance(m, str)):
         raise InvalidInputError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(x.shape)}")
     if x.dtype not in dtypes:

@@ -38,17 +38,22 @@ def wrap(name: str, *, prefill: Function | None = None, decode: Function | None 
     Left out, `device` and `dtype` are `Spec`'s defaults, and any head dim is declared. A function receives `causal`,
     `scale` and the options that it declared, lengths as lists, and the page table as a 2-D tensor.
     """
-    functions = {phase: function for phase, function in (("prefill", prefill), ("decode", decode)) if function}
+    if not checks.instance("name", name, str).strip():
+        raise InvalidInputError("name must not be blank: refusals and reports are labelled with it")
+    functions = {phase: each for phase, each in (("prefill", prefill), ("decode", decode)) if each is not None}
     if not functions or not all(map(callable, functions.values())):
         raise InvalidInputError("wrap needs a function for prefill, for decode, or for both")
     checks.known_keywords(declared, [*(field.name for field in fields(Region) if field.name not in _FIXED), "fp8_kv"])
-    if checks.flag("fp8_kv", declared.pop("fp8_kv", False)):
-        declared.setdefault("kv_dtype", checks.FP8_DTYPES)
+    fp8 = declared.pop("fp8_kv", None)
+    if fp8 is not None and checks.flag("fp8_kv", fp8) and declared.get("kv_dtype") is None:
+        declared["kv_dtype"] = checks.FP8_DTYPES
     region = {field: _declaration(field, value) for field, value in declared.items() if value is not None}
     region["kv_dtype"] = tuple(dtype for dtype in region.get("kv_dtype", ()) if dtype in checks.FP8_DTYPES)
+    if fp8 not in (None, bool(region["kv_dtype"])):
+        raise InvalidInputError(f"fp8_kv={fp8} contradicts kv_dtype={declared['kv_dtype']}")
     usual = Spec(1, 1, device=next(iter(region.get("device", [None]))))
     defaults: dict[str, Any] = {"device": (usual.device.type,), "dtype": (usual.dtype,), "head_dim": None}
-    return _Wrapped(checks.instance("name", name, str), Region(phase=tuple(functions), **defaults | region), functions)
+    return _Wrapped(name, Region(phase=tuple(functions), **defaults | region), functions)
 
 
 def _declaration(field: str, value: Any) -> Any:
@@ -56,7 +61,7 @@ def _declaration(field: str, value: Any) -> Any:
         return checks.flag(field, value)
     check = _VALUE_CHECKS[field]
     if isinstance(value, range) and value:
-        check(field, value[0])
+        check(field, min(value[0], value[-1]))
         return value
     values = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not values:
