@@ -71,6 +71,17 @@ def test_two_buckets_planned_ahead_share_a_workspace(backend):
         assert_close(replays[n](), want[:n])
 
 
+def test_rows_that_no_sequence_of_a_bucket_owns_are_zero():
+    pytest.importorskip("triton")
+    backend = attnlib.get_backend("triton")
+    case = case_for(backend, [(1, 20), (1, 5)])
+    attention, q = build(backend, case), case.q.repeat(4, 1, 1)
+    attention.plan(case.batch(), graph=(2, 8, 4))
+    out = attention.run(q, case.cache, out=torch.full_like(q, torch.nan))
+    assert_close(out[:2], case.want("decode"))
+    assert not out[2:].any()
+
+
 @our_backends
 def test_a_bucket_of_packed_keys(backend):
     case = case_for(backend, [(12, 30), (12, 12)])
