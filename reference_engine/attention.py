@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 import attnlib
-from attnlib import Backend, Batch, Explanation, KVCache, Spec
+from attnlib import Backend, Batch, Explanation, InvalidInputError, KVCache, Spec
 from attnlib.reference_engine.bridge import Attend, LayerCall
 
 
@@ -40,7 +40,13 @@ class PagedAttention:
         }
 
     def allocate(self, num_pages: int) -> None:
-        self.caches = [KVCache.allocate(spec, num_pages) for spec in self.layers]
+        try:
+            self.caches = [KVCache.allocate(spec, num_pages) for spec in self.layers]
+        except RuntimeError as error:
+            raise InvalidInputError(
+                f"cannot allocate {num_pages * self.page_bytes / 2**30:.1f} GiB for the KV cache; "
+                f"lower num_pages or max_model_len: {error}"
+            ) from None
 
     def plan(self, batch: Batch, slots: Tensor) -> Attend:
         """The attention of one forward pass, whose new keys go to `slots`. The layers call it in order."""

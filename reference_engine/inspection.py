@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from attnlib import InvalidInputError, Spec, UnsupportedError
 from attnlib.reference_engine import bridge
@@ -89,7 +89,11 @@ def _check_config(checkpoint: Checkpoint) -> None:
         if getattr(config, setting, None) or getattr(checkpoint.config, setting, None):
             raise _Refusal(reason)
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise _Refusal(f"it has {' and '.join(sorted(others))} layers, whose state is not a KV cache")
+        raise _Refusal(f"it has {' and '.join(sorted(others))} layers, which are not plain attention")
+    if not getattr(config, "is_causal", True):
+        raise _Refusal("its attention is not causal")
+    if type(checkpoint.config) in MODEL_FOR_MASKED_LM_MAPPING:  # even as decoders, some count positions from 2
+        raise _Refusal("it belongs to an encoder family")
     if type(checkpoint.config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         _check_interface(MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)])
     elif not hasattr(checkpoint.config, "auto_map"):

@@ -39,7 +39,8 @@ class Runner:
             page_table=[chunk.sequence.pages for chunk in chunks],
         )
         attend = self.attention.plan(batch, self._upload(slots))
-        return bridge.forward(self.model, *map(self._upload, (tokens, positions, sampled + scored)), attend=attend)
+        rows = self._upload(sampled + scored)
+        return bridge.forward(self.model, self._upload(tokens), self._upload(positions), rows, attend)
 
     def default_pages(self, max_seqs: int, max_tokens: int, max_model_len: int, utilization: float) -> int:
         """The pool's size where the user names none."""

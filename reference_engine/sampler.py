@@ -58,7 +58,7 @@ def _weights(logits: Tensor, params: list[SamplingParams]) -> Tensor:
     vocab_size = logits.shape[1]
     settings = [(p.temperature, p.min_p, p.top_p, p.top_k if 0 < p.top_k < vocab_size else vocab_size) for p in params]
     temperature, min_p, top_p, top_k = logits.new_tensor(settings).T[:, :, None]
-    weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature).exp_()
+    weights: Tensor = ((logits - logits.amax(dim=1, keepdim=True)) / temperature).exp_()
     weights.masked_fill_(weights < min_p, 0)
     if all(p.top_p == 1 and p.top_k <= 0 for p in params):
         return weights

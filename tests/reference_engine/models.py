@@ -1,9 +1,14 @@
 """Tiny random checkpoints, and transformers as the judge of what they should say."""
 
+from contextlib import contextmanager
+
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from attnlib.reference_engine import LLM, SamplingParams
+import attnlib
+from attnlib.reference_engine import LLM, CompletionOutput, RequestOutput, SamplingParams
+from attnlib.reference_engine.sequence import Sequence
 
 VOCAB = 300
 # Weights this large make attention sharp, so that a wrong mask, scale or position changes the output.
@@ -84,3 +89,17 @@ def forced_logits(model, result):
     """The logits from which each token after the first was predicted, in one plain pass over prompt and output."""
     ids = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids[:-1]], device=model.device)
     return model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0].float().cpu()
+
+
+@contextmanager
+def refused(match):
+    with pytest.raises(attnlib.AttnlibError, match=match) as caught:
+        yield
+    assert isinstance(caught.value, ValueError)
+
+
+def sequence(prompt, **options):
+    """A sequence outside any engine."""
+    params, output = SamplingParams(**options), CompletionOutput(0)
+    request = RequestOutput("0", None, prompt, [output], None if params.prompt_logprobs is None else [None])
+    return Sequence(request, output, params, max_len=len(prompt) + params.max_tokens)

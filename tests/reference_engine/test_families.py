@@ -60,6 +60,7 @@ def test_each_family_equals_transformers_through_chunking_and_preemption(checkpo
     [
         {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
         {"rope_type": "yarn", "factor": 16.0},
+        {"rope_type": "dynamic", "factor": 2.0},
         {"rope_type": "longrope", "factor": 16.0, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8},
     ],
     ids=lambda rope: rope["rope_type"],

@@ -1,0 +1,60 @@
+import json
+import sys
+
+import pytest
+
+from attnlib import cli
+from attnlib.reference_engine import runner
+from tests.reference_engine import models
+
+
+@pytest.fixture
+def generate(monkeypatch, capsys):
+    monkeypatch.setattr(runner, "_CPU_POOL_BYTES", 0)  # one sequence's worth, which is quick to clear
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["attnlib", "generate", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_text_goes_to_stdout_and_the_backend_to_stderr(generate, chat_model, llm):
+    options = "--no-chat", "--max-tokens", 6, "--dtype", "float32", "--backend", "torch"
+    status, out, err = generate(chat_model, "[bold]Once", *options)
+    assert (status, out) == (0, llm.generate("[bold]Once", models.greedy(6))[0].outputs[0].text + "\n")
+    assert "backend: torch" in err
+    assert "forced by name" in err
+
+
+def test_json_with_the_chat_template_and_a_seed(generate, chat_model, llm):
+    options = "--json", "--max-tokens", 6, "--temperature", 1.5, "--seed"
+    first, same, other = (json.loads(generate(chat_model, "Hi", *options, seed)[1]) for seed in (1, 1, 2))
+    assert first == same != other
+    assert (first["chat"], first["finish_reason"], len(first["token_ids"])) == (True, "length", 6)
+    assert llm.get_tokenizer().decode(first["prompt_token_ids"]) == "<s>user: Hi\nbot:"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([""], "the prompt is empty"),
+        (["x" * 600], "too long"),
+        (["Hi", "--backend", "nonesuch"], "unknown backend"),
+        (["Hi", "--max-tokens", "0"], "max_tokens"),
+        (["Hi", "--dtype", "int4"], "dtype must be one of"),
+    ],
+)
+def test_a_mistake_ends_with_one_message(generate, chat_model, arguments, cause):
+    status, out, err = generate(chat_model, *arguments)
+    assert (status, out) == (1, "")
+    assert cause in err.splitlines()[-1]
+
+
+def test_a_missing_extra_is_named(generate, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    status, _, err = generate("any", "Hi")
+    assert status == 1
+    assert "attnlib[engine]" in err

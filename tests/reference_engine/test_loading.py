@@ -1,0 +1,167 @@
+"""What `LLM` accepts, and what it refuses before it reads any weights."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+import attnlib
+from attnlib.reference_engine import LLM
+from tests.reference_engine import models
+from tests.reference_engine.models import refused
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    models.config("gemma2").save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("t5", {}, "encoder-decoder"),
+        ("bart", {"is_encoder_decoder": False}, "encoder family"),
+        ("roberta", {"is_decoder": True}, "encoder family"),
+        ("vit", {}, "not a causal language model"),
+        ("bloom", {}, "does not use transformers' attention interface"),
+        ("falcon", {"alibi": True}, "ALiBi"),
+        ("deepseek_v3", {}, "MLA"),
+        ("rwkv", {}, "recurrent"),
+        ("mamba", {}, "linear_attention layers"),
+        ("qwen3_next", {}, "linear_attention layers"),
+        ("llama4_text", {}, "chunked attention"),
+        ("llama", {"is_causal": False}, "not causal"),
+        ("gemma2", {"use_bidirectional_attention": True, "num_hidden_layers": 2}, "not causal"),
+        ("doge", {"num_hidden_layers": 2}, "attention interface"),
+    ],
+)
+def test_a_model_that_would_run_wrong_is_refused_by_name(tmp_path, family, settings, reason):
+    AutoConfig.for_model(family, **settings).save_pretrained(tmp_path)
+    with refused(rf"cannot run {tmp_path} \({family}\): .*{reason}"):
+        models.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("rope", "limit"),
+    [
+        ({"rope_type": "dynamic", "factor": 4.0}, 512),
+        ({"rope_type": "longrope", "factor": 16.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}, 32),
+    ],
+)
+def test_rope_that_follows_the_batch_is_refused(tmp_path, rope, limit):
+    extra = {"original_max_position_embeddings": limit} if rope["rope_type"] == "longrope" else {}
+    models.config("llama", rope_parameters={**rope, **extra, "rope_theta": 1e4}).save_pretrained(tmp_path)
+    with refused(f"up to {limit} tokens: .*{rope['rope_type']} RoPE"):
+        models.load(tmp_path, max_model_len=limit + 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("tensor_parallel_size", 2),
+        ("dtype", "int8"),
+        ("kv_cache_dtype", "fp4"),
+        ("load_format", "gguf"),
+        ("backend", "nonesuch"),
+        ("device", "abacus"),
+        ("max_model_len", 513),
+        ("page_size", 0),
+        ("num_pages", -1),
+        ("max_num_seqs", 0),
+        ("max_num_batched_tokens", 1.5),
+        ("gpu_memory_utilization", 90),
+        ("trust_remote_code", "no"),
+        ("seed", "1"),
+    ],
+)
+def test_a_bad_argument_is_named(config_only, name, value):
+    with refused(name):
+        models.load(config_only, **{name: value})
+
+
+def test_the_backend_is_settled_before_weights_load(config_only):
+    without_cap = attnlib.wrap("plain", decode=attnlib.get_backend("torch").decode, device="cpu", sliding_window=True)
+    with pytest.raises(attnlib.UnsupportedError, match=r"plain cannot run .*soft.cap"):
+        models.load(config_only, backend=without_cap)
+    with pytest.raises(attnlib.NoBackendError, match="forced backend triton"):
+        models.load(config_only, backend="triton", page_size=3)
+    with refused("cannot load the weights"):
+        models.load(config_only)
+
+
+def test_the_page_size_follows_the_backend(checkpoint):
+    picky = attnlib.wrap("picky", decode=attnlib.get_backend("torch").decode, device="cpu", page_size=256)
+    llms = models.load(checkpoint("llama"), backend=picky), models.load(checkpoint("llama"))
+    assert [llm.page_size for llm in llms] == [256, 16]
+    first, second = (models.tokens_of(llm.generate(models.prompts(20, 5), models.greedy())) for llm in llms)
+    assert first == second
+
+
+def test_an_unknown_or_damaged_model_is_named(tmp_path, checkpoint):
+    with refused("no such folder"):
+        LLM(tmp_path / "absent")
+    with refused("hub name or a folder"):
+        LLM("")
+    with refused(f"config of the model {tmp_path}"):
+        LLM(tmp_path)
+    with refused("config of the model not a/valid/name"):
+        LLM("not a/valid/name")
+    shutil.copytree(checkpoint("llama"), tmp_path, dirs_exist_ok=True)
+    weights = load_file(checkpoint("llama") / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with refused(r"lacks 1 of them, such as model\.norm\.weight"):
+        models.load(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with refused("cannot load the weights"):
+        models.load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "gemma2"])
+def test_a_missing_tokenizer_is_not_invented(checkpoint, family):
+    with refused("tokenizer .*skip_tokenizer_init"):
+        models.load(checkpoint(family), skip_tokenizer_init=False)
+
+
+def test_dummy_weights_follow_the_seed_and_spare_the_global_one(config_only):
+    state = torch.get_rng_state()
+    llms = [models.load(config_only, load_format="dummy", seed=seed) for seed in (1, 1, 2)]
+    first, same, other = (models.tokens_of(llm.generate(models.prompts(9), models.greedy())) for llm in llms)
+    assert first == same != other
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("fp8", torch.float8_e4m3fn), ("fp8_e4m3", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)],
+)
+def test_an_fp8_cache_equals_attention_over_rounded_keys(checkpoint, name, dtype):
+    def rounded(q, cache, *lengths, **options):
+        cache = attnlib.KVCache(cache.k.to(dtype).float(), cache.v.to(dtype).float())
+        return attnlib.get_backend("reference").decode(q, cache, *lengths, **options)
+
+    def logprob(**options):
+        [result] = models.load(checkpoint("llama"), **options).generate(models.prompts(12), models.greedy(logprobs=0))
+        return result.outputs[0].cumulative_logprob
+
+    expected = logprob(backend=attnlib.wrap("rounded", decode=rounded, device="cpu"))
+    assert logprob(kv_cache_dtype=name) == pytest.approx(expected, abs=1e-3)
+    assert logprob() != pytest.approx(expected, abs=1e-2)
+
+
+def test_the_default_pool_on_a_cpu_is_a_gibibyte_or_one_sequence(llm):
+    runner, page_bytes = llm.engine.runner, 2 * 2 * 16 * 2 * 16 * 4
+    assert runner.default_pages(256, 2048, 512, 0.9) == 2**30 // page_bytes
+    assert runner.default_pages(256, 2048, 2**24, 0.9) == 2**24 // 16
+
+
+def test_sharded_16_bit_weights_run_in_float32_on_a_cpu(tmp_path, checkpoint):
+    models.judge(checkpoint("llama"), torch.bfloat16).save_pretrained(tmp_path, max_shard_size="20KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    llm = models.load(tmp_path)
+    [result] = llm.generate(models.prompts(6), models.greedy())
+    assert llm.dtype == torch.float32
+    assert result.outputs[0].token_ids == models.greedy_tokens(models.judge(tmp_path), result.prompt_token_ids, 8)
