@@ -29,7 +29,17 @@ _NO_BFLOAT16 = (torch.float16, torch.float32)
 class Triton(Backend):
     name = "triton"
     ignores_unused_nan = True
-    libraries = (Library(module="triton", distribution="triton", minimum="3.6", install="pip install triton"),)
+    third_party = False
+    compiled_for = ("sm75", "sm80", "sm89", "sm90", "sm100", "gfx942")
+    libraries = (
+        Library(
+            module="triton",
+            distribution="triton",
+            minimum="3.6",
+            install="pip install --upgrade triton",
+            needs_gpu=False,
+        ),
+    )
     regions = (
         _GPU,
         replace(_GPU, arch=("sm75",), dtype=_NO_BFLOAT16),
@@ -56,6 +66,9 @@ class Triton(Backend):
         except Exception as error:
             return f"Triton cannot start its driver, which needs a C compiler and Python's headers: {summarise(error)}"
         return None
+
+    def compiles_on_demand(self) -> bool:
+        return True
 
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
         from attnlib.backends.triton.launch import TritonKernel

@@ -96,7 +96,7 @@ def finish_split(
 def _merge(
     rows: tl.tensor, real: tl.tensor, splits: tl.tensor, split_stride: tl.constexpr, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The sums, peak and total of `rows` over all splits. Loads bypass L1, which other programs' stores do not reach."""
+    """The sums, peak and total of `rows` over all splits. Loads bypass L1, which others' stores do not reach."""
     peak = tl.full([S.merge_rows], float("-inf"), tl.float32)
     total = tl.zeros([S.merge_rows], tl.float32)
     sums = tl.zeros([S.merge_rows, S.padded_dim], tl.float32)

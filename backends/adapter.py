@@ -1,0 +1,139 @@
+"""What the adapters of kernel libraries share: missing kernels, rows that see no key, and sinks."""
+
+import re
+import sys
+from abc import abstractmethod
+from dataclasses import replace
+from importlib import import_module
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from attnlib import checks, memory
+from attnlib.errors import BackendUnavailableError, summarise
+from attnlib.kernel import Call, Kernel, Plan, Result
+from attnlib.spec import Spec
+
+HALF = (torch.float16, torch.bfloat16)
+SINKS_COST_US = 15.0  # the small kernels at the end of `LibraryKernel.run`
+
+# How libraries, and CUDA, say that a kernel was compiled out or cannot be compiled.
+_NOT_BUILT = re.compile(
+    "build does not support|only supports head dimension at most|no kernel image|no kernel found"
+    "|JIT cache|nvcc|[Nn]inja"
+)
+
+
+class LibraryKernel(Kernel):
+    """A translation into one library's calls. Subclasses never see sinks, or a batch without keys."""
+
+    _seen: Plan
+    """The plan as the library sees it."""
+    _rows: Tensor | None = None
+    """The rows of `q` that `_seen` keeps, where it drops some."""
+
+    def translate(self, plan: Plan) -> None:
+        """The adapter's part of `prepare`."""
+
+    @abstractmethod
+    def attend(self, plan: Plan, call: Call) -> Result:
+        """The adapter's part of `run`."""
+
+    def prepare(self, plan: Plan) -> None:
+        self._seen, self._rows = _without_blind_rows(plan, self.spec)
+        try:
+            if self._seen.tokens and self._seen.max_kv_len:
+                self.translate(self._seen)
+        except (RuntimeError, OSError) as error:
+            self._explain(error)
+            raise
+
+    def run(self, plan: Plan, call: Call) -> Result:
+        sinks = call.sinks
+        if sinks is not None:
+            call = call._replace(sinks=None, return_lse=True)
+        try:
+            if self._rows is None and plan.max_kv_len and len(call.k):
+                out, lse = self.attend(plan, call)
+            else:
+                out, lse = self._attend_in_part(call)
+        except (RuntimeError, OSError) as error:
+            self._explain(error)
+            raise
+        if sinks is None or lse is None:
+            return out, lse
+        # A sink only enlarges the denominator, so any library that gives an LSE can have one, in full precision.
+        share = torch.sigmoid(lse - sinks).nan_to_num_()
+        return out.mul_(share[..., None]), torch.logaddexp(lse, sinks)
+
+    def _attend_in_part(self, call: Call) -> Result:
+        q = call.q
+        out, lse = q.new_zeros(q.shape), q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+        if self._rows is not None and len(self._rows):
+            part, part_lse = self.attend(self._seen, call._replace(q=q[self._rows].contiguous(), out=None))
+            out[self._rows] = part
+            if part_lse is not None:
+                lse[self._rows] = part_lse
+        return out, lse
+
+    def _explain(self, error: Exception) -> None:
+        if _NOT_BUILT.search(str(error)):
+            raise BackendUnavailableError(f"this build has no kernel for {self.spec}: {summarise(error)}") from error
+
+
+def _without_blind_rows(plan: Plan, spec: Spec) -> tuple[Plan, Tensor | None]:
+    """Libraries refuse or mishandle queries that see no key, so a plain plan leaves those out.
+
+    They are a sequence's first rows, and positions count from its end, so the other rows mean what they did.
+    """
+    if plan.graph or plan.host_kv_lens is None:
+        return plan, None
+    ahead = 0 if spec.causal else (spec.sliding_window or checks.INT32_MAX) - 1
+    lens = [min(q, kv + ahead) if kv else 0 for q, kv in zip(plan.host_query_lens, plan.host_kv_lens, strict=True)]
+    if lens == plan.host_query_lens:
+        return plan, None
+    ends = accumulate(plan.host_query_lens)
+    rows = [row for end, n in zip(ends, lens, strict=True) for row in range(end - n, end)]
+    starts = upload_ints(list(accumulate(lens, initial=0)), spec.device)
+    seen = replace(plan, tokens=len(rows), max_query_len=max(lens), query_starts=starts, host_query_lens=lens)
+    return seen, upload_ints(rows, spec.device).long()
+
+
+def load_from_vllm(version: int) -> None:
+    """vLLM swallows the loader's errors for its FlashAttention binaries, and keeps their text."""
+    try:
+        import_module("vllm.vllm_flash_attn")
+    finally:
+        interface = sys.modules.get("vllm.vllm_flash_attn.flash_attn_interface")
+        if reason := getattr(interface, f"FA{version}_UNAVAILABLE_REASON", None):
+            raise ImportError(f"vLLM's FA{version} binary does not load: {reason}")
+
+
+def upload_ints(values: list[int], device: torch.device) -> Tensor:
+    return memory.upload(checks.integers("values", values).int(), device)
+
+
+def is_uniform(plan: Plan) -> bool:
+    """Whether every sequence has the same number of queries."""
+    return plan.tokens == len(plan.host_query_lens) * plan.max_query_len == sum(plan.host_query_lens)
+
+
+def locate(starts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For each of `count` packed rows, its sequence and its place in it. Surplus rows join the last sequence."""
+    rows = torch.arange(count, dtype=torch.int32, device=starts.device)
+    seqs = torch.searchsorted(starts[:-1], rows, right=True) - 1
+    return seqs, rows - starts[seqs]
+
+
+def flash_window(spec: Spec) -> tuple[int, int]:
+    """FlashAttention counts the keys on each side of a query's own, and -1 is no limit."""
+    if spec.sliding_window is None:
+        return -1, -1
+    reach = min(spec.sliding_window - 1, 2**30)
+    return reach, 0 if spec.causal else reach
+
+
+def flash_lse(lse: Tensor) -> Tensor:
+    """From FlashAttention's `[heads, tokens]`, where a row that sees nothing may hold `+inf`."""
+    return lse.masked_fill(lse == torch.inf, -torch.inf).T.contiguous()

@@ -1,0 +1,169 @@
+"""FlashAttention 2: upstream's `flash_attn`, or the fork inside vLLM, which takes smaller pages."""
+
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from attnlib.backend import Backend
+from attnlib.backends.adapter import (
+    HALF,
+    SINKS_COST_US,
+    LibraryKernel,
+    flash_lse,
+    flash_window,
+    is_uniform,
+    load_from_vllm,
+)
+from attnlib.capabilities import Exclusion, Region
+from attnlib.hardware import sm
+from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.libraries import Library
+from attnlib.spec import Phase, Spec
+
+_LARGEST_PAGE = 2**16
+_ALL = Region(
+    arch=sm(80),
+    dtype=HALF,
+    head_dim=range(8, 257, 8),
+    soft_cap=True,
+    sliding_window=True,
+    alibi=True,
+    sinks=True,
+    return_lse=True,
+    device_lengths=True,
+)
+
+
+class _FlashKernel(LibraryKernel):
+    def options(self, call: Call, max_keys: int) -> dict[str, Any]:
+        spec, window = self.spec, flash_window(self.spec)
+        if spec.alibi and spec.causal:
+            # Its causal kernel adds `slope * key`, which shifts the LSE and loses digits on long sequences. Its
+            # windowed kernel uses the distance, so ask for the widest window that it does not discard.
+            window = min(spec.sliding_window or max_keys, max_keys) - 1, 0
+        return {
+            "softmax_scale": spec.scale,
+            "causal": spec.causal,
+            "window_size": window,
+            "softcap": spec.soft_cap or 0.0,
+            "alibi_slopes": call.alibi_slopes,
+        }
+
+    def bounds(self, plan: Plan, call: Call) -> tuple[int, int]:
+        """The longest query and KV lengths, as the variable-length kernel needs to hear them."""
+        # At a longest query of 1 it assumes one row per sequence, and lays the LSE out differently.
+        queries = plan.max_query_len if is_uniform(plan) and not call.return_lse else max(plan.max_query_len, 2)
+        # It discards a window as wide as the keys, though surplus queries may lie outside it.
+        return queries, max(plan.max_kv_len, plan.max_query_len)
+
+
+class _Upstream(_FlashKernel):
+    def attend(self, plan: Plan, call: Call) -> Result:
+        from flash_attn import flash_attn_varlen_func
+
+        table = plan.page_table
+        if table is not None and is_uniform(plan) and (plan.graph or plan.max_query_len <= 64):
+            return self._split_keys(plan, call, table)
+        queries, keys = self.bounds(plan, call)
+        result = flash_attn_varlen_func(
+            *(call.q, call.k, call.v, plan.query_starts, plan.kv_starts, queries, keys),
+            **self.options(call, keys),
+            block_table=table,
+            return_attn_probs=call.return_lse,
+        )
+        return (result[0], flash_lse(result[1])) if call.return_lse else (result, None)
+
+    def _split_keys(self, plan: Plan, call: Call, table: Tensor) -> Result:
+        """Only the entry point for equal query lengths spreads a long sequence over the card."""
+        from flash_attn import flash_attn_with_kvcache
+
+        out, lse = flash_attn_with_kvcache(
+            *(call.q.unflatten(0, (-1, plan.max_query_len)), call.k, call.v),
+            **self.options(call, table.shape[1] * call.k.shape[1]),
+            cache_seqlens=plan.kv_lens,
+            block_table=table,
+            return_softmax_lse=True,
+        )
+        return out.flatten(0, 1), flash_lse(lse.transpose(0, 1).flatten(1)) if call.return_lse else None
+
+
+class _Fork(_FlashKernel):
+    def attend(self, plan: Plan, call: Call) -> Result:
+        from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+        queries, keys = self.bounds(plan, call)
+        lengths = {"cu_seqlens_k": plan.kv_starts} if plan.page_table is None else {"seqused_k": plan.kv_lens}
+        out, lse = flash_attn_varlen_func(
+            *(call.q, call.k, call.v, queries, plan.query_starts, keys),
+            **lengths | self.options(call, keys),
+            block_table=plan.page_table,
+            return_softmax_lse=True,
+            fa_version=2,
+        )
+        return out, flash_lse(lse) if call.return_lse else None
+
+
+class FlashAttention2(Backend):
+    name = "fa2"
+    alignment = 16
+    sinks_cost_us = SINKS_COST_US
+    libraries = (
+        Library(
+            build="vllm",
+            module="vllm.vllm_flash_attn",
+            distribution="vllm",
+            minimum="0.26",
+            install="pip install 'vllm>=0.26' torch=={torch}, if a release of vLLM takes this torch",
+            repair="pip install --upgrade vllm, which brings the torch that it was built for",
+        ),
+        Library(
+            module="flash_attn",
+            distribution="flash_attn",
+            minimum="2.7",
+            install="pip install --upgrade --no-build-isolation flash-attn torch=={torch}",
+            repair="FLASH_ATTENTION_FORCE_BUILD=TRUE pip install --force-reinstall --no-build-isolation --no-cache-dir "
+            "--no-deps flash-attn, which compiles it for torch {torch}, CUDA {cuda} and Python {python}",
+        ),
+    )
+    regions = (
+        replace(_ALL, phase=("prefill",)),
+        replace(_ALL, phase=("decode",), build="upstream", page_size=range(256, _LARGEST_PAGE + 1, 256)),
+        # The fork has only the variable-length entry point, whose paged LSE a bucket's keyless rows would overwrite.
+        replace(
+            _ALL,
+            phase=("decode",),
+            build="vllm",
+            page_size=range(16, _LARGEST_PAGE + 1, 16),
+            return_lse=False,
+            sinks=False,
+        ),
+        Region(arch=("gfx942",), phase=("prefill",), build="upstream", dtype=HALF, head_dim=_ALL.head_dim),
+    )
+    exclusions = (
+        Exclusion(
+            {"phase": ("decode",), "device_lengths": (True,)},
+            versions=">=0",
+            reason="with pages, the LSE of rows that see no key is written in the wrong place, even out of bounds, and "
+            "only lengths on the host show which rows to leave out",
+            reproducer="reproducers/fa2_paged_lse.py",
+        ),
+    )
+
+    def load(self, library: Library) -> None:
+        if library.build == "vllm":
+            load_from_vllm(2)
+        else:
+            module = import_module(library.module)
+            _ = module.flash_attn_varlen_func, module.flash_attn_with_kvcache  # FA4 installs a bare `flash_attn`
+
+    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
+        assert self.installed
+        return (_Fork if self.installed.library.build == "vllm" else _Upstream)(spec, limits, workspace)
+
+    def graph_support(self, spec: Spec) -> GraphSupport:
+        return "uniform"
+
+
+BACKEND = FlashAttention2()

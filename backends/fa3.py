@@ -1,0 +1,193 @@
+"""FlashAttention 3, for Hopper: vLLM's build, or upstream's `flash_attn_interface`."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnlib.backend import Backend
+from attnlib.backends.adapter import HALF, SINKS_COST_US, LibraryKernel, flash_lse, flash_window, load_from_vllm, locate
+from attnlib.capabilities import Region
+from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.libraries import Library
+from attnlib.spec import Phase, Spec
+
+_FP8 = torch.float8_e4m3fn
+_HALF = Region(
+    arch=("sm90",),
+    dtype=HALF,
+    head_dim=range(8, 257, 8),
+    soft_cap=True,
+    sliding_window=True,
+    sinks=True,
+    return_lse=True,
+    device_lengths=True,
+)
+
+
+class _FlashKernel(LibraryKernel):
+    schedule: Tensor | None = None
+    """FA3's division of a paged batch. Made in `plan`, it saves each layer a launch."""
+
+    @abstractmethod
+    def make_schedule(self, *sizes: Any, **options: Any) -> Tensor: ...
+
+    @abstractmethod
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def max_keys(self, plan: Plan) -> int:
+        """Some builds take this from the page table's width, and the schedule must have used the same."""
+        return plan.max_kv_len if plan.page_table is None else plan.page_table.shape[1] * (self.spec.page_size or 1)
+
+    def translate(self, plan: Plan) -> None:
+        if plan.page_table is None:
+            return
+        spec = self.spec
+        schedule = self.make_schedule(
+            *(len(plan.host_query_lens), plan.max_query_len, self.max_keys(plan)),
+            *(spec.num_heads, spec.num_kv_heads, spec.head_dim, plan.kv_lens),
+            qkv_dtype=spec.kv_dtype,
+            cu_seqlens_q=plan.query_starts,
+            page_size=spec.page_size,
+            causal=spec.causal,
+            window_size=flash_window(spec),
+            has_softcap=spec.soft_cap is not None,
+        )
+        if plan.graph and self.schedule is not None:
+            self.schedule.copy_(schedule)
+        elif plan.graph:
+            with torch.inference_mode(False):  # a later plan may run outside inference mode
+                self.schedule = schedule.clone()
+        else:
+            self.schedule = schedule
+
+    def attend(self, plan: Plan, call: Call) -> Result:
+        if call.cache is None or call.cache.scales is None:
+            out, lse = self.forward(call.q, call.k, call.v, plan, out=call.out)
+        else:
+            q, q_descale = self._quantise(plan, call.q)
+            k_descale, v_descale = (scales.expand_as(q_descale) for scales in call.cache.scales)
+            out, lse = self.forward(
+                q, call.k, call.v, plan, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale
+            )
+        return out.to(self.spec.dtype), flash_lse(lse) if call.return_lse else None  # the fp8 path gives bfloat16
+
+    def _quantise(self, plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
+        """Queries in fp8, and their scales: FA3 takes one per sequence and KV head."""
+        seqs, _ = locate(plan.query_starts, len(q))
+        grouped = q.float().reshape(len(q), self.spec.num_kv_heads, -1)
+        real = torch.arange(len(q), device=q.device)[:, None] < plan.query_starts[-1]
+        needed = torch.where(real, grouped.abs().amax(2) / torch.finfo(_FP8).max, 0)
+        scales = needed.new_full((len(plan.kv_lens), needed.shape[1]), 2.0**-40)
+        scales.scatter_reduce_(0, seqs[:, None].expand_as(needed), needed, "amax")
+        return (grouped / scales[seqs, :, None]).to(_FP8).reshape(q.shape), scales
+
+
+class _Vllm(_FlashKernel):
+    def make_schedule(self, *sizes: Any, **options: Any) -> Tensor:
+        schedule: Tensor = import_module("vllm.vllm_flash_attn").get_scheduler_metadata(*sizes, **options)
+        return schedule
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+        from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+        spec, paged = self.spec, plan.page_table is not None
+        out, lse = flash_attn_varlen_func(
+            *(q, k, v, plan.max_query_len, plan.query_starts, self.max_keys(plan)),
+            cu_seqlens_k=None if paged else plan.kv_starts,
+            seqused_k=plan.kv_lens if paged else None,
+            block_table=plan.page_table,
+            softmax_scale=spec.scale,
+            causal=spec.causal,
+            window_size=flash_window(spec),
+            softcap=spec.soft_cap or 0.0,
+            scheduler_metadata=self.schedule,
+            return_softmax_lse=True,
+            fa_version=3,
+            **tensors,
+        )
+        return out, lse
+
+
+class _Upstream(_FlashKernel):
+    def make_schedule(self, *sizes: Any, **options: Any) -> Tensor:
+        schedule: Tensor = import_module("flash_attn_interface").get_scheduler_metadata(*sizes, **options)
+        return schedule
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The operator itself: the Python functions over it have no `out`, and their signatures change by release."""
+        spec, paged = self.spec, plan.page_table is not None
+        left, right = flash_window(spec)
+        out, lse, *_ = torch.ops.flash_attn_3.fwd.default(
+            *(q, k, v),
+            cu_seqlens_q=plan.query_starts,
+            cu_seqlens_k=None if paged else plan.kv_starts,
+            seqused_k=plan.kv_lens if paged else None,
+            max_seqlen_q=plan.max_query_len,
+            max_seqlen_k=self.max_keys(plan),
+            page_table=plan.page_table,
+            softmax_scale=spec.scale,
+            is_causal=spec.causal,
+            window_size_left=left,
+            window_size_right=right,
+            softcap=spec.soft_cap or 0.0,
+            scheduler_metadata=self.schedule,
+            num_splits=0,
+            **tensors,
+        )
+        return out, lse
+
+
+_FROM_SOURCE = (
+    "pip install --force-reinstall --no-build-isolation --no-deps ./hopper in a checkout of flash-attention, "
+    "which compiles it for torch {torch} and CUDA {cuda}"
+)
+
+
+class FlashAttention3(Backend):
+    name = "fa3"
+    alignment = 16
+    sinks_cost_us = SINKS_COST_US
+    libraries = (
+        Library(
+            build="vllm",
+            module="vllm.vllm_flash_attn",
+            distribution="vllm",
+            minimum="0.26",
+            install="pip install 'vllm>=0.26' torch=={torch}, if a release of vLLM takes this torch",
+            repair="pip install --upgrade vllm, which brings the torch that it was built for",
+        ),
+        Library(
+            module="flash_attn_interface",
+            distribution="flash_attn_3",
+            minimum="3.0",
+            install=_FROM_SOURCE,
+            repair=_FROM_SOURCE,
+        ),
+    )
+    regions = (
+        _HALF,
+        replace(_HALF, phase=("decode",), kv_dtype=(_FP8,), head_dim=range(16, 257, 16), exact_queries=False),
+    )
+
+    def load(self, library: Library) -> None:
+        if library.build == "vllm":
+            load_from_vllm(3)
+        else:
+            import_module(library.module)
+            _ = torch.ops.flash_attn_3.fwd  # early builds have the same version number, and no operator
+
+    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
+        assert self.installed
+        return (_Vllm if self.installed.library.build == "vllm" else _Upstream)(spec, limits, workspace)
+
+    def graph_support(self, spec: Spec) -> GraphSupport:
+        return "any"
+
+
+BACKEND = FlashAttention3()

@@ -1,0 +1,184 @@
+"""FlashInfer's batch-prefill wrappers, whose tensor-core kernels serve decode too."""
+
+import os
+import shutil
+from dataclasses import replace
+from importlib import import_module
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnlib import checks
+from attnlib.backend import Backend
+from attnlib.backends.adapter import HALF, SINKS_COST_US, LibraryKernel, locate, upload_ints
+from attnlib.capabilities import Region
+from attnlib.errors import UnsupportedError
+from attnlib.hardware import hardware_of, sm
+from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.libraries import Library
+from attnlib.spec import Phase, Spec
+
+_LN_2 = 0.6931471805599453
+_TILE = 128  # the most (token, query head) rows in one of its blocks
+_SMALLEST_KV_TILE = 16
+_AMPERE = Region(
+    arch=sm(80),
+    dtype=HALF,
+    kv_dtype=checks.FP8_DTYPES,
+    head_dim=(64, 128, 256),
+    soft_cap=True,
+    sinks=True,
+    return_lse=True,
+)
+_TURING = replace(_AMPERE, arch=("sm75",), dtype=(torch.float16,), head_dim=(64, 128))
+
+
+class _WrapperKernel(LibraryKernel):
+    def __init__(self, spec: Spec, limits: Limits, workspace: Tensor) -> None:
+        super().__init__(spec, limits, workspace)
+        self.wrappers: dict[str, Any] = {}
+
+    def translate(self, plan: Plan) -> None:
+        spec, kv_lens, longest = self.spec, plan.host_kv_lens or [], plan.max_query_len
+        if plan.graph and spec.causal and any(_SMALLEST_KV_TILE <= n < longest for n in kv_lens):
+            # Its unsigned arithmetic wraps, and whole tiles go unmasked. Only a plain plan can leave such rows out.
+            raise UnsupportedError("flashinfer cannot replay a sequence with fewer keys than queries; plan it eagerly")
+        kernel = "fa3" if self._hopper_kernel_fits(plan) else "fa2"
+        if kernel not in self.wrappers:
+            self.wrappers[kernel] = self._wrapper(plan, kernel)
+        self.wrapper = self.wrappers[kernel]
+        heads = spec.num_heads, spec.num_kv_heads, spec.head_dim
+        options = {
+            "causal": spec.causal and longest > 1,
+            "sm_scale": spec.scale,
+            "window_left": min(spec.sliding_window or 0, 2**30) - 1,
+            "logits_soft_cap": spec.soft_cap,
+            "q_data_type": spec.dtype,
+        }
+        if plan.graph:
+            # A graph always reserves room for split keys, even where its blocks already fill the card.
+            blocks = len(kv_lens) * -(-longest * spec.group_size // _TILE) * spec.num_kv_heads
+            options |= {"uniform_q_len": longest, "disable_split_kv": blocks > _blocks(spec)}
+        if plan.page_table is None:
+            self.wrapper.plan(_starts(plan.host_query_lens), _starts(kv_lens), *heads, **options)
+        else:
+            pages = self._pages(plan.page_table, kv_lens)
+            self.wrapper.plan(
+                _starts(plan.host_query_lens), *pages, *heads, spec.page_size, **options, kv_data_type=spec.kv_dtype
+            )
+
+    def _pages(self, table: Tensor, kv_lens: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """Its page table: where each sequence's pages begin in one list, that list, and the keys on each last page."""
+        size = self.spec.page_size or 1
+        starts = _starts([-(-n // size) for n in kv_lens])
+        pages = table[locate(upload_ints(starts.tolist(), table.device), int(starts[-1]))]
+        return starts, pages, checks.integers("kv_lens", [(n - 1) % size + 1 if n else 0 for n in kv_lens]).int()
+
+    def _hopper_kernel_fits(self, plan: Plan) -> bool:
+        """It is faster only where every sequence is a prefill, and takes minutes to compile, so it must be prebuilt."""
+        spec = self.spec
+        if plan.graph or spec.fp8_kv or min(plan.host_query_lens) < 64 or hardware_of(spec.device).arch != "sm90":
+            return False
+        if not hasattr(self, "prebuilt"):
+            types, features = (spec.dtype,) * 3, (spec.sliding_window is not None, spec.soft_cap is not None)
+            self.prebuilt = import_module("flashinfer.jit").gen_batch_prefill_module(
+                "fa3", *types, torch.int32, spec.head_dim, spec.head_dim, 0, *features, False
+            )
+        return bool(self.prebuilt.is_aot)
+
+    def _wrapper(self, plan: Plan, kernel: str) -> Any:
+        import flashinfer
+
+        seqs, table = len(plan.host_query_lens), plan.page_table
+        sizes = {"qo_indptr_buf": seqs + 1}
+        if table is None:
+            kind, sizes["kv_indptr_buf"] = flashinfer.BatchPrefillWithRaggedKVCacheWrapper, seqs + 1
+        else:
+            kind, sizes["paged_kv_indptr_buf"] = flashinfer.BatchPrefillWithPagedKVCacheWrapper, seqs + 1
+            sizes |= {"paged_kv_indices_buf": table.numel(), "paged_kv_last_page_len_buf": seqs}
+        with torch.inference_mode(False):  # a later plan may run outside inference mode
+            buffers = {name: plan.kv_lens.new_zeros(size) for name, size in sizes.items() if plan.graph}
+            # It follows the cache's strides, so "NHD" names the order of the dimensions in either layout.
+            return kind(self.workspace, "NHD", use_cuda_graph=plan.graph, backend=kernel, **buffers)
+
+    def attend(self, plan: Plan, call: Call) -> Result:
+        q, k, v, cache = call.q, call.k, call.v, call.cache
+        out = call.out if call.out is not None and call.out.is_contiguous() else q.new_empty(q.shape)
+        if cache is None:
+            k, v = (k, v) if k.stride() == v.stride() else (k.contiguous(), v.contiguous())
+            result = self.wrapper.run(q, k, v, out=out, return_lse=call.return_lse)
+        else:
+            # It takes one float for each scale. One per head goes into the queries, or the output, instead.
+            k_scale, v_scale = cache.k_scale, cache.v_scale
+            if isinstance(k_scale, Tensor):
+                q, k_scale = torch.mul(q, self._per_head(k_scale), out=q.new_empty(q.shape)), 1.0
+            result = self.wrapper.run(q, (k, v), k_scale=k_scale, out=out, return_lse=call.return_lse)
+            if isinstance(v_scale, Tensor) or v_scale != 1:
+                out.mul_(self._per_head(v_scale) if isinstance(v_scale, Tensor) else v_scale)
+        return out, result[1].mul_(_LN_2) if call.return_lse else None
+
+    def _per_head(self, scales: Tensor) -> Tensor:
+        return scales[:, None].expand(-1, self.spec.group_size).reshape(-1, 1)
+
+
+def _starts(lengths: list[int]) -> Tensor:
+    """On the host, where its planner reads them."""
+    return checks.integers("lengths", list(accumulate(lengths, initial=0))).int()
+
+
+def _blocks(spec: Spec) -> int:
+    """It splits keys until it has this many blocks."""
+    return 2 * int(torch.cuda.get_device_properties(spec.device).multi_processor_count)
+
+
+class FlashInfer(Backend):
+    name = "flashinfer"
+    alignment = 16
+    sinks_cost_us = SINKS_COST_US
+    libraries = (
+        Library(
+            module="flashinfer",
+            distribution="flashinfer-python",
+            minimum="0.7",  # earlier ones mask with -50,000, not -inf
+            install="pip install --upgrade flashinfer-python torch=={torch} && flashinfer download-kernels",
+            repair="pip install --upgrade flashinfer-python torch=={torch} && flashinfer download-kernels, "
+            "or install the CUDA {cuda} toolkit so that it can compile its own",
+        ),
+    )
+    # Its window has no right edge. Its ALiBi has slopes of its own, so that is not declared.
+    regions = (
+        *(_AMPERE, replace(_AMPERE, causal=(True,), sliding_window=True)),
+        *(_TURING, replace(_TURING, causal=(True,), sliding_window=True)),
+    )
+
+    def load(self, library: Library) -> None:
+        _ = import_module(library.module).BatchPrefillWithPagedKVCacheWrapper
+        env = import_module("flashinfer.jit.env")
+        folders = getattr(env, "FLASHINFER_AOT_DIRS", [env.FLASHINFER_AOT_DIR])
+        if not self.compiles_on_demand() and not any(any(Path(folder).glob("*prefill*")) for folder in folders):
+            raise ImportError("it has no prebuilt attention module, and cannot compile one: no nvcc, or its JIT is off")
+
+    def compiles_on_demand(self) -> bool:
+        home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+        nvcc = (
+            shutil.which(f"{home}/bin/nvcc")
+            if home
+            else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+        )
+        return bool(nvcc) and not os.environ.get("FLASHINFER_DISABLE_JIT")
+
+    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
+        return _WrapperKernel(spec, limits, workspace)
+
+    def workspace_bytes(self, spec: Spec, limits: Limits) -> int:
+        """A float32 output and LSE for each row of each block. Rounding to whole tiles at most doubles that."""
+        return 2 * (_blocks(spec) + spec.num_heads) * _TILE * (spec.head_dim + 1) * 4
+
+    def graph_support(self, spec: Spec) -> GraphSupport:
+        return "uniform"
+
+
+BACKEND = FlashInfer()
