@@ -15,9 +15,10 @@ from attnlib.errors import (
     NoBackendError,
     UnsupportedError,
 )
+from attnlib.explanation import Explanation
 from attnlib.merging import merge
 from attnlib.registry import backend_names, get_backend
-from attnlib.selection import Explanation, explain, select
+from attnlib.selection import explain, select
 from attnlib.spec import Spec
 from attnlib.wrapping import wrap
 

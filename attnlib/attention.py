@@ -43,6 +43,13 @@ class Attention:
         self._lane: _Lane | None = None
         self._handle = compilation.register(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy needs a handle of its own, or its compiled runs would follow the original's plan."""
+        from attnlib import compilation
+
+        self.__dict__.update(state)
+        self._handle = compilation.register(self)
+
     def plan(self, batch: Batch, graph: tuple[int, int, int] | None = None) -> None:
         """Set the batch for the `run` calls that follow.
 
@@ -50,7 +57,7 @@ class Attention:
         for the same bucket. A batch that is refused leaves no plan, so `run` cannot use a stale one by mistake.
         """
         self._lane = None
-        step = planning.check(batch, self.spec, self._limits, graph)
+        step = planning.check(batch, self.spec, self._limits, graph, self.graph_support)
         self.backend.require_lengths(self.spec, batch)
         key = batch.phase, step.bucket
         lane = self._lanes.get(key)
@@ -192,7 +199,7 @@ class Attention:
 
     def _check_bucket(self, bucket: Bucket, query_lens: list[int]) -> None:
         uniform = query_lens == [bucket.max_query_len] * bucket.seqs and bucket.tokens == sum(query_lens)
-        allowed: dict[str, Any] = {
+        allowed = {
             "none": (False, "no graph buckets"),
             "decode": (uniform and bucket.max_query_len == 1, "only buckets (n, n, 1) with one query per sequence"),
             "uniform": (uniform, "only buckets (n, n * q, q) with q queries in every sequence"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
+from itertools import islice
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
@@ -48,6 +49,12 @@ class Backend(ABC):
     """In bytes. The core copies inputs that lack it, and refuses such a cache."""
     ignores_unused_nan = False
     """Whether even NaN in cache slots that no query sees has no effect."""
+    third_party = True
+    """Whether its library is imported and tried in a child process first, where a crash does no harm."""
+    sinks_cost_us = 0.0
+    """What sinks add to each call. Profiles are measured without them."""
+    compiled_for: Sequence[str] = ()
+    """The architectures that its kernels are known to compile for, without having been run there."""
 
     @abstractmethod
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel: ...
@@ -63,16 +70,20 @@ class Backend(ABC):
         """Import a build, and raise if it cannot serve."""
         import_module(library.module)
 
+    def compiles_on_demand(self) -> bool:
+        """Whether it builds kernels as they are needed, so that none can have been left out."""
+        return False
+
     def obstacle(self, hardware: Hardware) -> str | None:
         """What, if anything, keeps an importable library from running on this machine's device."""
         return None
 
     @cached_property
     def installed(self) -> Installed | None:
-        """The build in use, imported; `None` if it needs no library. Raises `BackendUnavailableError`."""
+        """The build in use, known to import; `None` if it needs no library. Raises `BackendUnavailableError`."""
         from attnlib import loading  # it probes backends, so it sits above them
 
-        return loading.load(self) if self.libraries else None
+        return loading.confirm(self)
 
     def refusals(self, demand: Demand, installed: Installed | None) -> list[str]:
         """Every declared reason against a demand, for one build or, with `None`, for whichever build suits it."""
@@ -106,9 +117,14 @@ class Backend(ABC):
         if spec.page_size is not None:
             return spec.page_size
         self.require(spec, "decode")
-        declared = {size for region in self.regions for size in region.page_size or (16,)}
+        return self.nearest_page_size(spec, self.installed)
+
+    def nearest_page_size(self, spec: Spec, installed: Installed | None) -> int:
+        """Of the page sizes that one build declares for the spec, the nearest to 16, larger ones first."""
+        demand = demand_of(spec, "decode", hardware_of(spec.device))
+        declared = {size for region in self.regions for size in islice(region.page_size or (16,), 64)}
         sizes = sorted(declared, key=lambda size: (size < 16, abs(size - 16)))
-        return next(size for size in sizes if self.supports(replace(spec, page_size=size), "decode"))
+        return next(size for size in sizes if not self.refusals(demand | {"page_size": size}, installed))
 
     def build(
         self,
@@ -180,6 +196,11 @@ class Backend(ABC):
         spec = Spec(heads, head_dim, dtype=q.dtype, device=q.device, **fields)
         self.require(spec, batch.phase)
         sizes = len(batch), sum(batch.query_lens), batch.max_kv_len
+        # `run` checks these too, but only after `plan` has done work in proportion to the lengths.
+        if sizes[1] > len(q):
+            raise InvalidInputError(f"q has {len(q)} rows, but query_lens add up to {sizes[1]}")
+        if "k" in keys and sum(batch.kv_lens) > len(keys["k"]):
+            raise InvalidInputError(f"k has {len(keys['k'])} rows, but kv_lens add up to {sum(batch.kv_lens)}")
         limits: dict[str, Any] = {name: max(size, 1) for name, size in zip(Limits._fields, sizes, strict=True)}
         attention = self.build(spec, **limits)
         attention.plan(batch)
@@ -196,6 +217,11 @@ class Backend(ABC):
             demand = demand_of(spec, phase, hardware_of(spec.device)) | extra
             self._verdicts[key] = self.refusals(demand, self.installed)
         return self._verdicts[key]
+
+    def _forget_build(self) -> None:
+        """Choose the build afresh, because the one in use has turned out to be broken."""
+        for name in ("installed", "_verdicts"):
+            self.__dict__.pop(name, None)
 
     def __repr__(self) -> str:
         return f"<attnlib backend {self.name}>"

@@ -27,6 +27,7 @@ class Plan:
 
     In a graph bucket, the tensors keep their addresses and shapes from plan to plan, and the three sizes are the
     bucket's bounds. Spare sequences have no keys, and share out the spare rows: a uniform bucket stays uniform.
+    Where `graph_support` is `"any"`, they may take the count of sequences past `Limits.max_seqs`.
     """
 
     graph: bool

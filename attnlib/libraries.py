@@ -1,4 +1,4 @@
-"""The libraries behind backends: finding one without importing it, and saying why one does not load."""
+"""The libraries behind backends, and how to find one without importing it."""
 
 import sys
 from dataclasses import dataclass
@@ -6,6 +6,9 @@ from importlib import metadata
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+
+import torch
+from packaging.version import InvalidVersion, Version
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +21,24 @@ class Library:
     """The package whose version it has."""
     minimum: str
     install: str
-    """A shell command that installs it against the torch that is already there."""
+    """How to get it. `{torch}`, `{cuda}` and `{python}` stand for the versions in use."""
+    repair: str = ""
+    """What to do when it is there but does not load, if not the same as `install`."""
     build: str = "upstream"
+    needs_gpu: bool = True
+
+    def fix(self, broken: bool) -> str:
+        versions = {"torch": torch.__version__.partition("+")[0], "python": ".".join(map(str, sys.version_info[:2]))}
+        text = ((broken and self.repair) or self.install).format(**versions, cuda=torch.version.cuda or "of that build")
+        if self.needs_gpu and not (torch.version.cuda or torch.version.hip):
+            return f"torch {torch.__version__} has no CUDA, so install a CUDA build of it first; then {text}"
+        return text
+
+    def too_old(self, version: str | None) -> bool:
+        try:
+            return version is not None and Version(Version(version).base_version) < Version(self.minimum)
+        except InvalidVersion:
+            return False
 
     def location(self) -> Path | None:
         """The module's file or folder, or `None` if it is absent. Imports nothing, not even a parent package."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from attnlib import checks, memory
 from attnlib.batch import Batch
 from attnlib.errors import InvalidInputError
-from attnlib.kernel import Limits, Plan
+from attnlib.kernel import GraphSupport, Limits, Plan
 from attnlib.spec import Spec
 
 
@@ -33,14 +33,14 @@ class Step:
     """The pages, or packed keys, that `run` must be given; `None` where only the device knows."""
 
 
-def check(batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] | None) -> Step:
+def check(batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] | None, support: GraphSupport) -> Step:
     checks.instance("batch", batch, Batch)
     for name, values in (("kv_lens", batch.kv_lens), ("page_table", batch.page_table)):
         if isinstance(values, Tensor) and not values.is_cpu:
             checks.on_device(name, values, spec.device)
     _within("the batch", (len(batch), sum(batch.query_lens), batch.max_kv_len), limits)
     bucket = None if graph is None else _bucket(graph, limits)
-    query_lens = batch.query_lens if bucket is None else _pad(batch.query_lens, bucket)
+    query_lens = batch.query_lens if bucket is None else _pad(batch.query_lens, bucket, support)
     if batch.page_table is None:
         keys = None if isinstance(batch.kv_lens, Tensor) else checks.count("sum(kv_lens)", sum(batch.kv_lens), least=0)
         return Step(batch, bucket, query_lens, None, keys)
@@ -66,7 +66,9 @@ def upload(step: Step, spec: Spec, limits: Limits, previous: Plan | None) -> Pla
         sizes = sum(step.query_lens), max(step.query_lens, default=0), batch.max_kv_len
     else:
         sizes = bucket.tokens, bucket.max_query_len, limits.max_kv_len
-        tensors, table = _refill(tensors, table, previous, -(-limits.max_kv_len // (spec.page_size or 1)))
+        # FlashAttention discards a window as wide as the table, so the table spans the queries too.
+        keys = max(limits.max_kv_len, bucket.max_query_len)
+        tensors, table = _refill(tensors, table, previous, -(-keys // (spec.page_size or 1)))
     query_starts, device_kv_lens, kv_starts = tensors
     return Plan(
         bucket is not None, *sizes, query_starts, device_kv_lens, kv_starts, table, step.query_lens, host_kv_lens
@@ -102,13 +104,15 @@ def _bucket(graph: tuple[int, int, int], limits: Limits) -> Bucket:
     return bucket
 
 
-def _pad(query_lens: list[int], bucket: Bucket) -> list[int]:
+def _pad(query_lens: list[int], bucket: Bucket, support: GraphSupport) -> list[int]:
     sizes = len(query_lens), sum(query_lens), max(query_lens, default=0)
     for name, size, bound in zip(bucket._fields, sizes, bucket, strict=True):
         if size > bound:
             raise InvalidInputError(f"the batch needs {name}={size}, but its graph bucket has {name}={bound}")
     spare, each = bucket.tokens - sum(query_lens), bucket.max_query_len
-    return query_lens + [min(max(spare - i * each, 0), each) for i in range(bucket.seqs - len(query_lens))]
+    # A full batch of short sequences leaves rows over. Kernels write only rows that a sequence owns, so add owners.
+    seqs = bucket.seqs + (-(-bucket.tokens // each) if support == "any" and each > 1 else 0)
+    return query_lens + [min(max(spare - i * each, 0), each) for i in range(seqs - len(query_lens))]
 
 
 def _reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Tensor, int | None]:

@@ -8,6 +8,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from attnlib import loading
 from attnlib.backend import Backend
 from attnlib.cache import KVCache
 from attnlib.errors import BackendUnavailableError, UnknownBackendError, summarise
@@ -16,9 +17,9 @@ from attnlib.hardware import hardware_of, resolve_device
 FORCE = "ATTNLIB_BACKEND"
 
 # The default order: tuned kernels, then plug-ins, then the portable backends.
-_TUNED = ("triton",)
+_TUNED = ("fa3", "flashinfer", "fa2", "triton", "xformers")
 _PORTABLE = ("torch", "reference")
-_VLLM_NAMES = {"triton_attn": ("triton",), "torch_sdpa": ("torch",)}
+_VLLM_NAMES = {"flash_attn": ("fa3", "fa2"), "triton_attn": ("triton",), "torch_sdpa": ("torch",)}
 
 
 class Utilities(Protocol):
@@ -82,7 +83,7 @@ def get_backend(name: str) -> Backend:
     for each in names:
         try:
             backend = declared(each)
-            _ = backend.installed
+            loading.activate(backend)
         except BackendUnavailableError as error:
             problems.append(f"{each} is unavailable: {error}")
         else:

@@ -1,18 +1,20 @@
 """Choosing a backend, and saying why."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any
 
 import torch
 
-from attnlib import checks, registry
+from attnlib import checks, loading, profiles, ranking, registry
 from attnlib.backend import Backend
-from attnlib.capabilities import demand_of
-from attnlib.errors import BackendUnavailableError, InvalidInputError, NoBackendError
+from attnlib.contest import Contest, Request
+from attnlib.errors import InvalidInputError, NoBackendError
+from attnlib.explanation import Explanation, account
 from attnlib.hardware import Hardware, hardware_of, named_gpu
-from attnlib.libraries import Installed
+from attnlib.ranking import Kind
+from attnlib.routing import Routed
 from attnlib.spec import PHASES, Phase, Spec
 
 _log = logging.getLogger("attnlib")
@@ -20,45 +22,17 @@ _log = logging.getLogger("attnlib")
 _TYPICAL = {"head_dim": 128, "soft_cap": 50.0, "sliding_window": 4096}
 
 
-@dataclass(frozen=True)
-class Verdict:
-    backend: str
-    status: Literal["chosen", "outranked", "refused"]
-    reasons: tuple[str, ...]
-    """Each reason against a refused backend; otherwise, why it ranks where it does."""
+@dataclass(frozen=True, eq=False)
+class _Profile:
+    """A profile as a key that is quick to compare: saving one makes a new object."""
 
+    timings: object
 
-@dataclass(frozen=True)
-class Explanation:
-    """Every backend's verdict on one request. Print it."""
+    def __hash__(self) -> int:
+        return id(self.timings)
 
-    spec: Spec
-    hardware: str
-    phases: tuple[Phase, ...]
-    verdicts: tuple[Verdict, ...]
-
-    @property
-    def chosen(self) -> str | None:
-        return next((verdict.backend for verdict in self.verdicts if verdict.status == "chosen"), None)
-
-    def __str__(self) -> str:
-        lines = [f"{' and '.join(self.phases)} on {self.hardware}: {self.spec}"]
-        width = max(len(verdict.backend) for verdict in self.verdicts)
-        for verdict in self.verdicts:
-            head = f"  {verdict.backend:<{width}}  {verdict.status:<9}  "
-            lines.append(head + ("\n" + " " * len(head)).join(verdict.reasons))
-        return "\n".join(lines)
-
-    __repr__ = __str__
-
-
-@dataclass(frozen=True)
-class _Request:
-    spec: Spec
-    hardware: Hardware
-    phases: tuple[Phase, ...]
-    forced: tuple[str, ...]
-    named_card: bool
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Profile) and other.timings is self.timings
 
 
 def select(
@@ -75,14 +49,7 @@ def select(
     `ATTNLIB_BACKEND` does. `gpu` names a card to judge by declared support alone, whatever is installed here.
     """
     request = _request(spec, phase, backend, gpu, fields)
-    passed_over: list[str] = []
-    for name in request.forced or registry.backend_names():
-        if next(_reasons(name, request), None) is None:
-            _log.info("chose %s for %s%s", name, request.spec, "".join(f"; not {each}" for each in passed_over))
-            return registry.declared(name)
-        passed_over.append(name)
-    subject = f"the forced backend {' or '.join(request.forced)} cannot" if request.forced else "no backend can"
-    raise NoBackendError(f"{subject} run {_explain(request)}")
+    return _select(request, _Profile(profiles.timings(request.hardware)), tuple(registry.backend_names()))
 
 
 def explain(
@@ -97,62 +64,49 @@ def explain(
     return _explain(_request(spec, phase, backend, gpu, fields))
 
 
-def _explain(request: _Request) -> Explanation:
-    verdicts, chosen = [], None
-    for name in registry.backend_names():
-        if reasons := tuple(dict.fromkeys(_reasons(name, request))):
-            verdicts.append(Verdict(name, "refused", reasons))
-        elif request.forced and name not in request.forced:
-            verdicts.append(Verdict(name, "outranked", (f"could run it, but {' or '.join(request.forced)} is forced",)))
-        elif chosen:
-            verdicts.append(Verdict(name, "outranked", (f"could run it, but comes after {chosen}",)))
-        else:
-            chosen = name
-            why = "forced by name" if request.forced else "the first in the default order that can run it"
-            verdicts.append(Verdict(name, "chosen", (why,)))
-    return Explanation(request.spec, str(request.hardware), request.phases, tuple(verdicts))
-
-
-def _reasons(name: str, request: _Request) -> Iterator[str]:
-    """The reasons against a backend, cheapest first, so that `select` imports no library that it cannot use."""
-    try:
-        backend = registry.declared(name)
-        yield from _declared_reasons(backend, request, None) if request.named_card else _reasons_here(backend, request)
-    except BackendUnavailableError as error:
-        yield str(error)
-
-
-def _reasons_here(backend: Backend, request: _Request) -> Iterator[str]:
-    if not request.hardware.present:
-        yield f"device {request.spec.device} is not in this machine, or this torch cannot use it"
-        return
-    yield from (declared := _declared_reasons(backend, request, None))
-    if (installed := backend.installed) and not declared:
-        yield from (f"{reason} by {installed}" for reason in _declared_reasons(backend, request, installed))
-    if obstacle := backend.obstacle(request.hardware):
-        yield obstacle
-
-
-def _declared_reasons(backend: Backend, request: _Request, installed: Installed | None) -> list[str]:
-    by_phase = {}
-    for phase in request.phases:
-        demand = demand_of(request.spec, phase, request.hardware) | {"any_lengths": True}
-        by_phase[phase] = backend.refusals(demand, installed)
-        holding = [region.by_name_only for region in backend.regions if not region.misses(demand)]
-        if holding and all(holding) and backend.name not in request.forced:
-            by_phase[phase].append(holding[0])
-    return list(
-        dict.fromkeys(
-            reason if all(reason in others for others in by_phase.values()) else f"in {phase}, {reason}"
-            for phase, reasons in by_phase.items()
-            for reason in reasons
-        )
+@lru_cache(maxsize=1024)
+def _select(request: Request, _: _Profile, names: tuple[str, ...]) -> Backend:
+    routes = _routes(Contest(request))
+    if not routes:
+        subject = f"the forced backend {' or '.join(request.forced)} cannot" if request.forced else "no backend can"
+        raise NoBackendError(f"{subject} run {_explain(request)}")
+    members = [registry.declared(name) for name in dict.fromkeys(routes.values())]
+    chosen = members[0] if len(members) == 1 else Routed(members)
+    faults = (
+        [] if request.named_card or request.forced else [fault for name in names for fault in _faults(name, request)]
     )
+    message = f"attnlib chose {chosen.name} for {request.spec}" + "".join(f"; passed over {each}" for each in faults)
+    _log.log(logging.WARNING if faults else logging.INFO, "%s", message)
+    return chosen
+
+
+def _faults(name: str, request: Request) -> list[str]:
+    """Why a library that is installed, and declares the request, was passed over: its owner would want to know."""
+    if next(Contest(replace(request, named_card=True)).reasons(name), None):
+        return []
+    if all(each.state == "absent" for each in loading.diagnoses(registry.declared(name))):
+        return []
+    reasons = [reason for reason in Contest(request).reasons(name) if "is not supported" not in reason]
+    return [f"{name}: {reason}" for reason in reasons[:1]]
+
+
+def _routes(contest: Contest) -> dict[Kind, str]:
+    request = contest.request
+    kinds = [kind for phase, each in ranking.KINDS.items() if phase in request.phases for kind in each]
+    winners = contest.winners(request.forced or registry.backend_names(), [(kind,) for kind in kinds])
+    return {kind: name for (kind,), name in winners.items()}
+
+
+def _explain(request: Request) -> Explanation:
+    contest = Contest(request)
+    if not request.named_card:
+        contest.look_closer(registry.backend_names())
+    return account(contest, _routes(contest))
 
 
 def _request(
     spec: Spec | None, phase: Phase | None, backend: str | None, gpu: str | None, given: dict[str, Any]
-) -> _Request:
+) -> Request:
     card = None if gpu is None else named_gpu(gpu)
     if spec is None:
         spec = _query(given, card)
@@ -162,7 +116,7 @@ def _request(
     if card and spec.device.type != "cuda":
         spec = replace(spec, device=torch.device("cuda"))
     phases = PHASES if phase is None else (checks.one_of("phase", phase, PHASES),)
-    return _Request(spec, card or hardware_of(spec.device), phases, registry.forced(backend), card is not None)
+    return Request(spec, card or hardware_of(spec.device), phases, registry.forced(backend), card is not None)
 
 
 def _query(given: dict[str, Any], card: Hardware | None) -> Spec:

@@ -1,0 +1,160 @@
+"""Deciding between backends: who may enter, who ranks first, and whether the winners really work here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+from attnlib import findings, loading, ranking, registry
+from attnlib.backend import Backend
+from attnlib.capabilities import demand_of
+from attnlib.errors import BackendUnavailableError
+from attnlib.hardware import Hardware
+from attnlib.libraries import Installed
+from attnlib.probes import Probe, probe_for
+from attnlib.ranking import Estimate, Kind
+from attnlib.spec import Phase, Spec
+
+# One more library to import and compile for is not worth less than this.
+_WORTH_A_ROUTE = 1.015
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    hardware: Hardware
+    phases: tuple[Phase, ...]
+    forced: tuple[str, ...] = ()
+    named_card: bool = False
+    """Judge by declared support alone, whatever is installed here."""
+
+
+class Contest:
+    """Ranks on what is already known, tries only the winners, and ranks again if one of them fails."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._obstacles: dict[str, str | None] = {}
+
+    def winners(self, names: Sequence[str], routes: Iterable[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
+        """The backend for each route, which is the kinds of batch that it must serve. Empty if none can."""
+        routes = list(routes)
+        while entrants := [name for name in names if next(self.reasons(name), None) is None]:
+            chosen: dict[tuple[Kind, ...], str] = {}
+            for kinds in routes:
+                chosen[kinds] = self._first(entrants, kinds, list(chosen.values()))
+            if self.request.named_card or self._work(list(dict.fromkeys(chosen.values()))):
+                return chosen
+        return {}
+
+    def estimates(self, names: Iterable[str], kinds: tuple[Kind, ...]) -> dict[str, Estimate | None]:
+        spec, hardware = self.request.spec, self.request.hardware
+        return {
+            name: ranking.estimate(registry.declared(name), self.build(name), spec, hardware, kinds) for name in names
+        }
+
+    def build(self, name: str) -> Installed | None:
+        return None if self.request.named_card else loading.presume(registry.declared(name))
+
+    def reasons(self, name: str) -> Iterator[str]:
+        """What is known against a backend, cheapest first. Nothing is imported or launched to find out."""
+        request = self.request
+        try:
+            backend = registry.declared(name)
+        except BackendUnavailableError as error:
+            yield str(error)
+            return
+        if not (request.hardware.present or request.named_card):
+            yield f"device {request.spec.device} is not in this machine, or this torch cannot use it"
+            return
+        yield from (declared := self._declared_reasons(backend, None))
+        # Nobody should be told to install a library that would then refuse the job.
+        if not request.named_card and (problems := loading.problems(backend, with_fix=not declared)):
+            yield from problems
+            return
+        found = self.build(name)
+        if found and not declared:
+            yield from (declared := [f"{each} by {found}" for each in self._declared_reasons(backend, found)])
+        if found and not declared:
+            known = findings.of(backend, found).faults
+            for probe in self._probes(backend, found):
+                if fault := known.get(str(probe)):
+                    yield f"{found} failed a trial launch: {fault}"
+        if obstacle := self._obstacles.get(name):
+            yield obstacle
+
+    def look_closer(self, names: Iterable[str]) -> None:
+        """Find out whether each library imports and can run here, even where it would not win."""
+
+        def look(name: str) -> None:
+            with suppress(BackendUnavailableError):
+                _ = registry.declared(name).installed
+
+        if self.request.hardware.present:
+            names = list(names)
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(look, [name for name in names if self._third_party(name)]))
+            for name in names:
+                with suppress(BackendUnavailableError):
+                    _ = registry.declared(name).installed
+                    self._obstacles[name] = registry.declared(name).obstacle(self.request.hardware)
+
+    def _first(self, entrants: list[str], kinds: tuple[Kind, ...], in_use: list[str]) -> str:
+        if self.request.forced:
+            return entrants[0]
+        estimates = self.estimates(entrants, kinds)
+        order = ranking.rank(estimates)
+        if best := estimates[order[0]]:
+            for name in order:
+                if name in in_use and (each := estimates[name]) and each.slowdown <= best.slowdown * _WORTH_A_ROUTE:
+                    return name
+        return order[0]
+
+    def _work(self, names: list[str]) -> bool:
+        """Try the winners. False if that taught us anything that could change the ranking."""
+        presumed = {name: self.build(name) for name in names}
+
+        def examine(name: str) -> None:
+            backend, found = registry.declared(name), presumed[name]
+            if found and backend.third_party:
+                loading.examine(backend, found, self._probes(backend, found))
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(examine, names))
+        for name in names:
+            backend = registry.declared(name)
+            if next(self.reasons(name), None) or self.build(name) != presumed[name]:
+                return False
+            try:
+                loading.activate(backend)
+            except BackendUnavailableError:
+                return False
+            self._obstacles[name] = backend.obstacle(self.request.hardware)
+            if self._obstacles[name] or backend.installed != presumed[name]:
+                return False
+        return True
+
+    def _third_party(self, name: str) -> bool:
+        try:
+            return registry.declared(name).third_party
+        except BackendUnavailableError:
+            return False
+
+    def _probes(self, backend: Backend, found: Installed) -> list[Probe]:
+        return [probe_for(backend, found, self.request.spec, phase) for phase in self.request.phases]
+
+    def _declared_reasons(self, backend: Backend, installed: Installed | None) -> list[str]:
+        request, by_phase = self.request, {}
+        for phase in request.phases:
+            demand = demand_of(request.spec, phase, request.hardware) | {"any_lengths": True}
+            by_phase[phase] = backend.refusals(demand, installed)
+            holding = [region.by_name_only for region in backend.regions if not region.misses(demand)]
+            if holding and all(holding) and backend.name not in request.forced:
+                by_phase[phase].append(holding[0])
+        return list(
+            dict.fromkeys(
+                reason if all(reason in others for others in by_phase.values()) else f"in {phase}, {reason}"
+                for phase, reasons in by_phase.items()
+                for reason in reasons
+            )
+        )

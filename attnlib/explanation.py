@@ -1,0 +1,106 @@
+"""A contest between backends, in words."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from attnlib import ranking, registry
+from attnlib.contest import Contest
+from attnlib.ranking import Estimate, Kind
+from attnlib.spec import Phase, Spec
+
+
+@dataclass(frozen=True)
+class Verdict:
+    backend: str
+    status: Literal["chosen", "outranked", "refused"]
+    reasons: tuple[str, ...]
+    """Each reason against a refused backend; otherwise, why it ranks where it does."""
+
+
+@dataclass(frozen=True)
+class Route:
+    batches: str
+    backend: str
+    figures: str
+    """The measurements behind the choice."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Every backend's verdict on one request. Print it."""
+
+    spec: Spec
+    hardware: str
+    phases: tuple[Phase, ...]
+    verdicts: tuple[Verdict, ...]
+    routes: tuple[Route, ...] = ()
+    """The backend for each kind of batch, where a profile decided."""
+
+    @property
+    def chosen(self) -> str | None:
+        """The name of what `select` returns."""
+        names = [route.backend for route in self.routes] or [v.backend for v in self.verdicts if v.status == "chosen"]
+        return "+".join(dict.fromkeys(names)) or None
+
+    def __str__(self) -> str:
+        lines = [f"{' and '.join(self.phases)} on {self.hardware}: {self.spec}"]
+        width = max(len(verdict.backend) for verdict in self.verdicts)
+        for verdict in self.verdicts:
+            head = f"  {verdict.backend:<{width}}  {verdict.status:<9}  "
+            lines.append(head + ("\n" + " " * len(head)).join(verdict.reasons))
+        if self.routes:
+            lines.append("routes, with each backend's expected time over the fastest's:")
+            lines += [f"  {route.batches:<14}  {route.backend:<{width}}  {route.figures}" for route in self.routes]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def account(contest: Contest, winners: dict[Kind, str]) -> Explanation:
+    request = contest.request
+    against = {name: tuple(dict.fromkeys(contest.reasons(name))) for name in registry.backend_names()}
+    entrants = [name for name, reasons in against.items() if not reasons]
+    estimates = {} if request.forced else {kind: contest.estimates(entrants, (kind,)) for kind in winners}
+    # One measurement alone decides nothing.
+    measured = any(sum(map(bool, each.values())) > 1 for each in estimates.values())
+    verdicts = []
+    for name, reasons in against.items():
+        won = name in winners.values()
+        if reasons:
+            verdicts.append(Verdict(name, "refused", reasons))
+            continue
+        if request.forced:
+            why = "forced by name" if won else f"could run it, but {' or '.join(request.forced)} is forced"
+        elif measured:
+            why = _standing(contest, name, winners, [each[name] for each in estimates.values()])
+        elif won:
+            why = "the first in the default order that can run it; no profile compares the backends that can"
+        else:
+            why = f"could run it, but comes after {next(iter(winners.values()))} in the default order"
+        verdicts.append(Verdict(name, "chosen" if won else "outranked", (why,)))
+    routes = tuple(Route(kind, name, _figures(estimates[kind], name)) for kind, name in winners.items() if measured)
+    return Explanation(request.spec, str(request.hardware), request.phases, tuple(verdicts), routes)
+
+
+def _standing(contest: Contest, name: str, winners: dict[Kind, str], estimates: list[Estimate | None]) -> str:
+    won = [kind for kind, winner in winners.items() if winner == name]
+    lead = "could run it" if not won else "for every batch" if len(won) == len(winners) else f"for {', '.join(won)}"
+    rows = [each.nearest for each in estimates if each]
+    if not rows:
+        return f"{lead}; no profile has it, so it keeps its place in the default order"
+    text = f"{lead}; ranked by {' and '.join(dict.fromkeys(row.source for row in rows))}"
+    found, versions = (
+        contest.build(name),
+        {(row.version or "an unknown version").partition("+attnlib")[0] for row in rows},
+    )
+    if found and found.version and found.version not in versions:
+        text += f", which measured {' and '.join(sorted(versions))} where this is {found.version}"
+    return text
+
+
+def _figures(estimates: dict[str, Estimate | None], winner: str) -> str:
+    measured = {name: each for name in ranking.rank(estimates) if (each := estimates[name])}
+    best = min((each.slowdown for each in measured.values()), default=1.0)
+    text = ", ".join(f"{name} {each.slowdown / best:.2f}" for name, each in measured.items())
+    row = measured[winner].nearest if winner in measured else None
+    return f"{text} ({row.us:,.1f} µs on {row.workload})" if row else f"not measured; {text}"

@@ -1,0 +1,146 @@
+"""What child processes found out about one build of a library, kept until that build or its surroundings change."""
+
+import hashlib
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from tempfile import TemporaryFile
+from threading import Thread
+from typing import Any
+
+import torch
+
+from attnlib.backend import Backend
+from attnlib.errors import InvalidInputError
+from attnlib.libraries import Installed
+from attnlib.probes import Probe
+from attnlib.storage import cache_folder, write_atomically
+
+IMPORT = "import"
+TIMEOUT = "ATTNLIB_PROBE_TIMEOUT"
+
+_VERSION = 1
+_START_SECONDS, _STEP_SECONDS, _COMPILE_SECONDS = 300.0, 60.0, 900.0
+# These may say more about the moment than about the build, so they are believed for ten minutes only.
+_PASSING, _PASSING_SECONDS = ("did not finish", "out of memory", "busy or unavailable", "SIGKILL", "not start"), 600
+
+
+class Findings:
+    """Maps `IMPORT`, and each probe's text, to what went wrong, or to `None`."""
+
+    def __init__(self, backend: Backend, installed: Installed, path: Path) -> None:
+        self.backend, self.installed, self.path = backend, installed, path
+        self.faults = {step: entry["fault"] for step, entry in self._stored().items()}
+
+    def examine(self, probes: Sequence[Probe] = (), *, afresh: bool = False) -> None:
+        """Find out what is not known yet, or with `afresh`, forget everything first."""
+        if afresh:
+            self.faults.clear()
+            with suppress(OSError):
+                self.path.unlink()
+        while not self.faults.get(IMPORT):
+            unknown = [probe for probe in dict.fromkeys(probes) if str(probe) not in self.faults]
+            if IMPORT in self.faults and not unknown:
+                return
+            found = dict(zip([IMPORT, *map(str, unknown)], self._ask_child(unknown), strict=False))
+            self.faults |= found
+            self._store(found)
+
+    def _ask_child(self, probes: list[Probe]) -> list[str | None]:
+        """The fault of the import, then of as many probes as the child lived to try."""
+        limit = _step_seconds()
+        compiling = _COMPILE_SECONDS if self.backend.compiles_on_demand() else 0
+        limits = [_START_SECONDS, limit, *[max(limit, compiling)] * len(probes)]
+        answers = [*_converse(pickle.dumps((self.backend.name, self.installed, probes)), limits)]
+        return [f"the probing process could not start: {answers[0]}"] if answers[0] else answers[1:]
+
+    def _stored(self) -> dict[str, Any]:
+        """A file that cannot be read is only a cache, and is made again."""
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            document = json.loads(self.path.read_bytes())
+            if document["version"] == _VERSION:
+                live = (
+                    (step, entry) for step, entry in document["steps"].items() if isinstance(entry["fault"], str | None)
+                )
+                return {step: entry for step, entry in live if entry.get("until", float("inf")) > time.time()}
+        return {}
+
+    def _store(self, found: dict[str, str | None]) -> None:
+        steps = self._stored()
+        for step, fault in found.items():
+            passing = fault and any(words in fault for words in _PASSING)
+            steps[step] = {"fault": fault} | ({"until": time.time() + _PASSING_SECONDS} if passing else {})
+        with suppress(OSError):  # with a read-only home, each process finds out for itself
+            write_atomically(self.path, json.dumps({"version": _VERSION, "steps": steps}, indent=1))
+
+
+@cache
+def of(backend: Backend, installed: Installed) -> Findings:
+    from attnlib import __version__
+
+    place = installed.library.location() or Path()
+    site = place.parents[installed.library.module.count(".")] if place.is_absolute() else place
+    # Installing or removing any package touches its folder, and a fix is often another package.
+    watched = place / "__init__.py" if place.is_dir() else place, site, Path(sysconfig.get_path("purelib"))
+    times = [path.stat().st_mtime_ns for path in watched if path.exists()]
+    loader = [os.environ.get(name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_HOME")]
+    machine = sys.executable, torch.__version__, torch.cuda.is_available(), loader, backend.compiles_on_demand()
+    digest = hashlib.sha256(repr((__version__, installed, place, times, machine)).encode()).hexdigest()[:16]
+    return Findings(backend, installed, cache_folder() / "findings" / f"{backend.name}-{digest}.json")
+
+
+def _step_seconds() -> float:
+    text = os.environ.get(TIMEOUT) or str(_STEP_SECONDS)
+    with suppress(ValueError):
+        if 0 < float(text) <= 86400:
+            return float(text)
+    raise InvalidInputError(f"{TIMEOUT} must be a number of seconds, up to a day, not {text!r}")
+
+
+def _converse(job: bytes, limits: list[float]) -> Iterator[str | None]:
+    """One answer for each time limit, until the child gives up. A crash or a hang is the last answer."""
+    command = [sys.executable, "-P", "-c", "from attnlib.probes import _serve; _serve()"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    lines: SimpleQueue[bytes] = SimpleQueue()
+    with TemporaryFile() as source, TemporaryFile() as log:
+        source.write(job)
+        source.seek(0)
+        child = subprocess.Popen(command, stdin=source, stdout=subprocess.PIPE, stderr=log, env=environment)
+
+        def listen() -> None:
+            with child.stdout or source as answers:
+                for line in answers:
+                    lines.put(line)
+            lines.put(b"")
+
+        Thread(target=listen, daemon=True).start()
+        try:
+            for limit in limits:
+                try:
+                    line = lines.get(timeout=limit)
+                except Empty:
+                    yield f"it did not finish in {limit:g} s ({TIMEOUT} sets the limit)"
+                    return
+                if not line:
+                    status = child.wait()
+                    log.seek(0)
+                    last = " ".join(log.read()[-600:].decode(errors="replace").split())
+                    how = f"on {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
+                    yield f"it ended the process {how}" + (f", after printing: {last}" if last else "")
+                    return
+                if (answer := json.loads(line)) is False:
+                    return
+                yield answer
+        finally:
+            child.kill()
+            child.wait()

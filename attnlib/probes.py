@@ -1,0 +1,106 @@
+"""The child process that imports a library and launches small kernels, so that a crash or a hang ends only itself.
+
+It reads a pickled job from its input, and answers each step with one JSON line.
+"""
+
+import json
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from attnlib.backend import Backend
+from attnlib.cache import KVCache
+from attnlib.capabilities import demand_of
+from attnlib.errors import BackendUnavailableError, summarise
+from attnlib.hardware import hardware_of
+from attnlib.libraries import Installed
+from attnlib.spec import Phase, Spec
+
+_BATCHES = ([(37, 300), (1, 70), (20, 20)], [(1, 300), (1, 9)])  # libraries have other kernels for decode alone
+
+
+class Probe(NamedTuple):
+    """One small launch, which stands for every spec that needs the same compiled kernel."""
+
+    spec: Spec
+    phase: Phase
+
+    def __str__(self) -> str:
+        return f"{self.phase} on {hardware_of(self.spec.device).name}: {self.spec}"
+
+
+def probe_for(backend: Backend, installed: Installed, spec: Spec, phase: Phase) -> Probe:
+    """The spec with one value for everything that no library compiles in. The build must declare the spec."""
+    hardware, paged = hardware_of(spec.device), phase == "decode"
+    page_size = (spec.page_size or backend.nearest_page_size(spec, installed)) if paged else None
+    small = replace(
+        spec,
+        num_heads=spec.group_size,
+        num_kv_heads=1,
+        kv_dtype=spec.kv_dtype if paged else spec.dtype,
+        page_size=page_size,
+        layout=spec.layout if paged else "NHD",
+        scale=spec.head_dim**-0.5,
+        soft_cap=spec.soft_cap and 2.0,
+        sliding_window=spec.sliding_window and 24,
+        sinks=False,
+        device_lengths=False,
+        allow_fp8_query=spec.allow_fp8_query and spec.fp8_kv and paged,
+    )
+    usual = replace(small, num_heads=4, num_kv_heads=2)
+    return Probe(small if backend.refusals(demand_of(usual, phase, hardware), installed) else usual, phase)
+
+
+def launch(backend: Backend, oracle: Backend, probe: Probe) -> None:
+    """Raise unless the backend comes near the oracle. Conformance judges accuracy; this finds what is plainly wrong."""
+    spec, page_size = probe.spec, probe.spec.page_size or 1
+    draw = partial(torch.randn, dtype=spec.dtype, device=spec.device)
+    options = {name: getattr(spec, name) for name in ("causal", "soft_cap", "sliding_window", "allow_fp8_query")}
+    options["alibi_slopes"] = torch.full((spec.num_heads,), 0.1, device=spec.device) if spec.alibi else None
+    torch.manual_seed(0)
+    for batch in _BATCHES:
+        query_lens, kv_lens = [q for q, _ in batch], [n for _, n in batch]
+        q = draw(sum(query_lens), spec.num_heads, spec.head_dim)
+        if probe.phase == "prefill":
+            k, v = draw(2, sum(kv_lens), spec.num_kv_heads, spec.head_dim)
+            got, want = (each.prefill(q, k, v, query_lens, kv_lens, **options) for each in (backend, oracle))
+        else:
+            table = torch.arange(len(batch) * -(-max(kv_lens) // page_size)).view(len(batch), -1)
+            cache = KVCache.allocate(spec, table.numel())
+            for pages in (cache.k, cache.v):
+                pages.copy_(draw(pages.shape))
+            got, want = (each.decode(q, cache, table, kv_lens, query_lens, **options) for each in (backend, oracle))
+        error = float((got.float() - want.float()).norm() / want.float().norm())
+        if not error < (0.15 if spec.allow_fp8_query else 0.02):
+            raise BackendUnavailableError(f"its kernel gave a wrong result, with a relative error of {error:.2g}")
+
+
+def _serve() -> None:
+    from attnlib import registry
+
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever the library prints must not pass for an answer
+    name, installed, probes = pickle.load(sys.stdin.buffer)
+    backend = registry.declared(name)
+    backend.__dict__["installed"] = installed
+    steps: list[Callable[[], None]] = [partial(backend.load, installed.library)]
+    steps += [partial(launch, backend, registry.declared("reference"), probe) for probe in probes]
+    print("null", file=answers)  # started: from here on, the time and any crash are the library's
+    for step in steps:
+        try:
+            step()
+        except BackendUnavailableError as error:
+            print(json.dumps(summarise(error.__cause__) if error.__cause__ else str(error)), file=answers)
+        except BaseException as error:
+            print(json.dumps(summarise(error)), file=answers)
+            print("false", file=answers)  # no more answers: a CUDA error would fail every later launch too
+            break
+        else:
+            print("null", file=answers)
+    os._exit(0)  # a library's threads and exit handlers may never end

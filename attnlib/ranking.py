@@ -1,0 +1,123 @@
+"""Ranking backends for a kind of batch, by the profile's workloads that are most like it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from math import exp, log, log2
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from attnlib import checks, profiles
+from attnlib.backend import Backend
+from attnlib.hardware import Hardware
+from attnlib.libraries import Installed
+from attnlib.profiles import Timing
+from attnlib.spec import Phase, Spec
+
+Kind: TypeAlias = Literal[
+    "packed prefill", "paged prefill", "mixed", "decode", "skewed decode", "long decode", "small decode", "verification"
+]
+KINDS: dict[Phase, tuple[Kind, ...]] = {
+    "decode": ("decode", "paged prefill", "mixed", "skewed decode", "long decode", "small decode", "verification"),
+    "prefill": ("packed prefill",),
+}
+FEW_QUERIES = 16
+_BOUND_BY_ARITHMETIC = ("packed prefill", "paged prefill")
+
+
+class Estimate(NamedTuple):
+    slowdown: float
+    """The time expected, over that of the fastest backend that was measured."""
+    nearest: Timing
+
+
+def kind_of(query_lens: Sequence[int], kv_lens: Sequence[int], window: int | None) -> Kind:
+    """The kind of a paged batch."""
+    keys = [min(n, window) for n in kv_lens] if window else kv_lens
+    total, longest_query = sum(keys), max(query_lens, default=0)
+    if longest_query > FEW_QUERIES:
+        decoded = sum(n for q, n in zip(query_lens, keys, strict=True) if q <= FEW_QUERIES)
+        return "mixed" if 4 * decoded > total else "paged prefill"
+    if total <= 16384:
+        return "small decode"
+    if max(keys) * len(keys) > 4 * total:
+        return "skewed decode"
+    if len(keys) <= 4:
+        return "long decode"
+    return "verification" if longest_query > 1 else "decode"
+
+
+def possible_kinds(seqs: int, max_query_len: int) -> tuple[Kind, ...]:
+    """What a paged batch may turn out to be when its KV lengths are unknown, as in a graph bucket."""
+    if max_query_len > FEW_QUERIES:
+        return "paged prefill", "mixed"
+    if seqs <= 4:
+        return "small decode", "long decode"
+    return "verification" if max_query_len > 1 else "decode", "skewed decode"
+
+
+def estimate(
+    backend: Backend, installed: Installed | None, spec: Spec, hardware: Hardware, kinds: Sequence[Kind]
+) -> Estimate | None:
+    """`None` if the profile has no row of this backend with elements as wide as the spec's.
+
+    Rows of another version still count, since they say more than none. Those of another build count if this has none.
+    """
+    timings = profiles.timings(hardware)
+    rows = [row for row in timings.get(backend.name, ()) if _fits(row, spec, kinds[0])]
+    rows = [row for row in rows if installed and row.build == installed.library.build] or rows
+    if not rows:
+        return None
+    fastest, extra = _fastest(timings), backend.sinks_cost_us * spec.sinks
+    logs = [log((row.us + extra) / fastest[_workload(row)]) for row in rows]
+    means = []
+    for kind in kinds:
+        distances = [_distance(row, spec, kind) for row in rows]
+        weights = [exp(3 * (min(distances) - distance)) for distance in distances]
+        means.append(sum(map(float.__mul__, weights, logs)) / sum(weights))
+    return Estimate(exp(sum(means) / len(means)), min(rows, key=lambda row: _distance(row, spec, kinds[0])))
+
+
+def rank(estimates: Mapping[str, Estimate | None]) -> list[str]:
+    """Given in the default order. A backend that was not measured keeps its place, and the others sort around it."""
+    measured = {name: each.slowdown for name, each in estimates.items() if each}
+    fastest_first = iter(sorted(measured, key=measured.__getitem__))
+    return [next(fastest_first) if name in measured else name for name in estimates]
+
+
+def _fits(row: Timing, spec: Spec, kind: Kind) -> bool:
+    half = ("float16", "bfloat16")
+    dtype = checks.show(spec.dtype)
+    fp8 = spec.fp8_kv and kind != "packed prefill"
+    return (row.dtype == dtype or (row.dtype in half and dtype in half)) and (row.kv_dtype != row.dtype) == fp8
+
+
+def _distance(row: Timing, spec: Spec, kind: Kind) -> float:
+    """How unlike a row is, in steps that each make it count about 20 times less."""
+    other = _kind(row.sequences, row.page_size, row.sliding_window)
+    pages = row.page_size and spec.page_size and (row.page_size >= 64) != (spec.page_size >= 64)
+    return (
+        2 * abs(log2(row.head_dim / spec.head_dim))
+        + abs(log2(row.num_heads / row.num_kv_heads / spec.group_size)) / 2
+        + ((row.head_dim % 64 == 0) != (spec.head_dim % 64 == 0))
+        + (row.soft_cap != bool(spec.soft_cap)) / 2
+        + (bool(row.sliding_window) != bool(spec.sliding_window)) / 2
+        + bool(pages)
+        + 3 * (other != kind)
+        + 6 * ((other in _BOUND_BY_ARITHMETIC) != (kind in _BOUND_BY_ARITHMETIC))
+    )
+
+
+@cache
+def _kind(sequences: tuple[tuple[int, int, int], ...], page_size: int | None, window: int | None) -> Kind:
+    if page_size is None:
+        return "packed prefill"
+    lengths = [(q, n) for q, n, count in sequences for _ in range(min(count, 4096))]
+    return kind_of([q for q, _ in lengths], [n for _, n in lengths], window)
+
+
+def _workload(row: Timing) -> tuple[Any, ...]:
+    return row.workload, row.num_heads, row.num_kv_heads, row.head_dim, row.kv_dtype, row.page_size, row.sequences
+
+
+def _fastest(timings: Mapping[str, Sequence[Timing]]) -> dict[tuple[Any, ...], float]:
+    slowest_first = sorted((row for rows in timings.values() for row in rows), key=lambda row: -row.us)
+    return {_workload(row): row.us for row in slowest_first}

@@ -1,0 +1,122 @@
+"""Several backends as one: each plan goes to the one that was measured fastest on its kind of batch."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from attnlib import ranking, registry
+from attnlib.backend import Backend
+from attnlib.capabilities import Demand, Region, demand_of, objections
+from attnlib.contest import Contest, Request
+from attnlib.errors import BackendUnavailableError
+from attnlib.hardware import hardware_of, resolve_device
+from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.libraries import Installed
+from attnlib.ranking import Kind
+from attnlib.spec import PHASES, Phase, Spec
+
+
+class Routed(Backend):
+    """It supports whatever one of its members does. The first member decides the page size, where that is open."""
+
+    def __init__(self, members: Sequence[Backend], name: str | None = None) -> None:
+        self.members = tuple(members)
+        self.name = name or "+".join(member.name for member in members)
+        self.alignment = max(member.alignment for member in members)
+        self.ignores_unused_nan = all(member.ignores_unused_nan for member in members)
+
+    @cached_property
+    def regions(self) -> Sequence[Region]:  # type: ignore[override]
+        return [
+            replace(region, build=None)
+            for member in self.members
+            for region in member.regions
+            if not region.by_name_only and region.build in (None, member.installed and member.installed.library.build)
+        ]
+
+    def refusals(self, demand: Demand, installed: Installed | None) -> list[str]:
+        each = [member.refusals(demand, member.installed) for member in self.members]
+        return (objections(self.regions, demand) or min(each, key=len)) if all(each) else []
+
+    def page_size(self, spec: Spec) -> int:
+        self.require(spec, "decode")
+        return self._able(spec, "decode")[0].page_size(spec)
+
+    def workspace_bytes(self, spec: Spec, limits: Limits) -> int:
+        return max(member.workspace_bytes(spec, limits) for phase in PHASES for member in self._able(spec, phase))
+
+    def graph_support(self, spec: Spec) -> GraphSupport:
+        levels = get_args(GraphSupport)
+        by_phase = ([member.graph_support(spec) for member in self._able(spec, phase)] for phase in PHASES)
+        return min((max(each, key=levels.index) for each in by_phase if each), key=levels.index)
+
+    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
+        return _Router(spec, limits, workspace, self, phase)
+
+    @lru_cache(maxsize=1024)  # noqa: B019
+    def route(self, spec: Spec, phase: Phase, kinds: tuple[Kind, ...], graph: bool, device_lengths: bool) -> Backend:
+        """The member for batches of these kinds."""
+        spec, able = replace(spec, device_lengths=spec.device_lengths or device_lengths), self._able(spec, phase)
+        if graph:  # later plans of the bucket may use all that was promised
+            levels = get_args(GraphSupport)
+            able = [
+                each
+                for each in able
+                if levels.index(each.graph_support(spec)) >= levels.index(self.graph_support(spec))
+            ]
+        contest = Contest(Request(spec, hardware_of(spec.device), (phase,)))
+        names = [name for name in registry.backend_names() if any(member.name == name for member in able)]
+        if winners := contest.winners(names, [kinds]):
+            return registry.declared(winners[kinds])
+        reasons = "; ".join(f"{name}: {reason}" for name in names for reason in contest.reasons(name))
+        raise BackendUnavailableError(f"no route of {self.name} can run {phase} for {spec}: {reasons}")
+
+    def _able(self, spec: Spec, phase: Phase) -> list[Backend]:
+        """A plan is routed before `run` says whether it wants the LSE, so members that have one come alone."""
+        demand = demand_of(spec, phase, hardware_of(spec.device))
+        able = [member for member in self.members if member.supports(spec, phase)]
+        return [each for each in able if not each.refusals(demand | {"return_lse": True}, each.installed)] or able
+
+
+class _Router(Kernel):
+    def __init__(self, spec: Spec, limits: Limits, workspace: Tensor, backend: Routed, phase: Phase) -> None:
+        super().__init__(spec, limits, workspace)
+        self.backend, self.phase = backend, phase
+        self.kernels: dict[Backend, Kernel] = {}
+
+    def prepare(self, plan: Plan) -> None:
+        if not (plan.graph and self.kernels):  # a bucket keeps its first route
+            member = self.backend.route(self.spec, self.phase, self._kinds(plan), plan.graph, plan.host_kv_lens is None)
+            if member not in self.kernels:
+                self.kernels[member] = member.kernel(self.spec, self.phase, self.limits, self.workspace)
+            self.member = member
+        elif plan.host_kv_lens is None:
+            self.member.require(self.spec, self.phase, device_lengths=True)
+        self.kernels[self.member].prepare(plan)
+
+    def run(self, plan: Plan, call: Call) -> Result:
+        return self.kernels[self.member].run(plan, call)
+
+    def _kinds(self, plan: Plan) -> tuple[Kind, ...]:
+        if plan.page_table is None:
+            return ranking.KINDS["prefill"]
+        if plan.graph or plan.host_kv_lens is None:
+            return ranking.possible_kinds(len(plan.host_query_lens), plan.max_query_len)
+        return (ranking.kind_of(plan.host_query_lens, plan.host_kv_lens, self.spec.sliding_window),)
+
+
+def everything(device: torch.device | str | None = None) -> Backend:
+    """Routing over every backend that `select` could choose here, so that conformance can check it on any spec."""
+    hardware, members = hardware_of(resolve_device(device)), []
+    here = {"device": hardware.device, "arch": hardware.arch}
+    for name in registry.backend_names():
+        with suppress(BackendUnavailableError):
+            if any(not (each.by_name_only or each.misses(here)) for each in registry.declared(name).regions):
+                backend = registry.get_backend(name)
+                members += [] if backend.obstacle(hardware) else [backend]
+    return Routed(members, "auto")
