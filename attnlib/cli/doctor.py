@@ -1,0 +1,53 @@
+"""`attnlib doctor`."""
+
+import json
+from dataclasses import asdict
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from attnlib import registry
+from attnlib.errors import BackendUnavailableError
+
+if TYPE_CHECKING:
+    from attnlib.doctor import Checkup
+
+
+def doctor(
+    require: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Exit non-zero unless this backend works. Repeatable.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say whether each kernel library is absent, broken, too old or working, and how to mend it."""
+    from attnlib.doctor import VERSION, environment, examine
+
+    required = {name: registry.resolve(name) for name in require or ()}
+    with Console(stderr=True).status("Trying each library in a process of its own"):
+        checkups = examine()
+    if as_json:
+        report = {"version": VERSION, "environment": environment(), "libraries": [asdict(each) for each in checkups]}
+        print(json.dumps(report, indent=2))
+    else:
+        print("\n".join(f"{name}: {value}" for name, value in environment().items()))
+        for checkup in checkups:
+            print("\n" + "\n  ".join(_lines(checkup)))
+    for name, backends in required.items():
+        own = [each for each in checkups if each.backend in backends]
+        if own and not any(each.in_use for each in own):
+            states = ", ".join(f"{each.library} is {each.state}" for each in own).replace("is cannot", "cannot")
+            raise BackendUnavailableError(f"{name} is required, but does not work: {states}")
+
+
+def _lines(checkup: "Checkup") -> list[str]:
+    library = " ".join(filter(None, [checkup.library, checkup.version]))
+    lines = [f"{checkup.backend} ({library}): {checkup.state}" + ", in use" * checkup.in_use]
+    if checkup.state == "working":
+        lines.append(
+            f"{checkup.launched} trial launches passed" if checkup.launched else "it imports; no kernel was tried"
+        )
+    for fault, group in groupby(sorted(checkup.missing, key=checkup.missing.__getitem__), checkup.missing.get):
+        lines.append(f"missing {'; '.join(group)}: {fault}")
+    return lines + [f"{label}: {text}" for label, text in (("cause", checkup.cause), ("fix", checkup.fix)) if text]

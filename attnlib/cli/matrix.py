@@ -1,0 +1,82 @@
+"""`attnlib matrix`."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from attnlib.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from attnlib.matrix import Cell, Matrix
+
+_LEGEND = "S: supported (declared). V: verified by conformance on this card. -: not supported."
+_INSTALL_LEGEND = "U: usable in this install. x: not usable. ?: not tried yet; attnlib doctor tries it."
+
+
+def matrix(
+    gpu: Annotated[str | None, typer.Option(help="A card, such as T4, A100, L4, H100, B200 or MI300X.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Print backends against features, for this machine or a named card."""
+    from attnlib.matrix import VERSION, build
+
+    if markdown and as_json:
+        raise InvalidInputError("choose one of --markdown and --json")
+    found = build(gpu)
+    if as_json:
+        print(json.dumps({"version": VERSION, **asdict(found)}, indent=2))
+    elif markdown:
+        print(as_markdown(found))
+    else:
+        header, *rows = _rows(found)
+        table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+        for row in rows:
+            table.add_row(*map(Text, row))
+        print(f"{found.device}, in {found.dtype}")
+        Console(width=None if Console().is_terminal else 140).print(table)
+        print("\n".join(["", *_notes(found)]))
+        if found.device == "CPU":
+            print("This machine has no GPU. To see a card's matrix, name it: attnlib matrix --gpu H100")
+
+
+def as_markdown(found: "Matrix") -> str:
+    header, *rows = _rows(found)
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+    return "\n".join([f"## {found.device}, in {found.dtype}", "", *lines, "", *(f"- {note}" for note in _notes(found))])
+
+
+def _rows(found: "Matrix") -> list[list[str]]:
+    columns = found.backends
+    rows = [["", *(column.backend for column in columns)]]
+    for name in columns[0].features:
+        rows.append([name, *(_marks(column.features[name], column.install is not None) for column in columns)])
+    rows.append(["graph buckets", *(column.graph_support or "-" for column in columns)])
+    words = {None: "-", True: "ignored", False: "may leak"}
+    return [*rows, ["NaN in unused slots", *(words[column.ignores_unused_nan] for column in columns)]]
+
+
+def _marks(cell: "Cell", here: bool) -> str:
+    if not cell.supported:
+        return "-"
+    usable = {True: "U", False: "x", None: "?"}[cell.usable]
+    return "S" + f" {usable}" * here + " V" * cell.verified + f" ({cell.only})" * bool(cell.only)
+
+
+def _notes(found: "Matrix") -> list[str]:
+    notes = [_LEGEND, *[_INSTALL_LEGEND] * any(column.install for column in found.backends)]
+    for column in found.backends:
+        facts = [column.install] if column.install else []
+        if column.verified_with:
+            facts.append(f"verified with {' and '.join(column.verified_with)}")
+        elif column.compiles:
+            facts.append("compiles for this card, but has not been run on it")
+        if facts:
+            notes.append(f"{column.backend}: {'; '.join(facts)}")
+    return notes

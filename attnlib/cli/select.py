@@ -1,0 +1,70 @@
+"""`attnlib select`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import torch
+import typer
+
+import attnlib
+from attnlib import checks
+
+_DTYPES = {checks.show(dtype): dtype for dtype in checks.FLOAT_DTYPES + checks.FP8_DTYPES} | {
+    "fp16": torch.float16,
+    "half": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+def select(
+    head_dim: int = 128,
+    num_heads: int | None = None,
+    num_kv_heads: int | None = None,
+    dtype: Annotated[str | None, typer.Option(help="By default, the device's usual type.")] = None,
+    kv_dtype: Annotated[str | None, typer.Option(help="fp8_e4m3 or fp8_e5m2, for an fp8 cache.")] = None,
+    fp8_kv: Annotated[bool, _flag("--fp8-kv", "An fp8 cache.")] = False,
+    page_size: Annotated[int, typer.Option(help="0 for any.")] = 16,
+    layout: str = "NHD",
+    causal: bool = True,
+    soft_cap: Annotated[bool, _flag("--soft-cap", "With a soft-cap.")] = False,
+    sliding_window: Annotated[bool, _flag("--sliding-window", "With a sliding window.")] = False,
+    alibi: Annotated[bool, _flag("--alibi", "With ALiBi.")] = False,
+    sinks: Annotated[bool, _flag("--sinks", "With attention sinks.")] = False,
+    batch_invariant: Annotated[bool, _flag("--batch-invariant", "The same bits whatever shares the batch.")] = False,
+    allow_fp8_query: Annotated[bool, _flag("--allow-fp8-query", "Admit kernels that round queries to fp8.")] = False,
+    device_lengths: Annotated[bool, _flag("--device-lengths", "KV lengths stay on the device.")] = False,
+    phase: Annotated[str | None, typer.Option(help="prefill or decode. By default, both.")] = None,
+    device: str | None = None,
+    gpu: Annotated[str | None, typer.Option(help="A card that need not be in this machine, such as T4.")] = None,
+    backend: Annotated[str | None, typer.Option(help="Force this backend.")] = None,
+    as_json: Annotated[bool, _flag("--json", "Print JSON.")] = False,
+) -> None:
+    """Say which backend would run a layer, and why each other one would not. Exits with 1 if none can."""
+    fields = {name: value for name, value in locals().items() if value is not None and name != "as_json"}
+    for name in ("dtype", "kv_dtype"):
+        if name in fields:
+            fields[name] = _DTYPES[checks.one_of(name, fields[name].lower().removeprefix("torch."), _DTYPES)]
+    fields |= {"page_size": page_size or None, "layout": layout.upper()}
+    if not fp8_kv:
+        del fields["fp8_kv"]
+    found = attnlib.explain(**fields)
+    if as_json:
+        plain = {name: value for name, value in asdict(found).items() if name != "spec"}
+        print(
+            json.dumps(
+                {"version": 1, "chosen": found.chosen, "spec": vars(found.spec), **plain}, default=checks.show, indent=2
+            )
+        )
+    else:
+        print(f"{found.chosen or 'No backend can run this.'}\n\n{found}")
+    if not found.chosen:
+        raise typer.Exit(1)

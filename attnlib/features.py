@@ -1,0 +1,55 @@
+"""The features that the matrix lists and the doctor tries: each is the usual spec with one change."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from attnlib.backend import Backend
+from attnlib.capabilities import demand_of
+from attnlib.hardware import Hardware
+from attnlib.libraries import Installed
+from attnlib.spec import PHASES, Phase, Spec
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    change: dict[str, Any] = field(default_factory=dict)
+    """Fields of a `Spec`, or `return_lse`."""
+    phases: tuple[Phase, ...] = PHASES
+
+    def spec(self, hardware: Hardware) -> Spec:
+        usual = {"head_dim": 128, "dtype": hardware.usual_dtype, "device": hardware.device, "page_size": None}
+        fields: dict[str, Any] = usual | {name: value for name, value in self.change.items() if name != "return_lse"}
+        return Spec(32, num_kv_heads=8, **fields)
+
+    def supported(self, backend: Backend, installed: Installed | None, hardware: Hardware) -> list[Phase]:
+        """The phases in which one build or, with `None`, some build declares it."""
+        spec, lse = self.spec(hardware), {"return_lse": "return_lse" in self.change}
+        return [
+            phase for phase in self.phases if not backend.refusals(demand_of(spec, phase, hardware) | lse, installed)
+        ]
+
+
+_PAGED: tuple[Phase, ...] = ("decode",)
+FEATURES = (
+    Feature("packed keys", phases=("prefill",)),
+    Feature("paged keys", phases=_PAGED),
+    *(Feature(f"pages of {size}", {"page_size": size}, _PAGED) for size in (1, 16, 256)),
+    Feature("HND layout", {"layout": "HND"}, _PAGED),
+    *(Feature(name, {"dtype": getattr(torch, name)}) for name in ("float16", "bfloat16", "float32")),
+    *(Feature(f"head dim {size}", {"head_dim": size}) for size in (64, 72, 80, 96, 128, 256)),
+    Feature("not causal", {"causal": False}),
+    Feature("soft-cap", {"soft_cap": 50.0}),
+    Feature("sliding window", {"sliding_window": 4096}),
+    Feature("window, not causal", {"sliding_window": 4096, "causal": False}),
+    Feature("ALiBi", {"alibi": True}),
+    Feature("sinks", {"sinks": True}),
+    Feature("LSE", {"return_lse": True}),
+    Feature("e4m3 cache", {"kv_dtype": torch.float8_e4m3fn}, _PAGED),
+    Feature("e5m2 cache", {"kv_dtype": torch.float8_e5m2}, _PAGED),
+    Feature("e4m3, fp8 queries allowed", {"kv_dtype": torch.float8_e4m3fn, "allow_fp8_query": True}, _PAGED),
+    Feature("lengths on the device", {"device_lengths": True}),
+    Feature("batch invariance", {"batch_invariant": True}),
+)

@@ -1,0 +1,125 @@
+"""Backends against features: what is declared, what works in this install, and what conformance has checked."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from attnlib import checks, doctor, findings, loading, profiles, registry
+from attnlib.backend import Backend
+from attnlib.conformance.records import Verification, verifications
+from attnlib.contest import Contest, Request
+from attnlib.errors import BackendUnavailableError
+from attnlib.features import FEATURES, Feature
+from attnlib.hardware import Hardware, hardware_of, named_gpu, resolve_device, sm
+from attnlib.libraries import Installed
+from attnlib.spec import PHASES, Phase
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Cell:
+    supported: bool
+    """Declared, in at least one phase."""
+    only: Phase | None = None
+    """The one phase that has it, where the other lacks it."""
+    usable: bool | None = None
+    """Whether this install has the kernel. `None` for a named card, and for what no trial launch has tried."""
+    verified: bool = False
+
+
+@dataclass(frozen=True)
+class Column:
+    backend: str
+    install: str | None
+    """The build in use, or why there is none. `None` for a named card."""
+    verified_with: list[str]
+    compiles: bool
+    """Its kernels compile for this card, which says nothing of their results."""
+    graph_support: str | None
+    ignores_unused_nan: bool | None
+    features: dict[str, Cell]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    device: str
+    dtype: str
+    """What each feature is combined with, unless it is a dtype itself."""
+    backends: list[Column]
+
+
+def build(gpu: str | None = None) -> Matrix:
+    """For a named card, or else for this machine. It checks imports, and launches nothing."""
+    hardware = hardware_of(resolve_device(None)) if gpu is None else named_gpu(gpu)
+    names, records, columns = registry.backend_names(), verifications(), []
+    contest = Contest(Request(FEATURES[0].spec(hardware), hardware, PHASES))
+    contest.look_closer(names)
+    for name in names:
+        with suppress(BackendUnavailableError):  # a plug-in that does not load declares nothing; the doctor shows it
+            columns.append(_column(registry.declared(name), hardware, records))
+    return Matrix(str(hardware), checks.show(hardware.usual_dtype), columns)
+
+
+def _column(backend: Backend, hardware: Hardware, records: Sequence[Verification]) -> Column:
+    found, install, loads = None, None, None
+    if hardware.present:
+        problems = loading.problems(backend, with_fix=False)
+        found = None if problems else backend.installed
+        problems = problems or list(filter(None, [backend.obstacle(hardware)]))
+        install, loads = "; ".join(problems) or str(found or "built in"), not problems
+    records = [each for each in records if each.backend == backend.name and _describes(each, hardware, found)]
+    cells = {feature.name: _cell(feature, backend, hardware, found, loads, records) for feature in FEATURES}
+    runs = any(cell.supported for cell in cells.values())
+    return Column(
+        backend.name,
+        install,
+        sorted({" ".join(filter(None, [each.build, each.version])) or "its own code" for each in records}),
+        hardware.arch in backend.compiled_for,
+        _graph_support(backend, hardware) if runs else None,
+        backend.ignores_unused_nan if runs else None,
+        cells,
+    )
+
+
+def _describes(record: Verification, hardware: Hardware, found: Installed | None) -> bool:
+    """A report speaks for its own card alone and, where a library is installed, for that build and version alone."""
+    same_code = found is None or (record.build, record.version) == (found.library.build, found.version)
+    return same_code and profiles.card(record.gpu) == profiles.card(hardware.name)
+
+
+def _cell(
+    feature: Feature,
+    backend: Backend,
+    hardware: Hardware,
+    found: Installed | None,
+    loads: bool | None,
+    records: Sequence[Verification],
+) -> Cell:
+    phases = feature.supported(backend, None, hardware)
+    if not phases:
+        return Cell(supported=False)
+    usable = loads
+    if loads and found:
+        usable = bool(feature.supported(backend, found, hardware))
+        if usable and backend.third_party:
+            known = findings.of(backend, found).faults
+            steps = [str(probe) for probe in doctor.trials(backend, found, hardware).get(feature.name, ())]
+            usable = False if any(map(known.get, steps)) else all(step in known for step in steps) or None
+    verified = any(_checked(record, feature, phases) for record in records)
+    return Cell(True, phases[0] if len(phases) < len(feature.phases) else None, usable, verified)
+
+
+def _checked(record: Verification, feature: Feature, phases: Sequence[Phase]) -> bool:
+    wanted: list[tuple[str, object]] = [("phase", phase) for phase in phases]
+    for name, value in feature.change.items():
+        if name.endswith("dtype"):
+            value = checks.show(value)
+        wanted.append((name, bool(value) if name in ("soft_cap", "sliding_window") else value))
+    return all(value in record.checked.get(name, ()) for name, value in wanted)
+
+
+def _graph_support(backend: Backend, hardware: Hardware) -> str:
+    """xFormers' depends on the page size, through an operator that cards before sm80 lack."""
+    levels = {size: backend.graph_support(Feature("", {"page_size": size}).spec(hardware)) for size in (16, 64)}
+    return levels[16] if levels[16] == levels[64] or hardware.arch in sm(0, 75) else f"{levels[64]}, pages of 64n"
