@@ -1,1 +1,21 @@
-"""A conformance suite for attention backends."""
+"""A conformance suite for attention backends.
+
+Its names load on first use, so that `attnlib.conformance.records` costs nothing and needs no extra.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from attnlib.conformance.cases import Case
+    from attnlib.conformance.report import Failure, Report
+    from attnlib.conformance.runner import check, reproduce
+
+__all__ = ["Case", "Failure", "Report", "check", "reproduce"]
+_HOMES = {"Case": "cases", "Failure": "report", "Report": "report", "check": "runner", "reproduce": "runner"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,115 @@
+"""`attnlib conformance`: check backends against the definition of attention."""
+
+import os
+import re
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+from typer import Option
+
+import attnlib
+from attnlib import checks, registry
+from attnlib.backend import Backend
+from attnlib.errors import InvalidInputError
+from attnlib.hardware import hardware_of, resolve_device
+from attnlib.storage import write_atomically
+
+_NARROWING = "Narrowing (repeat an option, or separate values with commas)"
+_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "none": None}
+_ALIASES |= {"fp8": "float8_e4m3fn", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+Several = Annotated[list[str] | None, Option(rich_help_panel=_NARROWING, show_default=False)]
+
+
+def conformance(
+    backend: Annotated[
+        list[str] | None,
+        Option(help="A name, auto, module:attribute or file.py:attribute. By default, every one that runs here."),
+    ] = None,
+    budget: Annotated[float | None, Option(help="Seconds for each backend and shard. By default, 10.")] = None,
+    seed: Annotated[int, Option(help="The first shard's seed.")] = 0,
+    cases: Annotated[int | None, Option(help="Run this many cases, however long they take.")] = None,
+    shards: Annotated[int, Option(help="Processes for each backend, on successive seeds.")] = 1,
+    jobs: Annotated[int, Option(help="Processes at a time.")] = 1,
+    device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
+    shapes: Annotated[int | None, Option(help="The most shapes that a process compiles.")] = None,
+    timeout: Annotated[float, Option(help="Seconds after which one case, compilation included, is a hang.")] = 120,
+    json: Annotated[Path | None, Option(help="Write the report as JSON here; - is standard output.")] = None,
+    junit: Annotated[Path | None, Option(help="Write the report as JUnit XML here.")] = None,
+    save: Annotated[bool, Option("--save", help="Keep the report, for the matrix to show as verified.")] = False,
+    phase: Several = None,
+    dtype: Several = None,
+    kv_dtype: Several = None,
+    head_dim: Several = None,
+    page_size: Several = None,
+    group_size: Several = None,
+    max_len: Annotated[int | None, Option(help="The longest sequence.", rich_help_panel=_NARROWING)] = None,
+    max_score: Annotated[int, Option(help="The largest offset of scores.", rich_help_panel=_NARROWING)] = 100_000,
+) -> None:
+    """Check backends against the definition of attention, each in its own process."""
+    from attnlib.conformance.processes import Job, check_apart
+    from attnlib.conformance.records import saved_folder
+    from attnlib.conformance.report import Report
+    from attnlib.conformance.settings import Settings
+
+    narrowing = {"phase": phase, "dtype": dtype, "kv_dtype": kv_dtype}
+    narrowing |= {"head_dim": head_dim, "page_size": page_size, "group_size": group_size}
+    only = {name: [_value(word) for word in _words(given)] for name, given in narrowing.items() if given}
+    limits: dict[str, Any] = {"shapes": shapes, "max_len": max_len, "max_score": max_score}
+    settings = Settings(budget=budget, cases=cases, seed=seed, device=device, only=only, **limits)
+    if device and not hardware_of(resolve_device(device)).present:
+        raise InvalidInputError(f"device {device} is not in this machine, or this torch cannot use it")
+    for path in (json, junit):
+        _check_writable(path)
+    names = dict.fromkeys(_words(backend or []))
+    for name in names:
+        if ":" not in name and name.lower() != "auto":
+            registry.resolve(name)
+    work = [Job(name, load=_routed if name.lower() == "auto" else None) for name in names]
+    work = work or [Job(name, optional=True) for name in attnlib.backend_names() if name != "reference"]
+
+    counts = {"shards": checks.count("shards", shards), "workers": checks.count("jobs", jobs)}
+    report = check_apart(work, settings, timeout=checks.positive("timeout", timeout), **counts)
+    typer.echo(report, err="-" in (str(json), str(junit)))
+    files = [(path, text) for path, text in ((json, report.json()), (junit, report.junit())) if path]
+    for run in report.runs if save else ():
+        if run.status != "not run":  # a failure replaces an earlier pass
+            name = re.sub(r"[^\w.]+", "-", f"{run.backend} {run.gpu}").strip("-").lower()
+            files.append((saved_folder() / f"{name}.json", Report([run], report.environment).json()))
+    for path, text in files:
+        _write(path, text)
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _routed(_: str, device: str | None) -> Backend:
+    return cast(Backend, import_module("attnlib.routing").everything(resolve_device(device)))
+
+
+def _words(given: list[str]) -> list[str]:
+    return [word.strip() for each in given for word in ([each] if ".py:" in each else each.split(",")) if word.strip()]
+
+
+def _value(word: str) -> Any:
+    return int(word) if word.isdecimal() else _ALIASES.get(word.lower(), word.lower())
+
+
+def _check_writable(path: Path | None) -> None:
+    """Before the run, whose results would otherwise be lost."""
+    if path is not None and str(path) != "-":
+        folder = next(parent for parent in path.expanduser().absolute().parents if parent.exists())
+        if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
+            raise InvalidInputError(f"cannot write a report to {path}")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        if str(path) == "-":
+            typer.echo(text, nl=False)
+        elif path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+            path.write_text(text, encoding="utf-8")
+        else:
+            write_atomically(path.expanduser(), text)
+    except OSError as error:
+        raise InvalidInputError(f"cannot write a report to {path}: {error.strerror}") from None

@@ -1,0 +1,90 @@
+"""A test case as plain data. Its `repr` rebuilds it, and its seed rebuilds its tensors."""
+
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, TypeAlias
+
+import torch
+
+from attnlib import Spec
+
+Lengths: TypeAlias = tuple[tuple[int, int], ...]
+
+SWITCHES = ("alibi", "sinks", "return_lse", "batch_invariant", "device_lengths")
+STRIDES = ("dense", "fused", "transposed", "odd")
+SCORES = ("flat", "normal", "sharp", "graded", "needle", "tail", "low", "high", "huge")
+LEVELS = (30, 300, 20_000, 100_000)
+KV_SCALES = ("one", "powers", "tensor", "heads", "small")
+PAGES = ("ordered", "shuffled", "shared")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """Every default is the plainest choice, which is where shrinking leads."""
+
+    phase: str
+    dtype: str
+    head_dim: int
+    heads: int = 1
+    kv_heads: int = 1
+    lengths: Lengths = ((1, 1),)
+    """Each sequence's queries and keys."""
+    kv_dtype: str | None = None
+    page_size: int = 16
+    layout: str = "NHD"
+    causal: bool = True
+    scale: float | None = None
+    soft_cap: float | None = None
+    sliding_window: int | None = None
+    alibi: bool = False
+    sinks: bool = False
+    return_lse: bool = False
+    batch_invariant: bool = False
+    device_lengths: bool = False
+    allow_fp8_query: bool = False
+    strides: str = "dense"
+    scores: str = "flat"
+    """One of `SCORES`, or `"mixed"`: a different one for each query and head."""
+    level: int = LEVELS[0]
+    """How far from zero the `low`, `high` and `huge` scores lie."""
+    values: str = "one-hot"
+    """Or `"mixed"`, which adds random, constant, very large and very small channels."""
+    kv_scales: str = "one"
+    pages: str = "ordered"
+    unused: str = "zero"
+    """What the cache holds where no query looks: `"zero"`, `"junk"` or `"nan"`."""
+    check: str = "bound"
+    seed: int = 0
+
+    def spec(self, device: torch.device) -> Spec:
+        same = "page_size", "layout", "causal", "scale", "soft_cap", "sliding_window", "allow_fp8_query", *SWITCHES
+        return Spec(
+            self.heads,
+            self.head_dim,
+            num_kv_heads=self.kv_heads,
+            dtype=getattr(torch, self.dtype),
+            kv_dtype=getattr(torch, self.kv_dtype or self.dtype),
+            device=device,
+            **{name: getattr(self, name) for name in same if name != "return_lse"},
+        )
+
+    @property
+    def work(self) -> int:
+        """Scores and key elements, to which the time of a case is roughly proportional."""
+        return sum(keys * (queries * self.heads + self.kv_heads * self.head_dim) for queries, keys in self.lengths)
+
+    def coordinates(self) -> dict[str, Any]:
+        """Where the case lies, by the field names of a `Region`."""
+        point = {name: getattr(self, name) for name in ("phase", "dtype", "head_dim", "causal", *SWITCHES)}
+        point |= {name: getattr(self, name) is not None for name in ("scale", "soft_cap", "sliding_window")}
+        point["group_size"] = self.heads // self.kv_heads
+        if self.phase == "decode":
+            point |= {"page_size": self.page_size, "layout": self.layout}
+        return point | ({"kv_dtype": self.kv_dtype} if self.kv_dtype else {})
+
+    def changes(self) -> dict[str, Any]:
+        """The fields that are not at their defaults."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if field.default is MISSING or value != field.default}
+
+    def __repr__(self) -> str:
+        return f"Case({', '.join(f'{name}={value!r}' for name, value in self.changes().items())})"

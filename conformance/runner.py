@@ -1,0 +1,256 @@
+"""Running the suite on one backend, in this process."""
+
+import platform
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.util import find_spec
+from time import monotonic
+from typing import Any
+
+import torch
+
+import attnlib
+from attnlib import AttnlibError, Backend, BackendUnavailableError, UnsupportedError, checks
+from attnlib.conformance import targets
+from attnlib.conformance.cases import Case
+from attnlib.conformance.diagnosis import diagnose
+from attnlib.conformance.judging import Violation
+from attnlib.conformance.properties import examine
+from attnlib.conformance.report import Failure, Report, Run
+from attnlib.conformance.schedule import Schedule
+from attnlib.conformance.settings import Settings
+from attnlib.conformance.shapes import shape_of
+from attnlib.conformance.shrinking import shrink
+from attnlib.conformance.subject import Subject
+from attnlib.conformance.trial import Trial
+from attnlib.errors import summarise
+from attnlib.hardware import hardware_of
+
+CRASH = "crash"
+_SHRINK_SHARE, _SHRINK_SECONDS, _SHRINK_TRIALS = 0.2, 4.0, 150
+_MOST_FAILURES, _MOST_REASONS = 24, 12
+
+
+def check(
+    backend: Backend | str, *, budget: float | None = None, seed: int = 0, cases: int | None = None, **options: Any
+) -> Report:
+    """Check a backend for `budget` seconds, or on a fixed number of `cases`. The default is 10 seconds.
+
+    `options` are `device`, `only`, `shapes`, `max_len`, `max_score`, `max_failures` and `far_pages`.
+    """
+    checks.known_keywords(options, Settings.__annotations__)
+    settings = Settings(budget=budget, seed=seed, cases=cases, **options)
+    described = environment(settings)
+    return Report([Runner(targets.load(backend), targets.address(backend), settings).run()], described)
+
+
+def reproduce(backend: Backend | str, case: Case, device: torch.device | str | None = None) -> None:
+    """Run one case. Raises an `AssertionError` that describes the fault, or the backend's own error."""
+    loaded = targets.load(backend)
+    with _quiet_torch():
+        examine(Trial(Subject(loaded, targets.device_for(loaded, device)), case))
+
+
+def environment(settings: Settings) -> dict[str, Any]:
+    if not find_spec("hypothesis"):
+        raise AttnlibError("the conformance suite needs Hypothesis: pip install 'attnlib[conformance]'")
+    return {
+        "attnlib": attnlib.__version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "date": datetime.now(UTC).date().isoformat(),
+        "settings": {name: value for name, value in asdict(settings).items() if value not in (None, {})}
+        | ({"device": str(settings.device)} if settings.device else {}),
+    }
+
+
+class Runner:
+    def __init__(
+        self,
+        backend: Backend,
+        address: str | None,
+        settings: Settings,
+        announce: Callable[[Run, Case], None] = lambda run, case: None,
+    ) -> None:
+        """`announce` is told the results so far before each case, in case there is no afterwards."""
+        self.subject = Subject(backend, targets.device_for(backend, settings.device))
+        self.address, self.settings, self.announce = address, settings, announce
+        hardware = hardware_of(self.subject.device)
+        self.result = Run(backend.name, *self.subject.build, hardware.name, hardware.arch, [settings.seed])
+        self.start, self.done, self.crashed = monotonic(), 0, False
+        self.schedule = Schedule(self.subject, settings, self._progress)
+        self.shapes: set[Case] = set()
+        self.pace = (0, 0.0)
+        """The work of the largest cases so far, and the least time that a unit of it took."""
+
+    def run(self) -> Run:
+        result, settings = self.result, self.settings
+        if obstacle := self.subject.regions and self.subject.backend.obstacle(hardware_of(self.subject.device)):
+            result.not_run[str(obstacle)] += 1
+            return result
+        with _quiet_torch():
+            for case in self.schedule:
+                self._step(case)
+                result.seconds = monotonic() - self.start
+                if self._progress() >= 1 or self.crashed or len(result.failures) == settings.max_failures:
+                    break
+        if not result.counts:
+            narrowed = " that the narrowing leaves" if settings.only and self.subject.regions else ""
+            result.not_run[f"it declares nothing on {hardware_of(self.subject.device)}{narrowed}"] += 1
+        return result
+
+    def _progress(self) -> float:
+        budget, cases = self.settings.budget, self.settings.cases
+        return max((monotonic() - self.start) / budget if budget else 0, self.done / cases if cases else 0)
+
+    def _step(self, case: Case) -> None:
+        budget, (largest, pace), began = self.settings.budget, self.pace, monotonic()
+        if budget and case.work > largest and case.work * pace > max(self.start + budget - began, budget / 5):
+            self._skip(case, "too long for what was left of the budget")
+            return
+        trial = Trial(self.subject, case)
+        try:
+            violation = self._attempt(trial)
+        except BackendUnavailableError as error:
+            self.schedule.unavailable(case)
+            self._skip(case, str(error))
+            return
+        taken = (monotonic() - began) / max(case.work, 1)
+        if 2 * case.work > largest and not self.schedule.compiled:  # a compilation would pass for slowness
+            self.pace = max(case.work, largest), min(taken, pace) if case.work < 2 * largest else taken
+        self.done += 1
+        self.shapes.add(shape_of(case))
+        self.result.shapes = len(self.shapes)
+        if violation:
+            self.result.count(trial.case, "failed")
+            self._investigate(trial.case, violation)
+        else:
+            self._credit(trial)
+
+    def _skip(self, case: Case, reason: str) -> None:
+        reasons = self.result.not_run
+        self.result.count(case, "not_run")
+        reasons[reason if reason in reasons or len(reasons) < _MOST_REASONS else "other reasons"] += 1
+
+    def _credit(self, trial: Trial) -> None:
+        case, result = trial.case, self.result
+        result.count(case, "refused" if case.check == "refusal" else "passed")
+        if case.check != "refusal" and any(queries and keys for queries, keys in case.lengths):
+            kind = "fp8 query" if case.allow_fp8_query else case.dtype
+            for name, share in zip(("output", "LSE")[: 1 + case.return_lse], trial.used, strict=False):
+                result.note_use(f"{kind} {name}", share)
+            for name, value in case.coordinates().items():
+                result.checked.setdefault(name, set()).add(value)
+
+    def _attempt(self, trial: Trial) -> Violation | None:
+        """Raises only `BackendUnavailableError`: anything else that a declared case raises is a finding."""
+        self.announce(self.result, trial.case)
+        try:
+            examine(trial)
+        except Violation as violation:
+            return violation.with_traceback(None)
+        except BackendUnavailableError:
+            raise
+        except (Exception, SystemExit) as error:
+            self.crashed = not _device_works(self.subject.device)
+            symptom = "refused a declared case" if isinstance(error, UnsupportedError) else type(error).__name__
+            frames = traceback.extract_tb(error.__traceback__)[-4:]
+            where = " > ".join(f"{'/'.join(frame.filename.split('/')[-2:])}:{frame.lineno}" for frame in frames)
+            return Violation(CRASH if self.crashed else symptom, summarise(error)[:2000], raised_at=where)
+        return None
+
+    def _investigate(self, case: Case, violation: Violation) -> None:
+        failures = self.result.failures
+        if _explained(case, violation.symptom, failures):
+            return
+        if len(failures) >= _MOST_FAILURES and not self.crashed:
+            self.result.failures[-1].evidence["later"] = "more cases failed, and were counted but not recorded"
+            return
+        # Recorded before it is shrunk, which may crash.
+        failures.append(self._failure(case, case, violation))
+        seconds = min(self.settings.budget * _SHRINK_SHARE, _SHRINK_SECONDS) if self.settings.budget else 1e9
+        began, seen = monotonic(), {case: violation}
+        trials = 0
+
+        def fails(candidate: Case) -> bool:
+            nonlocal trials
+            if not self.subject.admits(candidate) or (self.schedule.compiled and shape_of(candidate) != shape_of(case)):
+                return False
+            trials += 1
+            try:
+                found = self._attempt(Trial(self.subject, candidate))
+            except BackendUnavailableError:
+                return False
+            if found and self.crashed:
+                failures.append(self._failure(candidate, candidate, found))
+            if found and _family(found.symptom) == _family(violation.symptom):
+                seen[candidate] = found
+            return candidate in seen
+
+        def may_continue() -> bool:
+            return not self.crashed and trials < _SHRINK_TRIALS and monotonic() < began + 0.8 * seconds
+
+        index, small = len(failures) - 1, shrink(case, fails, may_continue)
+        failures[index] = failure = self._failure(small, case, seen[small])
+        if _explained(small, failure.symptom, failures[:index]):
+            del failures[index]
+        elif (wrong := seen[small].wrong) and violation.wrong:
+            # A tiny case fits many faults, so the first case must fit too.
+            names = diagnose(*wrong, until=began + seconds)
+            failure.diagnosis = next(
+                iter(names and diagnose(*violation.wrong, until=began + seconds, among=names)), None
+            )
+
+    def _failure(self, case: Case, original: Case, violation: Violation) -> Failure:
+        script = targets.script(self.address, case, self.subject.device)
+        found = violation.symptom, str(violation), case, original, self.settings.seed, script
+        return Failure(self.result.backend, *found, evidence=violation.evidence)
+
+
+def _family(symptom: str) -> str:
+    """A wrong value stays the same fault while shrinking turns it from inexact to plainly wrong."""
+    return symptom.replace("not exact", "outside the bound")
+
+
+def _explained(case: Case, symptom: str, failures: list[Failure]) -> bool:
+    """Put a failed case down to an earlier failure, if one is like it."""
+    for known in failures:
+        if _family(known.symptom) == _family(symptom) and _needs(known.case).items() <= _needs(case).items():
+            known.count += 1
+            if known.count <= 4:
+                known.evidence[f"case {known.count}"] = repr(case)
+            return True
+    return False
+
+
+def _needs(case: Case) -> dict[str, Any]:
+    """What a shrunk case could not do without. A later failure that has all of it is taken for the same fault."""
+    sizes = "dtype", "head_dim", "heads", "kv_heads", "lengths", "page_size", "scores", "values", "level", "seed"
+    needs = {name: value for name, value in case.changes().items() if name not in sizes}
+    needs |= {name: True for name in ("scale", "soft_cap", "sliding_window") if name in needs}
+    needs |= {f"{size} keys": True for size in (64, 1024) if any(keys > size for _, keys in case.lengths)}
+    return needs | ({"level": True} if case.level > 1000 else {})
+
+
+def _device_works(device: torch.device) -> bool:
+    """An illegal memory access spoils the whole context."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextmanager
+def _quiet_torch() -> Iterator[None]:
+    """One thread, since a pool is far slower on small tensors when the machine is busy, and no gradients."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.no_grad(), torch.device("cpu") if torch.get_default_device().type != "cpu" else torch.no_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
