@@ -32,12 +32,13 @@ VERSION = 1
 AUTO = "auto"
 """In a report, the rows of whatever `select` chose. They never rank anything."""
 SHIPPED = Path(__file__).parent / "benchmarks" / "recorded"
+DAMAGE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
+"""What reading and parsing a damaged file may raise."""
 
 _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
 _PLAIN_NAMES = {"h100-80gb-hbm3": "h100"}  # the SXM card; the PCIe and NVL ones are slower, and keep their names
 _DTYPES = tuple(checks.show(dtype) for dtype in checks.FLOAT_DTYPES + checks.FP8_DTYPES)
 _ROW_FIELDS = ("backend", "build", "version", "us")
-_DAMAGE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +104,7 @@ def save(gpu: str, rows: Iterable[Timing]) -> Path:
         with FileLock(path.with_suffix(".lock")):
             try:
                 earlier = _read(path, "")
-            except _DAMAGE as error:
+            except DAMAGE as error:
                 earlier, kept = [], next(p for n in count(1) if not (p := path.with_suffix(f".{n}.bak")).exists())
                 path.rename(kept)
                 warnings.warn(f"attnlib moved the profile {path} to {kept}: {describe(error)}", stacklevel=2)
@@ -192,7 +193,7 @@ def _read(path: Path, source: str) -> list[Timing]:
 def _load(path: Path, source: str) -> list[Timing]:
     try:
         return _read(path, source)
-    except _DAMAGE as error:
+    except DAMAGE as error:
         warnings.warn(f"attnlib ignores the profile {path}: {describe(error)}", stacklevel=2)
         return []
 

@@ -41,6 +41,8 @@ class Inputs:
             table = torch.nn.utils.rnn.pad_sequence(list(self._pages), batch_first=True)
             self.batch = Batch(self.query_lens, self.kv_lens, table)
             self.keys = {"cache": KVCache(self._k, self._v)}
+        if spec.sinks:
+            self.keys["sinks"] = torch.linspace(0, 8, spec.num_heads, device=spec.device)
 
     def plan(self, backend: Backend) -> Attention:
         """Build for exactly this batch, and plan it."""
@@ -91,4 +93,8 @@ class Inputs:
         positions = torch.tensor(queries, device=spec.device) + length - self.query_lens[seq]
         distance = positions[:, None] - torch.arange(length, device=spec.device)
         hidden = (distance < 0) | (distance >= (spec.sliding_window or length))
-        return torch.einsum("hgqk,khd->qhgd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v).flatten(1, 2)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if spec.sinks:
+            total = torch.logaddexp(total, self.keys["sinks"].view(spec.num_kv_heads, -1, 1, 1))
+        return torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), v).flatten(1, 2)

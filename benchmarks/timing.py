@@ -24,7 +24,7 @@ class Timed(NamedTuple):
 
 
 def time_graph(fn: Callable[[], object], budget_ms: float = BUDGET_MS) -> Timed:
-    """Capture `fn` on the current GPU, and time replays with a cold L2. Call `fn` once first, so that it is compiled."""
+    """Capture `fn` on the current GPU, and time replays with a cold L2. Call `fn` once first, to compile it."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         fn()
@@ -67,7 +67,7 @@ def time_host(fn: Callable[[], object], device: torch.device, budget_ms: float =
 def measure_limits(device: torch.device) -> tuple[float, float]:
     """What this device reaches, in TFLOP/s on a large matrix product and in GB/s on a large sum."""
     on_gpu = device.type == "cuda"
-    size = min(2**32, torch.cuda.get_device_properties(device).total_memory // 8) if on_gpu else 2**28
+    size = min(2**32, torch.cuda.mem_get_info(device)[0] // 4) if on_gpu else 2**28
     side = 8192 if on_gpu else 1024
 
     def time(fn: Callable[[], object]) -> float:

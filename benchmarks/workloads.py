@@ -30,6 +30,7 @@ class Workload:
     """`None` for packed keys."""
     soft_cap: float | None = None
     sliding_window: int | None = None
+    sinks: bool = False
     held_out: bool = False
     """Kept out of every profile, so that it can test the ranking."""
 
@@ -78,6 +79,7 @@ class Workload:
             page_size=self.page_size,
             soft_cap=self.soft_cap,
             sliding_window=self.sliding_window,
+            sinks=self.sinks,
             device=device,
             **fields,
         )

@@ -1,0 +1,194 @@
+"""`attnlib bench`."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from attnlib import checks, profiles
+from attnlib.errors import AttnlibError, InvalidInputError
+from attnlib.hardware import hardware_of, resolve_device
+
+if TYPE_CHECKING:
+    from attnlib.benchmarks.report import Report
+
+app = typer.Typer(invoke_without_command=True)
+
+Outputs = Annotated[
+    list[Path] | None, Option("--output", "-o", help="A .json, .csv, .html or .md file to write. Repeatable.")
+]
+Names = Annotated[
+    list[str] | None,
+    Option("--workload", "-w", help="Workloads, or the suites baseline (the default), profile and held-out."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+Brief = Annotated[bool, Option("--brief", help="One line per workload.")]
+SaveProfile = Annotated[bool, Option("--save-profile", help="Merge the times into this GPU's profile, for select.")]
+_REPORT = "A JSON report, or the name of a recorded one, such as H100."
+_LONGEST = 86_400  # seconds
+
+
+@app.callback()
+def bench(
+    context: typer.Context,
+    workload: Names = None,
+    backend: Annotated[
+        list[str] | None, Option("--backend", "-b", help="Backends: NAME, NAME:BUILD, auto, or all (the default).")
+    ] = None,
+    model: Annotated[str | None, Option(help="Take the layer shapes from this Hugging Face model or folder.")] = None,
+    sweep: Annotated[str | None, Option(help="decode or prefill: every --batch at every --length.")] = None,
+    batch: Annotated[str | None, Option(help="A sweep's batch sizes, such as 1,8,64.")] = None,
+    length: Annotated[str | None, Option(help="A sweep's lengths, such as 512,4k.")] = None,
+    page_size: Annotated[int | None, Option(help="Another page size for every paged workload.")] = None,
+    dtype: Annotated[str | None, Option(help="float16, bfloat16 or float32.")] = None,
+    kv_dtype: Annotated[str | None, Option(help="fp8 or fp8_e5m2, for every paged workload.")] = None,
+    device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
+    small: Annotated[bool | None, Option("--small/--full", help="Sizes for a CPU, where it is the default.")] = None,
+    budget: Annotated[float, Option(help="Milliseconds of timing per backend and workload.")] = 60.0,
+    timeout: Annotated[float, Option(help="Seconds after which a backend counts as hung.")] = 300.0,
+    output: Outputs = None,
+    save_profile: SaveProfile = False,
+    brief: Brief = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check and time every backend on this machine."""
+    if context.invoked_subcommand:
+        given = [each for each in context.command.params if context.params[each.name or ""] not in (each.default, ())]
+        if given:
+            raise InvalidInputError(f"{given[0].opts[0]} came before `{context.invoked_subcommand}`; put it after")
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from attnlib.benchmarks import choosing, runner
+    from attnlib.benchmarks.outputs import write
+
+    where, paths = resolve_device(device), _paths(output)
+    if not hardware_of(where).present:
+        raise InvalidInputError(f"device {where} is not in this machine, or this torch cannot use it")
+    if max(checks.positive("--budget", budget) / 1e3, checks.positive("--timeout", timeout)) > _LONGEST:
+        raise InvalidInputError("--budget and --timeout must not exceed a day")
+    blanks = runner.entrants(_listed(backend) or ["all"], where)
+    shapes = {"page_size": page_size, "dtype": dtype, "kv_dtype": kv_dtype, "small": small}
+    chosen = choosing.choose(where, _listed(workload), model=model, sweep=sweep, batch=batch, length=length, **shapes)  # type: ignore[arg-type]
+
+    console, total, start = (
+        Console(stderr=True, markup=False, highlight=False),
+        len(chosen) * len(blanks),
+        perf_counter(),
+    )
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with (
+        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+        closing(runner.run(chosen, blanks, where, budget, timeout)) as rows,
+    ):
+        task = progress.add_task("loading and compiling", total=total)
+        for done, (report, current, _) in enumerate(rows, 1):
+            for path in paths:
+                if path.suffix.lower() == ".json":  # a run that is killed keeps its rows
+                    write(report, path)
+            progress.update(task, completed=done, description=current.name)
+            if not console.is_terminal and (done == 1 or done * 10 // total > (done - 1) * 10 // total):
+                console.print(f"{done}/{total} after {perf_counter() - start:.0f} s")
+    _present(report, paths, save_profile, brief, as_json)
+    if not report.timed():
+        raise AttnlibError("no backend ran any of the workloads")
+
+
+@app.command("report")
+def show_report(
+    reports: Annotated[list[str], Argument(help=f"{_REPORT} Several are merged, and later rows win.")],
+    workload: Annotated[
+        list[str] | None, Option("--workload", "-w", help="Keep only these workloads or suites.")
+    ] = None,
+    output: Outputs = None,
+    save_profile: SaveProfile = False,
+    brief: Brief = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show, convert or merge saved reports, or save a profile from them."""
+    from attnlib.benchmarks.report import load, merge
+    from attnlib.benchmarks.workloads import SUITES
+
+    paths, report = _paths(output), merge([load(source) for source in reports])
+    if wanted := [name.lower() for name in _listed(workload)]:
+        names = {*wanted, *(each.name for name in wanted for each in SUITES.get(name, ()))}
+        report = report.only([each for each in report.results if {each.name, each.name.removesuffix("-small")} & names])
+        if not report.results:
+            raise InvalidInputError(f"the report holds none of {', '.join(wanted)}")
+    _present(report, paths, save_profile, brief, as_json)
+
+
+@app.command()
+def compare(
+    a: Annotated[str, Argument(help=_REPORT)],
+    b: Annotated[str, Argument(help="The report to judge against it.")],
+    tolerance: Annotated[float, Option(help="A change of this many percent or less is noise.")] = 5.0,
+    check: Annotated[bool, Option("--check", help="End with status 1 if anything regressed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Set two GPUs or versions side by side, and flag regressions beyond the noise."""
+    from attnlib.benchmarks import compare, tables
+    from attnlib.benchmarks.report import load
+
+    before, after = load(a), load(b)
+    changes = compare.compare(before, after, tolerance and checks.positive("--tolerance", tolerance) / 100)
+    if as_json:
+        rows = [change._asdict() | {"a": vars(change.a), "b": vars(change.b)} for change in changes]
+        print(json.dumps({"version": profiles.VERSION, "a": before.gpu, "b": after.gpu, "changes": rows}))
+    else:
+        tables.show(*compare.describe(before, after, changes))
+    if check and any(change.verdict == "regression" for change in changes):
+        raise typer.Exit(1)
+
+
+@app.command("list")
+def list_workloads(as_json: AsJson = False) -> None:
+    """Name the workloads, with their suites and shapes."""
+    from attnlib.benchmarks import tables
+    from attnlib.benchmarks.workloads import SUITES
+
+    suites = {each: name for name in SUITES for each in SUITES[name]} | dict.fromkeys(SUITES["baseline"], "baseline")
+    if as_json:
+        listed = [vars(each) | {"suite": suite} for each, suite in suites.items()]
+        print(json.dumps({"version": profiles.VERSION, "workloads": listed}))
+    else:
+        rows = [[each.name, suite, str(each)] for each, suite in suites.items()]
+        tables.show(tables.Table(["workload", "suite", "sequences x (queries of keys); layer"], rows, 3))
+
+
+def _listed(values: list[str] | None) -> list[str]:
+    """The values of an option that may be repeated, or hold a list with commas."""
+    return [name for value in values or () for name in value.replace(",", " ").split()]
+
+
+def _paths(output: list[Path] | None) -> list[Path]:
+    from attnlib.benchmarks.outputs import check
+
+    paths = [path.expanduser() for path in output or ()]
+    for path in paths:
+        check(path)
+    return paths
+
+
+def _present(report: "Report", paths: list[Path], save_profile: bool, brief: bool, as_json: bool) -> None:
+    from attnlib.benchmarks import tables
+    from attnlib.benchmarks.outputs import write
+
+    try:
+        for path in paths:
+            write(report, path)
+        if save_profile:
+            if not (rows := report.timings()):
+                raise AttnlibError("nothing to save: a profile takes timed rows, but not auto's or held-out ones")
+            typer.echo(f"Saved {len(rows)} times to {profiles.save(report.gpu, rows)}", err=True)
+    finally:  # the figures of a long run survive a full disk
+        if as_json:
+            print(report.to_json(), end="")
+        else:
+            table = tables.overview(report) if brief else tables.details(report)
+            tables.show(tables.heading(report), table, *tables.findings(report), *tables.notes(report))

@@ -1,0 +1,131 @@
+"""One backend on one workload: run it, check it, then time it. This is what a worker process does."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import attnlib
+from attnlib import Attention, Backend, BackendUnavailableError, NoBackendError, UnsupportedError, profiles, registry
+from attnlib.benchmarks.inputs import Inputs
+from attnlib.benchmarks.report import Row, Status
+from attnlib.benchmarks.timing import time_eager, time_graph, time_host
+from attnlib.benchmarks.workloads import Workload
+from attnlib.errors import summarise
+from attnlib.hardware import hardware_of
+from attnlib.profiles import AUTO
+
+
+def candidates(device: torch.device) -> list[str]:
+    """The backends that `select` might choose on this device, whether or not they are installed."""
+    hardware, names = hardware_of(device), []
+    here = {"device": hardware.device, "arch": hardware.arch}
+    for name in attnlib.backend_names():
+        try:
+            if any(not (region.by_name_only or region.misses(here)) for region in registry.declared(name).regions):
+                names.append(name)
+        except BackendUnavailableError:  # a broken plug-in, whose rows will say so
+            names.append(name)
+    return names
+
+
+class Cells:
+    """Each method answers with a row, in which a failure is a status."""
+
+    def __init__(self, blank: Row, device: torch.device, budget_ms: float) -> None:
+        self.blank, self.device, self.budget_ms = blank, device, budget_ms
+
+    def answer(self, method: str, workload: Workload | None) -> tuple[Row, bool]:
+        """The row, and whether this process is fit for more."""
+        try:
+            with torch.no_grad():
+                row: Row = getattr(self, method)(*([workload] if workload else []))
+        except Exception as error:
+            detail = str(error) if isinstance(error, attnlib.AttnlibError) else summarise(error)
+            if workload and isinstance(error, UnsupportedError):  # the row already names the backend and the spec
+                detail = detail.rpartition(f"{workload.spec(self.device)}: ")[2]
+            row = replace(self.blank, status=_status(error), detail=" ".join(detail.split())[:600])
+        return row, row.status != "out of memory" and self._release()
+
+    def load(self) -> Row:
+        """Import the library and start the device."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.set_num_threads(1)  # the host only launches, and many workers share its cores
+        if self.blank.backend == AUTO:
+            for name in candidates(self.device):
+                with suppress(BackendUnavailableError):
+                    attnlib.get_backend(name)
+        else:
+            build, version = profiles.identify(attnlib.get_backend(self.blank.backend))
+            if self.blank.build not in (None, build):
+                raise BackendUnavailableError(f"the {build} build was loaded instead")
+            self.blank = replace(self.blank, build=build, version=version)
+        if self.device.type == "cuda":  # the check's own kernels take a while to load
+            inputs = Inputs(Workload().in_dtype("float32").with_batch("", ((1, 16, 1),)), self.device)
+            inputs.error(inputs.q)
+        return self.blank
+
+    def rehearse(self, workload: Workload) -> Row:
+        """Run once, so that whatever the workload needs is compiled."""
+        inputs, attention = self._prepare(workload)
+        inputs.run(attention)
+        return self.blank
+
+    def measure(self, workload: Workload) -> Row:
+        inputs, attention = self._prepare(workload)
+        outputs: list[Tensor] = []
+
+        def run() -> None:
+            outputs[:] = [inputs.run(attention)]
+
+        def wrong(error: float, when: str) -> Row:
+            detail = f"{when}, a relative error of {error:.2g}, where {inputs.tolerance:.2g} is allowed"
+            return replace(self.blank, status="wrong", detail=detail)
+
+        run()
+        if not (error := inputs.error(outputs[0])) <= inputs.tolerance:
+            return wrong(error, "on its first run")
+        times = {"plan_us": time_host(lambda: attention.plan(inputs.batch), self.device)}
+        times["host_us"] = time_host(run, self.device)
+        eager = self.device.type != "cuda" or attention.graph_support == "none"
+        timed = time_eager(run, self.device, self.budget_ms) if eager else time_graph(run, self.budget_ms)
+        if not (error := inputs.error(outputs[0])) <= inputs.tolerance:
+            return wrong(error, "when repeated")
+        times |= {"us": timed.us, "spread_us": timed.spread_us}
+        fields: dict[str, Any] = {"repeats": timed.repeats, "eager": eager, "error": float(f"{error:.2g}")}
+        if self.blank.backend == AUTO:
+            times["select_us"] = time_host(lambda: attnlib.select(inputs.spec, phase=workload.phase), self.device)
+            fields["detail"] = attention.backend.name
+        return replace(self.blank, **fields, **{name: round(us, 2) for name, us in times.items()})  # type: ignore[arg-type]
+
+    def _prepare(self, workload: Workload) -> tuple[Inputs, Attention]:
+        spec, name = workload.spec(self.device), self.blank.backend
+        backend: Backend = attnlib.select(spec, phase=workload.phase) if name == AUTO else attnlib.get_backend(name)
+        backend.require(spec, workload.phase)
+        inputs = Inputs(workload, self.device)
+        return inputs, inputs.plan(backend)
+
+    def _release(self) -> bool:
+        """Leave the GPU idle and its memory free for the other workers; false if a fault has spoilt the context."""
+        if self.device.type != "cuda" or not torch.cuda.is_initialized():
+            return True
+        try:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            return torch.cuda.current_stream() == torch.cuda.default_stream()  # a failed capture stays on its stream
+        except RuntimeError:
+            return False
+
+
+def _status(error: Exception) -> Status:
+    if isinstance(error, UnsupportedError | NoBackendError):
+        return "refused"
+    if isinstance(error, BackendUnavailableError):
+        return "unavailable"
+    # torch's CPU allocator raises a plain RuntimeError.
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return "out of memory"
+    return "failed"
