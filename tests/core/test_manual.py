@@ -1,0 +1,20 @@
+"""The samples on each of these pages form one program, which checks its own results."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.mark.parametrize("page", ["interface.md", "meanings.md"])
+def test_the_samples_run(page):
+    samples = re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    assert samples
+    names = {}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        for number, sample in enumerate(samples, 1):
+            exec(compile(sample, f"{page}, sample {number}", "exec"), names)
