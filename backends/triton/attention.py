@@ -160,16 +160,16 @@ def attend(
     else:
         k += key_start.to(tl.int64) * k_page
         v += key_start.to(tl.int64) * v_page
-    factor = tl.zeros([S.rows], tl.float32) + factor * scale
+    factor = tl.full([S.rows], 0, tl.float32) + factor * scale
     if kv_scales is not None:
         factor *= tl.load(kv_scales + kv_head)
     if slopes is not None:
         slope = tl.load(slopes + heads) * LOG2_E
 
     peak = tl.full([S.rows], float("-inf"), tl.float32)
-    total = tl.zeros([S.rows], tl.float32)
-    main = tl.zeros([S.rows, S.main], tl.float32)
-    tail = tl.zeros([S.rows, S.tail if S.tail else 16], tl.float32)
+    total = tl.full([S.rows], 0, tl.float32)
+    main = tl.full([S.rows, S.main], 0, tl.float32)
+    tail = tl.full([S.rows, S.tail if S.tail else 16], 0, tl.float32)
     next_pages = _pages(page_table, start, stop, S)
     for first in range(start, stop, S.keys):
         if S.prefetch:

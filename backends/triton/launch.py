@@ -17,7 +17,6 @@ from attnlib.hardware import hardware_of, sm
 from attnlib.kernel import Call, Kernel, Limits, Plan, Result
 from attnlib.spec import Phase, Spec
 
-_KINDS: tuple[tiles.Kind, ...] = ("short", "long")
 _UNBOUNDED = 2**30  # further than any key, with room to add a length
 
 
@@ -36,7 +35,7 @@ class TritonKernel(Kernel):
     def __init__(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> None:
         super().__init__(spec, limits, workspace)
         paged, arch = phase == "decode", hardware_of(spec.device).arch
-        short, long = (tiles.tile_for(spec, kind, paged) for kind in _KINDS)
+        short, long = (tiles.tile_for(spec, kind, paged) for kind in tiles.KINDS)
         # A sequence's kind depends on its own length alone, which batch invariance needs.
         boundary = max(2 * short.rows // spec.group_size, 1) + 1
         self.launches = [
@@ -127,7 +126,7 @@ def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str) -> Shape:
 
 
 def workspace_bytes(spec: Spec) -> int:
-    candidates = {tiles.tile_for(spec, kind, paged) for kind in _KINDS for paged in (False, True)}
+    candidates = {tiles.tile_for(spec, kind, paged) for kind in tiles.KINDS for paged in (False, True)}
     rows = max(max(_slots(spec, tile), 1) * tile.rows for tile in candidates)
     return rows * spec.num_kv_heads * (spec.head_dim + 4) * 4
 

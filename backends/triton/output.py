@@ -98,8 +98,8 @@ def _merge(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The sums, peak and total of `rows` over all splits. Loads bypass L1, which others' stores do not reach."""
     peak = tl.full([S.merge_rows], float("-inf"), tl.float32)
-    total = tl.zeros([S.merge_rows], tl.float32)
-    sums = tl.zeros([S.merge_rows, S.padded_dim], tl.float32)
+    total = tl.full([S.merge_rows], 0, tl.float32)
+    sums = tl.full([S.merge_rows, S.padded_dim], 0, tl.float32)
     dims = tl.arange(0, S.padded_dim)[None, None, :]
     for first in tl.range(0, splits, S.merge_splits, num_stages=1):
         split = first + tl.arange(0, S.merge_splits)

@@ -7,6 +7,7 @@ from attnlib.spec import Spec
 
 Kind: TypeAlias = Literal["short", "long"]
 """Sequences with a few queries are bound by memory, and those with many by arithmetic."""
+KINDS: tuple[Kind, ...] = ("short", "long")
 
 
 class Tile(NamedTuple):
@@ -34,7 +35,7 @@ _PORTABLE: _Table = {
     ("long", 4): {128: Tile(32, 16, 4, 1, 2, 1024), 256: Tile(16, 16, 4, 1, 2, 1024)},
 }
 
-_TUNED: dict[str, _Table] = {
+TUNED: dict[str, _Table] = {
     "sm90": {
         ("short", 2): {128: Tile(16, 64, 4, 3, 3, 128), 256: Tile(16, 32, 4, 3, 3, 128)},
         ("long", 2): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
@@ -44,5 +45,5 @@ _TUNED: dict[str, _Table] = {
 
 def tile_for(spec: Spec, kind: Kind, paged: bool, arch: str | None = None) -> Tile:
     key = kind, spec.kv_dtype.itemsize if paged and spec.dtype.itemsize == 2 else spec.dtype.itemsize
-    by_dim = _TUNED.get(arch or hardware_of(spec.device).arch, {}).get(key) or _PORTABLE[key]
+    by_dim = TUNED.get(arch or hardware_of(spec.device).arch, {}).get(key) or _PORTABLE[key]
     return next(tile for head_dim, tile in by_dim.items() if spec.head_dim <= head_dim)

@@ -52,6 +52,14 @@ def case_for(backend, lengths, **fields):
     return Case(lengths, **fields)
 
 
+def graph_case_for(backend, lengths):
+    """Some libraries can be captured only over larger pages."""
+    case = case_for(backend, lengths)
+    if backend.graph_support(case.spec) == "none" and backend.supports(replace(case.spec, page_size=64), "decode"):
+        return case_for(backend, lengths, page_size=64)
+    return case
+
+
 def declares(backend, case, phase, **extra):
     demand = demand_of(case.spec, phase, hardware_of(case.spec.device)) | extra
     pairs = set(zip(case.query_lens, case.kv_lens, strict=True))

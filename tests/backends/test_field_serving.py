@@ -22,6 +22,7 @@ from tests.backends.subjects import (
     case_for,
     declares,
     every_backend,
+    graph_case_for,
     refuses,
     refuses_buckets,
 )
@@ -31,7 +32,7 @@ from tests.cases import DEVICE, REFERENCE, assert_close
 @every_backend
 @pytest.mark.parametrize("listed", [4, 3], ids=["padded by the caller", "padded by the bucket"])
 def test_a_padding_row_of_a_graph_is_zero(backend, listed):
-    case = case_for(backend, [(1, 5), (1, 17), (1, 33), (1, 0)])
+    case = graph_case_for(backend, [(1, 5), (1, 17), (1, 33), (1, 0)])
     if refuses(backend, case, "decode"):
         return
     attention, batch = build(backend, case), attnlib.Batch([1] * listed, case.kv_lens[:listed], case.table[:listed])
@@ -140,7 +141,7 @@ def test_the_largest_promised_batch_fits(backend, full):
 @every_backend
 def test_a_graph_captured_on_short_keys_replays_on_long_ones(backend):
     keys = 8192 if GPU else 1024
-    case = case_for(backend, [(1, keys)])
+    case = graph_case_for(backend, [(1, keys)])
     if refuses(backend, case, "decode"):
         return
     attention, short = build(backend, case, max_kv_len=keys), attnlib.Batch([1], [16], case.table)
@@ -158,7 +159,7 @@ def test_a_graph_captured_on_short_keys_replays_on_long_ones(backend):
 @every_backend
 @pytest.mark.parametrize("bucket", [None, (3, 3, 1)], ids=["plain", "bucket"])
 def test_two_plans_with_no_sync_between_them(backend, bucket):
-    case = case_for(backend, LENGTHS["decode"])
+    case = (graph_case_for if bucket else case_for)(backend, LENGTHS["decode"])
     if refuses(backend, case, "decode"):
         return
     attention, steps = build(backend, case), [(case.table, case.kv_lens), (case.table[::-1], [1, 50, 20])]

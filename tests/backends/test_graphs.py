@@ -1,6 +1,7 @@
 """Graph buckets and `torch.compile`. On a GPU the graphs are captured; on a CPU the same plans run eagerly."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.backends.subjects import (
     declares,
     device_batch,
     every_backend,
+    graph_case_for,
     keys_of,
     our_backends,
     refuses,
@@ -35,7 +37,7 @@ SUPPORT = ["none", *BUCKETS]
 @pytest.mark.parametrize("kind", BUCKETS)
 def test_a_graph_follows_every_plan_for_its_bucket_whatever_ran_between(backend, kind):
     bucket, steps = BUCKETS[kind]
-    case = case_for(backend, [(bucket[1] // 3, 70)] * 3)
+    case = graph_case_for(backend, [(bucket[1] // 3, 70)] * 3)
     if refuses(backend, case, "decode"):
         return
     attention, replay = build(backend, case), None
@@ -60,7 +62,7 @@ def test_a_graph_follows_every_plan_for_its_bucket_whatever_ran_between(backend,
 
 @every_backend
 def test_two_buckets_planned_ahead_share_a_workspace(backend):
-    case = case_for(backend, [(1, 600), (1, 520)])
+    case = graph_case_for(backend, [(1, 600), (1, 520)])
     if refuses(backend, case, "decode") or backend.graph_support(case.spec) == "none":
         pytest.skip("no graph buckets")
     attention, replays, want = build(backend, case, max_kv_len=600), {}, case.want("decode")
@@ -71,11 +73,16 @@ def test_two_buckets_planned_ahead_share_a_workspace(backend):
         assert_close(replays[n](), want[:n])
 
 
-def test_rows_that_no_sequence_of_a_bucket_owns_are_zero():
-    pytest.importorskip("triton")
-    backend = attnlib.get_backend("triton")
+@every_backend
+def test_rows_that_no_sequence_of_a_bucket_owns_are_zero(backend):
     case = case_for(backend, [(1, 20), (1, 5)])
+    if refuses(backend, case, "decode"):
+        return
     attention, q = build(backend, case), case.q.repeat(4, 1, 1)
+    if attention.graph_support != "any":
+        with pytest.raises(attnlib.UnsupportedError, match="graph_support"):
+            attention.plan(case.batch(), graph=(2, 8, 4))
+        return
     attention.plan(case.batch(), graph=(2, 8, 4))
     out = attention.run(q, case.cache, out=torch.full_like(q, torch.nan))
     assert_close(out[:2], case.want("decode"))
@@ -178,6 +185,16 @@ def test_a_compiled_run_keeps_scales_and_fills_out(backend):
     attention.plan(case.batch())
     compiled(lambda q, cache, out: attention.run(q, cache, out=out))(case.q, case.cache, out)
     assert_close(out, case.want("decode"))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_inductor_hands_the_cache_over_with_its_strides():
+    backend = attnlib.get_backend("torch")
+    case = case_for(backend, LENGTHS["decode"], layout="HND", device="cpu")
+    attention = build(backend, case)
+    attention.plan(case.batch())
+    layer = torch.compile(lambda q, cache: attention.run(q, cache), fullgraph=True)
+    assert_close(layer(case.q, case.cache), case.want("decode"))
 
 
 def test_one_compiled_layer_serves_several_attentions_and_sizes():
