@@ -1,24 +1,16 @@
 """The `attnlib` command. Each subcommand has a module, which imports its extra only when it runs."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
+from attnlib.cli import bench, conformance, doctor, generate, matrix, select
 from attnlib.errors import AttnlibError
 
 app = typer.Typer(help="One interface over attention kernels.", no_args_is_help=True, add_completion=False)
-for _name in ("generate", "select", "matrix", "doctor", "conformance"):
-    if find_spec(f"attnlib.cli.{_name}"):
-        app.command()(getattr(import_module(f"attnlib.cli.{_name}"), _name))
-if find_spec("attnlib.cli.bench"):
-    app.add_typer(import_module("attnlib.cli.bench").app, name="bench")
-
-
-@app.callback()
-def _root() -> None:
-    pass
+for _command in (generate.generate, select.select, matrix.matrix, doctor.doctor, conformance.conformance):
+    app.command()(_command)
+app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["interface.md", "meanings.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/meanings.md"])
 def test_the_samples_run(page):
-    samples = re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    samples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
     assert samples
     names = {}
     with torch.random.fork_rng(devices=[]):
