@@ -1,14 +1,28 @@
 """The properties that engines rely on, and that show most on a GPU: graph replay, and very large caches."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from attnlib import Batch, KVCache
+from attnlib import Batch, KVCache, UnsupportedError
 from attnlib.conformance.judging import Violation
 from attnlib.conformance.placement import Result, bits, strided
 from attnlib.conformance.trial import Inapplicable, Trial, require
+
+
+class ReplayDeclined(Exception):
+    """A clean refusal of a graph bucket. Regions do not describe buckets, so it breaks no promise."""
+
+
+@contextmanager
+def _may_decline() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise ReplayDeclined(str(error)) from None
 
 
 def graph(trial: Trial) -> None:
@@ -30,12 +44,14 @@ def graph(trial: Trial) -> None:
     early = Batch([queries for queries, _ in short], [keys for _, keys in short], table)
     q = strided(torch.cat([inputs.q, inputs.q.new_ones(spare * longest, *inputs.q.shape[1:])]), case.strides)
     target = q.new_empty(q.shape)
-    attention.plan(early, graph=bucket)
-    replay = _capture(lambda: inputs.run(attention, q, target), q.device)
+    with _may_decline():
+        attention.plan(early, graph=bucket)
+        replay = _capture(lambda: inputs.run(attention, q, target), q.device)
 
     attention.plan(inputs.batch())
     trial.judge(inputs.run(attention), " of a plain plan after a capture")
-    attention.plan(inputs.batch(), graph=bucket)
+    with _may_decline():
+        attention.plan(inputs.batch(), graph=bucket)
     target.fill_(torch.nan)
     out, lse = replay()
     trial.judge((out[:rows], None if lse is None else lse[:rows]), " of a replay after a new plan")
@@ -48,10 +64,15 @@ def _capture(run: Callable[[], Result], device: torch.device) -> Callable[[], Re
     run()  # compiles, which a capture may not
     if device.type != "cuda":
         return run
-    captured = torch.cuda.CUDAGraph()
-    # The outer block restores the stream, which a capture that fails leaves switched.
-    with torch.cuda.stream(torch.cuda.current_stream(device)), torch.cuda.graph(captured):
-        result = run()
+    captured, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # freeing an earlier case's graph would spoil this capture
+    try:
+        # The outer block restores the stream, which a capture that fails leaves switched.
+        with torch.cuda.stream(torch.cuda.current_stream(device)), torch.cuda.graph(captured):
+            result = run()
+    finally:
+        if collecting:
+            gc.enable()
 
     def replay() -> Result:
         captured.replay()

@@ -19,6 +19,7 @@ from attnlib.conformance.cases import Case
 from attnlib.conformance.diagnosis import diagnose
 from attnlib.conformance.judging import Violation
 from attnlib.conformance.properties import examine
+from attnlib.conformance.replay import ReplayDeclined
 from attnlib.conformance.report import Failure, Report, Run
 from attnlib.conformance.schedule import Schedule
 from attnlib.conformance.settings import Settings
@@ -118,8 +119,11 @@ class Runner:
             self.schedule.unavailable(case)
             self._skip(case, str(error))
             return
+        except ReplayDeclined as error:
+            self._skip(case, str(error))
+            return
         taken = (monotonic() - began) / max(case.work, 1)
-        if 2 * case.work > largest and not self.schedule.compiled:  # a compilation would pass for slowness
+        if 2 * case.work > largest and self.subject.device.type == "cpu":  # compiling would pass for slowness
             self.pace = max(case.work, largest), min(taken, pace) if case.work < 2 * largest else taken
         self.done += 1
         self.shapes.add(shape_of(case))
@@ -146,13 +150,13 @@ class Runner:
                 result.checked.setdefault(name, set()).add(value)
 
     def _attempt(self, trial: Trial) -> Violation | None:
-        """Raises only `BackendUnavailableError`: anything else that a declared case raises is a finding."""
+        """Raises only the two errors that mean "not run": anything else that a declared case raises is a finding."""
         self.announce(self.result, trial.case)
         try:
             examine(trial)
         except Violation as violation:
             return violation.with_traceback(None)
-        except BackendUnavailableError:
+        except (BackendUnavailableError, ReplayDeclined):
             raise
         except (Exception, SystemExit) as error:
             self.crashed = not _device_works(self.subject.device)
@@ -182,7 +186,7 @@ class Runner:
             trials += 1
             try:
                 found = self._attempt(Trial(self.subject, candidate))
-            except BackendUnavailableError:
+            except (BackendUnavailableError, ReplayDeclined):
                 return False
             if found and self.crashed:
                 failures.append(self._failure(candidate, candidate, found))

@@ -24,7 +24,8 @@ class Schedule:
 
     def __init__(self, subject: Subject, settings: Settings, progress: Callable[[], float]) -> None:
         self.subject, self.settings, self.progress = subject, settings, progress
-        self.compiled = settings.shapes is not None or subject.device.type != "cpu"
+        prebuilt = bool(subject.backend.libraries) and not subject.backend.compiles_on_demand()
+        self.compiled = settings.shapes is not None or not (prebuilt or subject.device.type == "cpu")
         self.source, self.random = Shapes(subject, settings.only, settings.seed), Random(f"sweep {settings.seed}")
         self.shapes: list[Case] = []
         self.missing: set[Case] = set()
@@ -58,13 +59,13 @@ class Schedule:
                 yield sweep_case(shape, step, turn, self.random)
                 if shape not in self.missing:
                     break
+            if self.far_pages_due and shape and shape.phase == "decode" and step.lengths == "uniform":
+                yield sweep_case(shape, Step("uniform", ("far_pages",)), turn, self.random)
+                self.far_pages_due = shape in self.missing
         if shape and self.compiled:
             # A shape may never come back, so it takes the properties of the other rounds too.
             for step in (step for step in ROUND if not step.heavy):
                 yield from (sweep_case(shape, step, turn + i, self.random) for i in range(1, len(step.checks)))
-            if self.far_pages_due and shape.phase == "decode" and shape not in self.missing:
-                self.far_pages_due = False
-                yield sweep_case(shape, Step("uniform", ("far_pages",)), turn, self.random)
 
     def _shape(self, step: Step) -> Case | None:
         full = len(self.shapes) >= (self.settings.shapes or 2**62) or self.progress() > _OPEN_UNTIL
