@@ -48,6 +48,8 @@ class Findings:
             self.faults.clear()
             with suppress(OSError):
                 self.path.unlink()
+        else:  # another process may have found out since
+            self.faults = {step: entry["fault"] for step, entry in self._stored().items()} | self.faults
         while not self.faults.get(IMPORT):
             unknown = [probe for probe in dict.fromkeys(probes) if str(probe) not in self.faults]
             if IMPORT in self.faults and not unknown:
