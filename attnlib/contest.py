@@ -43,6 +43,9 @@ class Contest:
             chosen: dict[tuple[Kind, ...], str] = {}
             for kinds in routes:
                 chosen[kinds] = self._first(entrants, kinds, list(chosen.values()))
+            # Once a backend is in use it costs nothing more, so each route takes the best of those, as `Routed` will.
+            members = [name for name in entrants if name in chosen.values()]
+            chosen = {kinds: self._first(members, kinds, []) for kinds in routes}
             if self.request.named_card or self._work(list(dict.fromkeys(chosen.values()))):
                 return chosen
         return {}

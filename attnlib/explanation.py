@@ -87,7 +87,7 @@ def _standing(contest: Contest, name: str, winners: dict[Kind, str], estimates: 
     lead = "could run it" if not won else "for every batch" if len(won) == len(winners) else f"for {', '.join(won)}"
     rows = [each.nearest for each in estimates if each]
     if not rows:
-        return f"{lead}; no profile has it, so it keeps its place in the default order"
+        return f"{lead}; no profile compares it, so it keeps its place in the default order"
     text = f"{lead}; ranked by {' and '.join(dict.fromkeys(row.source for row in rows))}"
     found, versions = (
         contest.build(name),

@@ -1,5 +1,6 @@
 """Ranking backends for a kind of batch, by the profile's workloads that are most like it."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from math import exp, log, log2
@@ -57,16 +58,16 @@ def possible_kinds(seqs: int, max_query_len: int) -> tuple[Kind, ...]:
 def estimate(
     backend: Backend, installed: Installed | None, spec: Spec, hardware: Hardware, kinds: Sequence[Kind]
 ) -> Estimate | None:
-    """`None` if the profile has no row of this backend with elements as wide as the spec's.
+    """`None` unless the profile compares this backend with another, on elements as wide as the spec's.
 
     Rows of another version still count, since they say more than none. Those of another build count if this has none.
     """
     timings = profiles.timings(hardware)
-    rows = [row for row in timings.get(backend.name, ()) if _fits(row, spec, kinds[0])]
+    fastest, extra = _fastest(timings), backend.sinks_cost_us * spec.sinks
+    rows = [row for row in timings.get(backend.name, ()) if _workload(row) in fastest and _fits(row, spec, kinds[0])]
     rows = [row for row in rows if installed and row.build == installed.library.build] or rows
     if not rows:
         return None
-    fastest, extra = _fastest(timings), backend.sinks_cost_us * spec.sinks
     logs = [log((row.us + extra) / fastest[_workload(row)]) for row in rows]
     means = []
     for kind in kinds:
@@ -119,5 +120,10 @@ def _workload(row: Timing) -> tuple[Any, ...]:
 
 
 def _fastest(timings: Mapping[str, Sequence[Timing]]) -> dict[tuple[Any, ...], float]:
-    slowest_first = sorted((row for rows in timings.values() for row in rows), key=lambda row: -row.us)
-    return {_workload(row): row.us for row in slowest_first}
+    """The best time on each workload that two backends ran. One that ran alone would pass for the fastest."""
+    by_workload = defaultdict(list)
+    for rows in timings.values():
+        for row in rows:
+            by_workload[_workload(row)].append(row)
+    compared = {key: rows for key, rows in by_workload.items() if len({row.backend for row in rows}) > 1}
+    return {key: min(row.us for row in rows) for key, rows in compared.items()}

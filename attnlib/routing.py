@@ -48,27 +48,26 @@ class Routed(Backend):
         return self._able(spec, "decode")[0].page_size(spec)
 
     def workspace_bytes(self, spec: Spec, limits: Limits) -> int:
-        return max(member.workspace_bytes(spec, limits) for phase in PHASES for member in self._able(spec, phase))
+        able = {member for phase in PHASES for member in self._able(spec, phase)}
+        return max((member.workspace_bytes(spec, limits) for member in able), default=0)
 
     def graph_support(self, spec: Spec) -> GraphSupport:
-        levels = get_args(GraphSupport)
         by_phase = ([member.graph_support(spec) for member in self._able(spec, phase)] for phase in PHASES)
-        return min((max(each, key=levels.index) for each in by_phase if each), key=levels.index)
+        return min((max(each, key=_level) for each in by_phase if each), key=_level, default="none")
 
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
         return _Router(spec, limits, workspace, self, phase)
 
     @lru_cache(maxsize=1024)  # noqa: B019
-    def route(self, spec: Spec, phase: Phase, kinds: tuple[Kind, ...], graph: bool, device_lengths: bool) -> Backend:
+    def route(
+        self, spec: Spec, phase: Phase, kinds: tuple[Kind, ...], graph: bool = False, device_lengths: bool = False
+    ) -> Backend:
         """The member for batches of these kinds."""
-        spec, able = replace(spec, device_lengths=spec.device_lengths or device_lengths), self._able(spec, phase)
+        able = self._able(spec, phase)
         if graph:  # later plans of the bucket may use all that was promised
-            levels = get_args(GraphSupport)
-            able = [
-                each
-                for each in able
-                if levels.index(each.graph_support(spec)) >= levels.index(self.graph_support(spec))
-            ]
+            promised = _level(self.graph_support(spec))
+            able = [member for member in able if _level(member.graph_support(spec)) >= promised]
+        spec = replace(spec, device_lengths=spec.device_lengths or device_lengths)
         contest = Contest(Request(spec, hardware_of(spec.device), (phase,)))
         names = [name for name in registry.backend_names() if any(member.name == name for member in able)]
         if winners := contest.winners(names, [kinds]):
@@ -77,9 +76,11 @@ class Routed(Backend):
         raise BackendUnavailableError(f"no route of {self.name} can run {phase} for {spec}: {reasons}")
 
     def _able(self, spec: Spec, phase: Phase) -> list[Backend]:
-        """A plan is routed before `run` says whether it wants the LSE, so members that have one come alone."""
-        demand = demand_of(spec, phase, hardware_of(spec.device))
         able = [member for member in self.members if member.supports(spec, phase)]
+        if spec.batch_invariant:  # two kernels round differently, so the batch must not choose between them
+            return ([member for member in able if member.supports(spec)] or able)[:1]
+        # A plan is routed before `run` says whether it wants the LSE, so members that have one come alone.
+        demand = demand_of(spec, phase, hardware_of(spec.device))
         return [each for each in able if not each.refusals(demand | {"return_lse": True}, each.installed)] or able
 
 
@@ -108,6 +109,10 @@ class _Router(Kernel):
         if plan.graph or plan.host_kv_lens is None:
             return ranking.possible_kinds(len(plan.host_query_lens), plan.max_query_len)
         return (ranking.kind_of(plan.host_query_lens, plan.host_kv_lens, self.spec.sliding_window),)
+
+
+def _level(support: GraphSupport) -> int:
+    return get_args(GraphSupport).index(support)
 
 
 def everything(device: torch.device | str | None = None) -> Backend:

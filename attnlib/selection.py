@@ -93,8 +93,10 @@ def _faults(name: str, request: Request) -> list[str]:
 def _routes(contest: Contest) -> dict[Kind, str]:
     request = contest.request
     kinds = [kind for phase, each in ranking.KINDS.items() if phase in request.phases for kind in each]
-    winners = contest.winners(request.forced or registry.backend_names(), [(kind,) for kind in kinds])
-    return {kind: name for (kind,), name in winners.items()}
+    # Two kernels round differently, so under invariance one serves every kind.
+    routes = [tuple(kinds)] if request.spec.batch_invariant else [(kind,) for kind in kinds]
+    winners = contest.winners(request.forced or registry.backend_names(), routes)
+    return {kind: name for route, name in winners.items() for kind in route}
 
 
 def _explain(request: Request) -> Explanation:
