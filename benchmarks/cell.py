@@ -1,6 +1,5 @@
 """One backend on one workload: run it, check it, then time it. This is what a worker process does."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +7,16 @@ import torch
 from torch import Tensor
 
 import attnlib
-from attnlib import Attention, Backend, BackendUnavailableError, NoBackendError, UnsupportedError, profiles, registry
+from attnlib import (
+    Attention,
+    Backend,
+    BackendUnavailableError,
+    NoBackendError,
+    UnsupportedError,
+    profiles,
+    ranking,
+    registry,
+)
 from attnlib.benchmarks.inputs import Inputs
 from attnlib.benchmarks.report import Row, Status
 from attnlib.benchmarks.timing import time_eager, time_graph, time_host
@@ -16,6 +24,7 @@ from attnlib.benchmarks.workloads import Workload
 from attnlib.errors import summarise
 from attnlib.hardware import hardware_of
 from attnlib.profiles import AUTO
+from attnlib.routing import Routed
 
 
 def candidates(device: torch.device) -> list[str]:
@@ -54,11 +63,7 @@ class Cells:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.set_num_threads(1)  # the host only launches, and many workers share its cores
-        if self.blank.backend == AUTO:
-            for name in candidates(self.device):
-                with suppress(BackendUnavailableError):
-                    attnlib.get_backend(name)
-        else:
+        if self.blank.backend != AUTO:
             build, version = profiles.identify(attnlib.get_backend(self.blank.backend))
             if self.blank.build not in (None, build):
                 raise BackendUnavailableError(f"the {build} build was loaded instead")
@@ -98,8 +103,8 @@ class Cells:
         fields: dict[str, Any] = {"repeats": timed.repeats, "eager": eager, "error": float(f"{error:.2g}")}
         if self.blank.backend == AUTO:
             times["select_us"] = time_host(lambda: attnlib.select(inputs.spec, phase=workload.phase), self.device)
-            fields["detail"] = attention.backend.name
-        return replace(self.blank, **fields, **{name: round(us, 2) for name, us in times.items()})  # type: ignore[arg-type]
+            fields["detail"] = _member(attention, inputs).name
+        return replace(self.blank, **fields | {name: round(us, 2) for name, us in times.items()})
 
     def _prepare(self, workload: Workload) -> tuple[Inputs, Attention]:
         spec, name = workload.spec(self.device), self.blank.backend
@@ -118,6 +123,15 @@ class Cells:
             return torch.cuda.current_stream() == torch.cuda.default_stream()  # a failed capture stays on its stream
         except RuntimeError:
             return False
+
+
+def _member(attention: Attention, inputs: Inputs) -> Backend:
+    """The backend whose kernel ran."""
+    backend, spec, phase = attention.backend, attention.spec, inputs.workload.phase
+    if not isinstance(backend, Routed):
+        return backend
+    paged = (ranking.kind_of(inputs.query_lens, inputs.kv_lens, spec.sliding_window),)
+    return backend.route(spec, phase, paged if phase == "decode" else ranking.KINDS[phase])
 
 
 def _status(error: Exception) -> Status:

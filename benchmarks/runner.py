@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event, Timer
@@ -82,26 +83,27 @@ def _measure(worker: Worker, workload: Workload, losses: Counter[Workload]) -> R
 def warm_up(workers: Sequence[Worker], workloads: Sequence[Workload], spare: int) -> None:
     """Load every backend, and run each workload once to compile its kernels.
 
-    A backend that turns out to compile gets up to `spare` twins, which share its layers out among them and leave their
-    kernels in the compiler's disk cache. Failures are left for the timed run to find.
+    A backend that turns out to compile gets up to `spare` twins, which share its workloads out among them and leave
+    their kernels in the compiler's disk cache. Failures are left for the timed run to find.
     """
     layers: dict[Workload, list[Workload]] = {}
     for workload in workloads:
         layers.setdefault(workload.layer, []).append(workload)
+    # One of each layer in turn, so that twins seldom wait for the same kernel.
+    order = [workload for turn in zip_longest(*layers.values()) for workload in turn if workload]
     everyone, over = list(workers), Event()
 
-    def drain(worker: Worker, queue: deque[list[Workload]], when_slow: Callable[[], None] = lambda: None) -> None:
+    def drain(worker: Worker, queue: deque[Workload], when_slow: Callable[[], None] = lambda: None) -> None:
         with suppress(IndexError):  # the queue is empty
             while not over.is_set() and queue and worker.start():
-                for workload in queue.popleft():
-                    timer = Timer(_COMPILING, when_slow)
-                    timer.start()
-                    worker.ask("rehearse", workload)
-                    timer.cancel()
-                    if not worker.alive:
-                        return
+                workload, timer = queue.popleft(), Timer(_COMPILING, when_slow)
+                timer.start()
+                worker.ask("rehearse", workload)
+                timer.cancel()
+                if not worker.alive:
+                    return
 
-    def assist(worker: Worker, queue: deque[list[Workload]]) -> None:
+    def assist(worker: Worker, queue: deque[Workload]) -> None:
         everyone.append(twin := worker.twin())
         try:
             drain(twin, queue)
@@ -109,7 +111,7 @@ def warm_up(workers: Sequence[Worker], workloads: Sequence[Workload], spare: int
             twin.stop()
 
     def lead(worker: Worker) -> None:
-        queue, helped = deque(layers.values()), Event()
+        queue, helped = deque(order), Event()
 
         def call_twins() -> None:
             if spare and not helped.is_set():

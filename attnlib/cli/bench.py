@@ -1,7 +1,9 @@
 """`attnlib bench`."""
 
 import json
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import count
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
@@ -61,9 +63,6 @@ def bench(
         if given:
             raise InvalidInputError(f"{given[0].opts[0]} came before `{context.invoked_subcommand}`; put it after")
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
     from attnlib.benchmarks import choosing, runner
     from attnlib.benchmarks.outputs import write
 
@@ -73,29 +72,33 @@ def bench(
     if max(checks.positive("--budget", budget) / 1e3, checks.positive("--timeout", timeout)) > _LONGEST:
         raise InvalidInputError("--budget and --timeout must not exceed a day")
     blanks = runner.entrants(_listed(backend) or ["all"], where)
-    shapes = {"page_size": page_size, "dtype": dtype, "kv_dtype": kv_dtype, "small": small}
-    chosen = choosing.choose(where, _listed(workload), model=model, sweep=sweep, batch=batch, length=length, **shapes)  # type: ignore[arg-type]
-
-    console, total, start = (
-        Console(stderr=True, markup=False, highlight=False),
-        len(chosen) * len(blanks),
-        perf_counter(),
+    chosen = choosing.choose(
+        where,
+        _listed(workload),
+        model=model,
+        sweep=sweep,
+        batch=batch,
+        length=length,
+        page_size=page_size,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        small=small,
     )
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with (
-        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
-        closing(runner.run(chosen, blanks, where, budget, timeout)) as rows,
-    ):
-        task = progress.add_task("loading and compiling", total=total)
-        for done, (report, current, _) in enumerate(rows, 1):
-            for path in paths:
-                if path.suffix.lower() == ".json":  # a run that is killed keeps its rows
-                    write(report, path)
-            progress.update(task, completed=done, description=current.name)
-            if not console.is_terminal and (done == 1 or done * 10 // total > (done - 1) * 10 // total):
-                console.print(f"{done}/{total} after {perf_counter() - start:.0f} s")
-    _present(report, paths, save_profile, brief, as_json)
-    if not report.timed():
+    report = None
+    try:
+        with (
+            _progress(len(chosen) * len(blanks)) as advance,
+            closing(runner.run(chosen, blanks, where, budget, timeout)) as rows,
+        ):
+            for report, current, _ in rows:
+                for path in paths:
+                    if path.suffix.lower() == ".json":  # a run that is killed keeps its rows
+                        write(report, path)
+                advance(current.name)
+    finally:  # and one that is interrupted shows them
+        if report:
+            _present(report, paths, save_profile, brief, as_json)
+    if not (report and report.timed()):
         raise AttnlibError("no backend ran any of the workloads")
 
 
@@ -164,6 +167,26 @@ def list_workloads(as_json: AsJson = False) -> None:
 def _listed(values: list[str] | None) -> list[str]:
     """The values of an option that may be repeated, or hold a list with commas."""
     return [name for value in values or () for name in value.replace(",", " ").split()]
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[str], None]]:
+    """A bar on a terminal, and a line for each tenth of the run in a log."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console, start, steps = Console(stderr=True, markup=False, highlight=False), perf_counter(), count(1)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("loading and compiling", total=total)
+
+        def advance(name: str) -> None:
+            done = next(steps)
+            progress.update(task, completed=done, description=name)
+            if not console.is_terminal and (done == 1 or done * 10 // total > (done - 1) * 10 // total):
+                console.print(f"{done}/{total} after {perf_counter() - start:.0f} s")
+
+        yield advance
 
 
 def _paths(output: list[Path] | None) -> list[Path]:
