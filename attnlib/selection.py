@@ -18,6 +18,8 @@ from attnlib.routing import Routed
 from attnlib.spec import PHASES, Phase, Spec
 
 _log = logging.getLogger("attnlib")
+_reported: set[str] = set()
+"""The faults that have been warned of. A model selects for several specs, and its user needs to hear once."""
 
 _TYPICAL = {"head_dim": 128, "soft_cap": 50.0, "sliding_window": 4096}
 
@@ -66,28 +68,31 @@ def explain(
 
 @lru_cache(maxsize=1024)
 def _select(request: Request, _: _Profile, names: tuple[str, ...]) -> Backend:
-    routes = _routes(Contest(request))
+    contest = Contest(request)
+    routes = _routes(contest)
     if not routes:
         subject = f"the forced backend {' or '.join(request.forced)} cannot" if request.forced else "no backend can"
         raise NoBackendError(f"{subject} run {_explain(request)}")
     members = [registry.declared(name) for name in dict.fromkeys(routes.values())]
     chosen = members[0] if len(members) == 1 else Routed(members)
-    faults = (
-        [] if request.named_card or request.forced else [fault for name in names for fault in _faults(name, request)]
-    )
+    faults = [] if request.named_card or request.forced else [f"{n}: {f}" for n in names if (f := _fault(n, contest))]
     message = f"attnlib chose {chosen.name} for {request.spec}" + "".join(f"; passed over {each}" for each in faults)
-    _log.log(logging.WARNING if faults else logging.INFO, "%s", message)
+    _log.log(logging.INFO if _reported.issuperset(faults) else logging.WARNING, "%s", message)
+    _reported.update(faults)
     return chosen
 
 
-def _faults(name: str, request: Request) -> list[str]:
+def _fault(name: str, contest: Contest) -> str | None:
     """Why a library that is installed, and declares the request, was passed over: its owner would want to know."""
-    if next(Contest(replace(request, named_card=True)).reasons(name), None):
-        return []
-    if all(each.state == "absent" for each in loading.diagnoses(registry.declared(name))):
-        return []
-    reasons = [reason for reason in Contest(request).reasons(name) if "is not supported" not in reason]
-    return [f"{name}: {reason}" for reason in reasons[:1]]
+    if next(Contest(replace(contest.request, named_card=True)).reasons(name), None):
+        return None
+    backend = registry.declared(name)
+    if all(each.state == "absent" for each in loading.diagnoses(backend)):
+        return None
+    if problems := loading.problems(backend, with_fix=False):
+        return problems[0]
+    undeclared = f" by {contest.build(name)}"  # another build has it, which is no fault of this one
+    return next((reason for reason in contest.reasons(name) if not reason.endswith(undeclared)), None)
 
 
 def _routes(contest: Contest) -> dict[Kind, str]:
