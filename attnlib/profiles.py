@@ -135,7 +135,7 @@ def parse(document: Any, source: str = "") -> list[Timing]:
             backend, us = checks.instance("backend", row["backend"], str), row["us"]
             if type(us) not in (int, float) or not 0 < float(us) < math.inf:
                 raise ValueError(f"us must be a positive, finite number, not {us!r}")
-            code = {name: _optional_text(name, row.get(name)) for name in ("build", "version")}
+            code: dict[str, Any] = {name: _optional_text(name, row.get(name)) for name in ("build", "version")}
             if backend != AUTO and not entry.get("held_out"):
                 found.append(Timing(backend=backend, **code, **shape, us=float(us), source=source))
     return found
@@ -143,6 +143,8 @@ def parse(document: Any, source: str = "") -> list[Timing]:
 
 def describe(error: Exception) -> str:
     """What is wrong with a file, from the error of reading it."""
+    if isinstance(error, json.JSONDecodeError | UnicodeError):
+        return f"it is not JSON ({error})"
     return f"it lacks the field {error}" if isinstance(error, KeyError) else str(error)
 
 

@@ -26,6 +26,8 @@ from attnlib.hardware import hardware_of
 from attnlib.profiles import AUTO
 from attnlib.routing import Routed
 
+DECLINING = UnsupportedError, NoBackendError, BackendUnavailableError
+
 
 def candidates(device: torch.device) -> list[str]:
     """The backends that `select` might choose on this device, whether or not they are installed."""
@@ -38,6 +40,15 @@ def candidates(device: torch.device) -> list[str]:
         except BackendUnavailableError:  # a broken plug-in, whose rows will say so
             names.append(name)
     return names
+
+
+def prepare(name: str, workload: Workload, device: torch.device) -> tuple[Inputs, Attention]:
+    """A workload's inputs, planned on a backend or on `auto`. A refusal comes before anything is allocated."""
+    spec = workload.spec(device)
+    backend = attnlib.select(spec, phase=workload.phase) if name == AUTO else attnlib.get_backend(name)
+    backend.require(spec, workload.phase)
+    inputs = Inputs(workload, device)
+    return inputs, inputs.plan(backend)
 
 
 class Cells:
@@ -75,12 +86,12 @@ class Cells:
 
     def rehearse(self, workload: Workload) -> Row:
         """Run once, so that whatever the workload needs is compiled."""
-        inputs, attention = self._prepare(workload)
+        inputs, attention = prepare(self.blank.backend, workload, self.device)
         inputs.run(attention)
         return self.blank
 
     def measure(self, workload: Workload) -> Row:
-        inputs, attention = self._prepare(workload)
+        inputs, attention = prepare(self.blank.backend, workload, self.device)
         outputs: list[Tensor] = []
 
         def run() -> None:
@@ -104,14 +115,8 @@ class Cells:
         if self.blank.backend == AUTO:
             times["select_us"] = time_host(lambda: attnlib.select(inputs.spec, phase=workload.phase), self.device)
             fields["detail"] = _member(attention, inputs).name
-        return replace(self.blank, **fields | {name: round(us, 2) for name, us in times.items()})
-
-    def _prepare(self, workload: Workload) -> tuple[Inputs, Attention]:
-        spec, name = workload.spec(self.device), self.blank.backend
-        backend: Backend = attnlib.select(spec, phase=workload.phase) if name == AUTO else attnlib.get_backend(name)
-        backend.require(spec, workload.phase)
-        inputs = Inputs(workload, self.device)
-        return inputs, inputs.plan(backend)
+        fields.update((name, round(us, 2)) for name, us in times.items())
+        return replace(self.blank, **fields)
 
     def _release(self) -> bool:
         """Leave the GPU idle and its memory free for the other workers; false if a fault has spoilt the context."""
@@ -135,10 +140,8 @@ def _member(attention: Attention, inputs: Inputs) -> Backend:
 
 
 def _status(error: Exception) -> Status:
-    if isinstance(error, UnsupportedError | NoBackendError):
-        return "refused"
-    if isinstance(error, BackendUnavailableError):
-        return "unavailable"
+    if isinstance(error, DECLINING):
+        return "unavailable" if isinstance(error, BackendUnavailableError) else "refused"
     # torch's CPU allocator raises a plain RuntimeError.
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         return "out of memory"

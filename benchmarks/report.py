@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args, get_origin
 
 from attnlib import InvalidInputError, checks, profiles
 from attnlib.benchmarks.workloads import Workload
@@ -165,7 +165,7 @@ def _checked(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
     """The stored values of a dataclass's fields, each of its declared type."""
     found = {}
     for each in fields(kind):
-        name, declared = each.name, each.type
+        name, declared = each.name, cast(Any, each.type)
         if name == "results" or (name not in values and kind is not Report):
             continue
         found[name] = value = values[name]

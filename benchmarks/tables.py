@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from statistics import median
 from typing import NamedTuple
 
 import rich.table
@@ -27,8 +28,13 @@ class Table(NamedTuple):
 
 
 def figure(value: float) -> str:
-    """Three digits or more."""
+    """Two digits below ten, and three or more above."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2g}"
+
+
+def printable(text: str) -> str:
+    """A library's last words may hold terminal escapes."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def heading(report: Report) -> str:
@@ -64,6 +70,16 @@ def details(report: Report) -> Table:
     return Table(["workload", "backend", "µs", "spread", "TFLOP/s", "GB/s", "of limit", "plan µs", "host µs"], lines, 2)
 
 
+def host_times(report: Report) -> Table:
+    """Each backend's median over the workloads that it ran."""
+    lines = []
+    for key, label in report.labels().items():
+        if rows := [row for _, row in report.timed() if row.key == key]:
+            times = median(row.plan_us for row in rows), median(row.host_us for row in rows)
+            lines.append([label, str(len(rows)), *map(figure, times)])
+    return Table(["backend", "workloads", "plan, median µs", "eager run on the host, median µs"], lines)
+
+
 def notes(report: Report) -> Iterator[str]:
     """What the figures need said beside them."""
     labels, timed = report.labels(), report.timed()
@@ -76,8 +92,9 @@ def notes(report: Report) -> Iterator[str]:
         yield f"Versions: {', '.join(versions)}."
     if any(row.eager for _, row in timed):
         yield "* Timed by plain calls, not by graph replays."
-    for held_out, kind in ((False, "workloads"), (True, "held-out workloads")):
+    for held_out, kind in ((False, "workload"), (True, "held-out workload")):
         if regret := report.regret(held_out):
+            kind += "s" * (regret.workloads > 1)
             yield (
                 f"{AUTO} over the fastest backend, on {regret.workloads} {kind}: {regret.mean:.3f} in the geometric "
                 f"mean, and at worst {regret.worst:.3f} ({regret.worst_at}). A repeated select takes "
@@ -85,11 +102,11 @@ def notes(report: Report) -> Iterator[str]:
             )
 
 
-def findings(report: Report) -> Iterator[str]:
+def findings(report: Report, declined: bool = True) -> Iterator[str]:
     """Why each row without a time has none, faults first. Rows with one cause share a line."""
     labels, causes = report.labels(), dict[tuple[bool, str, str, str], list[str]]()
     for workload, row in report.rows():
-        if row.status != "ok":
+        if row.status != "ok" and (declined or row.status not in DECLINED):
             cause = row.status in DECLINED, labels[row.key], row.status, row.detail
             causes.setdefault(cause, []).append(workload.name)
     for (_, label, status, detail), names in sorted(causes.items()):
@@ -102,20 +119,20 @@ def show(*parts: Table | str) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for part in parts:
         if isinstance(part, str):
-            console.print(Text(_printable(part)), soft_wrap=True)
+            console.print(Text(printable(part)), soft_wrap=True)
             continue
         table = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for i, title in enumerate(part.header):
-            table.add_column(Text(_printable(title)), justify="left" if i < part.words else "right")
+            table.add_column(Text(printable(title)), justify="left" if i < part.words else "right")
         for row in part.rows:
-            table.add_row(*(Text(_printable(cell), "bold" if isinstance(cell, Strong) else "") for cell in row))
+            table.add_row(*(Text(printable(cell), "bold" if isinstance(cell, Strong) else "") for cell in row))
         width = console.measure(table, options=console.options.update_width(10_000)).maximum
         Console(width=width).print(table)
 
 
 def markdown(*parts: Table | str) -> str:
     def text(words: str) -> str:
-        plain = re.sub(r"([\\`*_|<>\[\]&#~])", r"\\\1", _printable(words))
+        plain = re.sub(r"([\\`*_|<>\[\]&#~])", r"\\\1", printable(words))
         return f"**{plain}**" if isinstance(words, Strong) else plain
 
     def grid(table: Table) -> str:
@@ -154,11 +171,9 @@ def _rates(tflops: float, gbs: float, share: float) -> list[str]:
     return [figure(tflops), figure(gbs), f"{share:.0%}"]
 
 
-def _printable(text: str) -> str:
-    """A library's last words may hold terminal escapes."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
 def _inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -25,10 +25,20 @@ class Timed(NamedTuple):
 
 def time_graph(fn: Callable[[], object], budget_ms: float = BUDGET_MS) -> Timed:
     """Capture `fn` on the current GPU, and time replays with a cold L2. Call `fn` once first, to compile it."""
+    return time_eager(capture(fn), torch.device("cuda"), budget_ms)
+
+
+def capture(fn: Callable[[], object]) -> Callable[[], None]:
+    """A function that replays `fn` as a CUDA graph."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         fn()
-    return time_eager(graph.replay, torch.device("cuda"), budget_ms)
+    return graph.replay
+
+
+def flusher() -> Callable[[], object]:
+    """A function that empties the current GPU's L2."""
+    return torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda").zero_
 
 
 def time_eager(fn: Callable[[], object], device: torch.device, budget_ms: float = BUDGET_MS) -> Timed:
@@ -85,12 +95,12 @@ def _repeats(budget: float, each: float, least: int) -> int:
 
 
 def _event_sampler(fn: Callable[[], object]) -> Callable[[int], list[float]]:
-    flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+    flush = flusher()
 
     def sample(repeats: int) -> list[float]:
         events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
         for start, end in events:
-            flush.zero_()
+            flush()
             start.record()
             fn()
             end.record()
