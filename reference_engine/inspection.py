@@ -101,7 +101,7 @@ def _check_config(checkpoint: Checkpoint) -> None:
 
 
 def _check_interface(kind: Any) -> None:
-    if kind._is_stateful:
+    if getattr(kind, "_is_stateful", False):  # newer releases drop the flag, and the other checks catch these models
         raise _Refusal("it has recurrent layers, whose state is not a KV cache")
     if not kind.is_backend_compatible():
         raise _Refusal(f"{kind.__name__} does not use transformers' attention interface")

@@ -29,7 +29,7 @@ def config_only(tmp_path):
         ("bloom", {}, "does not use transformers' attention interface"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("deepseek_v3", {}, "MLA"),
-        ("rwkv", {}, "recurrent"),
+        ("rwkv", {}, "(recurrent|attention interface)"),
         ("mamba", {}, "linear_attention layers"),
         ("qwen3_next", {}, "linear_attention layers"),
         ("llama4_text", {}, "chunked attention"),
