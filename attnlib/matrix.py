@@ -113,6 +113,8 @@ def _cell(
 def _checked(record: Verification, feature: Feature, phases: Sequence[Phase]) -> bool:
     wanted: list[tuple[str, object]] = [("phase", phase) for phase in phases]
     for name, value in feature.change.items():
+        if name == "allow_fp8_query":  # it only admits kernels, so the cache's type is what there is to check
+            continue
         if name.endswith("dtype"):
             value = checks.show(value)
         wanted.append((name, bool(value) if name in ("soft_cap", "sliding_window") else value))

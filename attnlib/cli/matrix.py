@@ -1,6 +1,7 @@
 """`attnlib matrix`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,10 +18,20 @@ if TYPE_CHECKING:
 
 _LEGEND = "S: supported (declared). V: verified by conformance on this card. -: not supported."
 _INSTALL_LEGEND = "U: usable in this install. x: not usable. ?: not tried yet; attnlib doctor tries it."
+_CARDS = ("H100", "B200", "A100", "L4", "T4", "MI300X")
+_PAGE = f"""\
+# The capability matrix
+
+Generated from the backends' regions and the recorded conformance reports.
+[Choosing a backend](choosing.md#the-matrix) says how to read it, and how to make it again.
+
+{_LEGEND}"""
 
 
 def matrix(
-    gpu: Annotated[str | None, typer.Option(help="A card, such as T4, A100, L4, H100, B200 or MI300X.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help=f"A card, such as {', '.join(_CARDS)}; or, with --markdown, all of those.")
+    ] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -29,11 +40,16 @@ def matrix(
 
     if markdown and as_json:
         raise InvalidInputError("choose one of --markdown and --json")
+    if gpu and gpu.lower() == "all":
+        if not markdown:
+            raise InvalidInputError("--gpu all prints a page, so it needs --markdown")
+        print(_PAGE, *(_markdown(build(card)) for card in _CARDS), sep="\n\n")
+        return
     found = build(gpu)
     if as_json:
         print(json.dumps({"version": VERSION, **asdict(found)}, indent=2))
     elif markdown:
-        print(as_markdown(found))
+        print(_markdown(found, _legend(found)))
     else:
         header, *rows = _rows(found)
         table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
@@ -41,15 +57,16 @@ def matrix(
             table.add_row(*map(Text, row))
         print(f"{found.device}, in {found.dtype}")
         Console(width=None if Console().is_terminal else 140).print(table)
-        print("\n".join(["", *_notes(found)]))
+        print("\n".join(["", *_legend(found), *_notes(found)]))
         if found.device == "CPU":
             print("This machine has no GPU. To see a card's matrix, name it: attnlib matrix --gpu H100")
 
 
-def as_markdown(found: "Matrix") -> str:
+def _markdown(found: "Matrix", legend: Sequence[str] = ()) -> str:
     header, *rows = _rows(found)
     lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
-    return "\n".join([f"## {found.device}, in {found.dtype}", "", *lines, "", *(f"- {note}" for note in _notes(found))])
+    notes = [f"- {note}" for note in (*legend, *_notes(found))]
+    return "\n".join([f"## {found.device}, in {found.dtype}", "", *lines, "", *notes]).rstrip()
 
 
 def _rows(found: "Matrix") -> list[list[str]]:
@@ -69,8 +86,12 @@ def _marks(cell: "Cell", here: bool) -> str:
     return "S" + f" {usable}" * here + " V" * cell.verified + f" ({cell.only})" * bool(cell.only)
 
 
+def _legend(found: "Matrix") -> list[str]:
+    return [_LEGEND, _INSTALL_LEGEND] if any(column.install for column in found.backends) else [_LEGEND]
+
+
 def _notes(found: "Matrix") -> list[str]:
-    notes = [_LEGEND, *[_INSTALL_LEGEND] * any(column.install for column in found.backends)]
+    notes = []
     for column in found.backends:
         facts = [column.install] if column.install else []
         if column.verified_with:

@@ -9,6 +9,7 @@ import torch
 from attnlib import findings, loading, registry, selection
 from attnlib.backends.torch import Torch
 from attnlib.backends.torch.attention import TorchKernel
+from attnlib.hardware import hardware_of
 from attnlib.libraries import Library
 
 ADAPTERS = ("fa2", "fa3", "flashinfer", "xformers")
@@ -138,7 +139,7 @@ class Machine:
         for name in (*ADAPTERS, "triton"):
             registry.declared(name)._forget_build()
         caches = findings.of, loading._find, loading._import, registry.declared, registry._plugins
-        for each in (*caches, selection._select):
+        for each in (*caches, selection._select, hardware_of):
             each.cache_clear()
         selection._reported.clear()
 

@@ -1,0 +1,95 @@
+"""`attnlib matrix`: it follows the regions, and keeps supported, usable and verified apart."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import attnlib
+from attnlib.conformance.records import FORMAT, saved_folder
+from attnlib.features import FEATURES
+from attnlib.hardware import named_gpu
+from tests import commands
+from tests.core import machine as faults
+
+CARDS = ["T4", "A100", "L4", "H100", "B200", "MI300X"]
+
+
+def columns(*options):
+    return {each["backend"]: each for each in json.loads(commands.run("matrix", "--json", *options).out)["backends"]}
+
+
+def having(column, fact):
+    return {name for name, cell in column["features"].items() if cell[fact]}
+
+
+def save_report(backend, gpu, checked, status="passed", build=None, version=None):
+    run = {"backend": backend, "build": build, "version": version, "gpu": gpu, "arch": "", "status": status}
+    saved_folder().mkdir(parents=True, exist_ok=True)
+    report = {"format": FORMAT, "runs": [run | {"checked": checked}]}
+    (saved_folder() / f"{backend}.json").write_text(json.dumps(report))
+
+
+@pytest.mark.usefixtures("machine")
+def test_the_manuals_copy_is_current():
+    page = (Path(__file__).parents[2] / "docs" / "matrix.md").read_text(encoding="utf-8")
+    hint = "run: ATTNLIB_CACHE_DIR=$(mktemp -d) attnlib matrix --gpu all --markdown > docs/matrix.md"
+    assert commands.run("matrix", "--gpu", "all", "--markdown").out == page, hint
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_supported_is_what_selection_admits(card):
+    found = columns("--gpu", card)
+    for feature in (each for each in FEATURES if "return_lse" not in each.change):
+        spec = feature.spec(named_gpu(card))
+        verdicts = [each for phase in feature.phases for each in attnlib.explain(spec, phase=phase, gpu=card).verdicts]
+        admitted = {each.backend for each in verdicts if each.status != "refused"} | {"reference"}
+        assert {name for name in found if found[name]["features"][feature.name]["supported"]} == admitted, feature
+
+
+def test_a_named_card_says_nothing_of_this_install(machine):
+    machine.install("flash_attn", faults.UNDEFINED_SYMBOL)
+    fa2 = columns("--gpu", "A100")["fa2"]
+    assert "soft-cap" in having(fa2, "supported")
+    assert {cell["usable"] for cell in fa2["features"].values()} == {fa2["install"]} == {None}
+    assert not having(columns("--gpu", "T4")["fa2"], "supported")
+    assert not machine.importers("flash_attn")
+
+
+def test_a_broken_library_is_supported_and_not_usable(machine):
+    machine.rank_adapters_first()
+    machine.install("flash_attn", faults.UNDEFINED_SYMBOL)
+    found = columns()
+    assert found["fa2"]["features"]["soft-cap"] == {"supported": True, "only": None, "usable": False, "verified": False}
+    assert faults.SYMBOL in found["fa2"]["install"]
+    assert having(found["torch"], "usable") == having(found["torch"], "supported")
+
+
+@pytest.mark.usefixtures("machine")
+def test_verified_is_what_a_passing_report_checked_on_that_card():
+    checked = {"phase": ["decode"], "page_size": [16], "kv_dtype": ["float8_e4m3fn"], "soft_cap": [False, True]}
+    save_report("triton", "NVIDIA L4", checked)
+    save_report("torch", "NVIDIA L4", checked, status="failed")
+    l4 = columns("--gpu", "L4")
+    assert having(l4["triton"], "verified") == {"paged keys", "pages of 16", "e4m3 cache", "e4m3, fp8 queries allowed"}
+    assert not having(l4["torch"], "verified")
+    assert not having(columns("--gpu", "L40S")["triton"], "verified")  # the same architecture
+
+
+@pytest.mark.parametrize(("version", "verified"), [("1.0", {"packed keys"}), ("0.9", set())])
+def test_a_report_verifies_only_the_version_that_it_ran(machine, monkeypatch, version, verified):
+    machine.install_partial_build()
+    monkeypatch.setattr(faults.Gated, "third_party", False)
+    save_report("gated", "CPU", {"phase": ["prefill"]}, build="upstream", version=version)
+    assert having(columns()["gated"], "verified") == verified
+
+
+@pytest.mark.usefixtures("machine")
+def test_the_table_and_markdown_show_the_same_marks():
+    def row(*options):
+        [line] = [line for line in commands.run("matrix", *options).out.splitlines() if "float32  " in line + " "]
+        return line.split()
+
+    table = row("--gpu", "t4")
+    assert f"| {' | '.join(table)} |" in commands.run("matrix", "--gpu", "t4", "--markdown").out
+    assert {"S", "-"} == set(table[1:])
