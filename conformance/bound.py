@@ -44,7 +44,8 @@ class Roundoff:
             return cls(2**-4, 2**-10, 2**-14, 2**-10.9)  # fp8 tensor cores keep 14 bits of a sum
         if dtype == torch.float64:
             return cls(2**-48, 2**-1000, 2**-48, 0)  # leaves room for this module's own rounding
-        underflow = 2**-25 if dtype == torch.float16 else 2**-126  # float32's subnormals may be flushed
+        # Fast exponentials, PyTorch's among them, give 0 some way above float32's smallest normal, 2**-126.
+        underflow = 2**-25 if dtype == torch.float16 else 2**-120
         return cls(torch.finfo(dtype).eps / 2, underflow, 2**-24, 2**-10.9 if dtype.itemsize == 2 else 0)
 
 
@@ -127,7 +128,7 @@ def _attend(problem: Problem, sequence: Sequence, rows: Tensor, unit: Roundoff) 
     lse_bound = lse_bound.masked_fill(lse == -math.inf, 0)
 
     def by_row(x: Tensor) -> Tensor:
-        return x.unflatten(1, (len(rows), group)).transpose(0, 1).flatten(1, 2)
+        return torch.unflatten(x, 1, (len(rows), group)).transpose(0, 1).flatten(1, 2)
 
     return [by_row(out), by_row(bound), by_row(lse)[..., 0], by_row(lse_bound)[..., 0]]
 

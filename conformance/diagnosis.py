@@ -17,7 +17,7 @@ from attnlib.conformance.values import Problem, Sequence
 
 def diagnose(problem: Problem, result: Result, until: float, among: Collection[str] | None = None) -> list[str]:
     """The known faults that would give this result, of those that there is time to try."""
-    out, lse = result
+    out = result[0]
     # A wrong output is matched alone, since the LSE may have escaped the fault.
     shown = result if _fits(problem, (out, None)) else (out, None)
     trials = [(name, problem, mended) for name, mended in _repairs(*shown)]

@@ -70,10 +70,7 @@ def _compare(
 
     sequence, query = locate(int(rows[index]))
     wrong_rows, near = rows[wrong.flatten(1).any(1)].tolist(), slice(max(channel - 3, 0), channel + 5)
-    if not math.isfinite(got[at]):
-        symptom = "not finite"
-    else:
-        symptom = "not exact" if bound[at] == 0 else "outside the bound"
+    symptom = "not finite" if not math.isfinite(got[at]) else "outside the bound" if bound[at] else "not exact"
     queries, keys = problem.lengths[sequence]
     place = f"sequence {sequence} ({queries} queries, {keys} keys), query {query}, head {head}"
     limit = "exactly" if bound[at] == 0 else f"within {bound[at]:.3g}"

@@ -1,19 +1,20 @@
 """Running backends in child processes, so that a crash or a hang is a finding and not the end."""
 
 import multiprocessing
+import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from threading import Event
 from time import monotonic
 
-from attnlib import AttnlibError, Backend
-from attnlib.conformance import targets
+from attnlib import AttnlibError
 from attnlib.conformance.cases import Case
 from attnlib.conformance.report import Failure, Report, Run
 from attnlib.conformance.runner import CRASH, Runner, environment
+from attnlib.conformance.scripts import script
 from attnlib.conformance.settings import Settings
 
 HANG = "hang"
@@ -24,11 +25,8 @@ _START_SECONDS = 300
 
 @dataclass(frozen=True)
 class Job:
-    """`load` runs in the child, so it must be a module-level function."""
-
     target: str
     optional: bool = False
-    load: Callable[[str, str | None], Backend] | None = None
 
 
 def check_apart(jobs: Sequence[Job], settings: Settings, *, shards: int, workers: int, timeout: float) -> Report:
@@ -65,7 +63,8 @@ def _persist(job: Job, settings: Settings, timeout: float, stop: Event) -> Run:
 
 
 def _supervise(job: Job, settings: Settings, timeout: float, stop: Event) -> Run:
-    run, case = Run(job.target, seeds=[settings.seed]), None
+    run = Run(job.target, seeds=[settings.seed])
+    case: Case | None = None
     if stop.is_set():
         return run
     context = multiprocessing.get_context("spawn")  # a forked child cannot use CUDA
@@ -78,7 +77,8 @@ def _supervise(job: Job, settings: Settings, timeout: float, stop: Event) -> Run
         while not stop.is_set():
             limit = timeout if case else max(timeout, _START_SECONDS)
             if receiver.poll(0.2):
-                run, case = receiver.recv()
+                news: tuple[Run, Case | None] = receiver.recv()
+                run, case = news
                 heard = monotonic()
                 if case is None:
                     return run
@@ -107,16 +107,16 @@ def _lost(run: Run, job: Job, settings: Settings, case: Case | None, symptom: st
         case, message = Case(phase="prefill", dtype="float16", head_dim=64), f"{message} while loading the backend"
     else:
         run.count(case, "failed")
-    script = targets.script(job.target, case, settings.device)
-    run.failures.append(Failure(run.backend, symptom, message, case, case, settings.seed, script))
+    program = script(job.target, case, settings.device)
+    run.failures.append(Failure(run.backend, symptom, message, case, case, settings.seed, program))
     return run
 
 
 def _work(job: Job, settings: Settings, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
+    os.dup2(2, 1)  # standard output may carry a report, which a kernel's prints would spoil
     try:
-        backend = job.load(job.target, settings.device) if job.load else targets.load(job.target)
-        run = Runner(backend, None if job.load else job.target, settings, lambda *news: sender.send(news)).run()
+        run = Runner(job.target, settings, lambda *news: sender.send(news)).run()
     except AttnlibError as error:
         run = Run(job.target, seeds=[settings.seed])
         run.not_run[str(error)] += 1

@@ -3,7 +3,7 @@
 import platform
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.util import find_spec
@@ -22,6 +22,7 @@ from attnlib.conformance.properties import examine
 from attnlib.conformance.replay import ReplayDeclined
 from attnlib.conformance.report import Failure, Report, Run
 from attnlib.conformance.schedule import Schedule
+from attnlib.conformance.scripts import script
 from attnlib.conformance.settings import Settings
 from attnlib.conformance.shapes import shape_of
 from attnlib.conformance.shrinking import shrink
@@ -31,6 +32,7 @@ from attnlib.errors import summarise
 from attnlib.hardware import hardware_of
 
 CRASH = "crash"
+_NOT_RUN = BackendUnavailableError, ReplayDeclined
 _SHRINK_SHARE, _SHRINK_SECONDS, _SHRINK_TRIALS = 0.2, 4.0, 150
 _MOST_FAILURES, _MOST_REASONS = 24, 12
 
@@ -45,12 +47,12 @@ def check(
     checks.known_keywords(options, Settings.__annotations__)
     settings = Settings(budget=budget, seed=seed, cases=cases, **options)
     described = environment(settings)
-    return Report([Runner(targets.load(backend), targets.address(backend), settings).run()], described)
+    return Report([Runner(backend, settings).run()], described)
 
 
 def reproduce(backend: Backend | str, case: Case, device: torch.device | str | None = None) -> None:
     """Run one case. Raises an `AssertionError` that describes the fault, or the backend's own error."""
-    loaded = targets.load(backend)
+    loaded = targets.load(backend, device)
     with _quiet_torch():
         examine(Trial(Subject(loaded, targets.device_for(loaded, device)), case))
 
@@ -70,15 +72,12 @@ def environment(settings: Settings) -> dict[str, Any]:
 
 class Runner:
     def __init__(
-        self,
-        backend: Backend,
-        address: str | None,
-        settings: Settings,
-        announce: Callable[[Run, Case], None] = lambda run, case: None,
+        self, target: Backend | str, settings: Settings, announce: Callable[[Run, Case], None] = lambda run, case: None
     ) -> None:
         """`announce` is told the results so far before each case, in case there is no afterwards."""
+        backend = targets.load(target, settings.device)
         self.subject = Subject(backend, targets.device_for(backend, settings.device))
-        self.address, self.settings, self.announce = address, settings, announce
+        self.target, self.settings, self.announce = target, settings, announce
         hardware = hardware_of(self.subject.device)
         self.result = Run(backend.name, *self.subject.build, hardware.name, hardware.arch, [settings.seed])
         self.start, self.done, self.crashed = monotonic(), 0, False
@@ -115,11 +114,9 @@ class Runner:
         trial = Trial(self.subject, case)
         try:
             violation = self._attempt(trial)
-        except BackendUnavailableError as error:
-            self.schedule.unavailable(case)
-            self._skip(case, str(error))
-            return
-        except ReplayDeclined as error:
+        except _NOT_RUN as error:
+            if isinstance(error, BackendUnavailableError):
+                self.schedule.unavailable(case)
             self._skip(case, str(error))
             return
         taken = (monotonic() - began) / max(case.work, 1)
@@ -150,13 +147,13 @@ class Runner:
                 result.checked.setdefault(name, set()).add(value)
 
     def _attempt(self, trial: Trial) -> Violation | None:
-        """Raises only the two errors that mean "not run": anything else that a declared case raises is a finding."""
+        """Raises only `_NOT_RUN`: anything else that a declared case raises is a finding."""
         self.announce(self.result, trial.case)
         try:
             examine(trial)
         except Violation as violation:
             return violation.with_traceback(None)
-        except (BackendUnavailableError, ReplayDeclined):
+        except _NOT_RUN:
             raise
         except (Exception, SystemExit) as error:
             self.crashed = not _device_works(self.subject.device)
@@ -186,7 +183,7 @@ class Runner:
             trials += 1
             try:
                 found = self._attempt(Trial(self.subject, candidate))
-            except (BackendUnavailableError, ReplayDeclined):
+            except _NOT_RUN:
                 return False
             if found and self.crashed:
                 failures.append(self._failure(candidate, candidate, found))
@@ -209,8 +206,8 @@ class Runner:
             )
 
     def _failure(self, case: Case, original: Case, violation: Violation) -> Failure:
-        script = targets.script(self.address, case, self.subject.device)
-        found = violation.symptom, str(violation), case, original, self.settings.seed, script
+        program = script(self.target, case, self.subject.device)
+        found = violation.symptom, str(violation), case, original, self.settings.seed, program
         return Failure(self.result.backend, *found, evidence=violation.evidence)
 
 
@@ -253,8 +250,10 @@ def _quiet_torch() -> Iterator[None]:
     """One thread, since a pool is far slower on small tensors when the machine is busy, and no gradients."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    # Cases are made on the host. Overriding the default device slows every operator, so it is done only if needed.
+    on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     try:
-        with torch.no_grad(), torch.device("cpu") if torch.get_default_device().type != "cpu" else torch.no_grad():
+        with torch.no_grad(), on_host:
             yield
     finally:
         torch.set_num_threads(threads)

@@ -132,7 +132,8 @@ class _Maker:
     def _keys(self, keys: int) -> Tensor:
         k = self.normal(keys, self.case.kv_heads, self.case.head_dim)
         position = torch.arange(keys, dtype=torch.float32)[:, None]
-        patterns = {"constant": _CONSTANT, "ramp": 1 - (position + 1) / max(keys, 1), "first": (position == 0).float()}
+        ramp, first = 1 - (position + 1) / max(keys, 1), (position == 0).float()
+        patterns = {"constant": torch.full_like(position, _CONSTANT), "ramp": ramp, "first": first}
         for name, channel in self.structured.items():
             k[:, :, channel] = patterns[name]
         return k

@@ -2,16 +2,14 @@
 
 import os
 import re
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 import attnlib
 from attnlib import checks, registry
-from attnlib.backend import Backend
 from attnlib.errors import InvalidInputError
 from attnlib.hardware import hardware_of, resolve_device
 from attnlib.storage import write_atomically
@@ -52,6 +50,7 @@ def conformance(
     from attnlib.conformance.records import saved_folder
     from attnlib.conformance.report import Report
     from attnlib.conformance.settings import Settings
+    from attnlib.conformance.targets import AUTO
 
     narrowing = {"phase": phase, "dtype": dtype, "kv_dtype": kv_dtype}
     narrowing |= {"head_dim": head_dim, "page_size": page_size, "group_size": group_size}
@@ -64,9 +63,9 @@ def conformance(
         _check_writable(path)
     names = dict.fromkeys(_words(backend or []))
     for name in names:
-        if ":" not in name and name.lower() != "auto":
+        if ":" not in name and name.lower() != AUTO:
             registry.resolve(name)
-    work = [Job(name, load=_routed if name.lower() == "auto" else None) for name in names]
+    work = [Job(name) for name in names]
     work = work or [Job(name, optional=True) for name in attnlib.backend_names() if name != "reference"]
 
     counts = {"shards": checks.count("shards", shards), "workers": checks.count("jobs", jobs)}
@@ -81,10 +80,6 @@ def conformance(
         _write(path, text)
     if not report.passed:
         raise typer.Exit(1)
-
-
-def _routed(_: str, device: str | None) -> Backend:
-    return cast(Backend, import_module("attnlib.routing").everything(resolve_device(device)))
 
 
 def _words(given: list[str]) -> list[str]:

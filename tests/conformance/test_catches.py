@@ -1,0 +1,60 @@
+"""Wrong kernels fail and right ones pass, on one seed and a fixed number of cases."""
+
+import pytest
+import torch
+
+import attnlib
+from attnlib.conformance import check, reproduce
+from tests.conformance.catalogue import RIGHT, WRONG
+from tests.conformance.kernels import Plain
+
+# An error inside a wrong kernel would count as catching it, so only this one may raise.
+RAISES = {"SmallPagesRaise"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_kernel_is_caught_and_named(name, dtype):
+    report = check(WRONG[name].backend(dtype), cases=160, seed=0, max_failures=1)
+    assert not report.passed
+    (failure,) = report.failures
+    assert ("raised_at" in failure.evidence) == (name in RAISES), failure
+    assert failure.diagnosis == getattr(WRONG[name], "named", None)
+    if failure.case.check == "bound":
+        reproduce(Plain.backend(dtype), failure.case)
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_kernel_passes(name):
+    report = check(RIGHT[name].backend(), cases=60, seed=0)
+    assert report.passed, str(report)
+    assert 0 < max(report.runs[0].bound_used.values()) <= 1
+
+
+@pytest.mark.parametrize(("name", "cases"), [("torch", 250), ("reference", 40), ("auto", 20)])
+def test_our_cpu_backends_pass(name, cases):
+    report = check(name, cases=cases, seed=0, device="cpu")
+    assert report.passed, str(report)
+    assert report.runs[0].total("passed") + report.runs[0].total("refused") == cases
+
+
+def test_interpreted_triton_passes():
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, Triton does not interpret")
+    report = check("triton", cases=12, seed=0, max_len=70, only={"head_dim": [16, 40], "group_size": [1, 3]})
+    assert report.passed, str(report)
+    assert report.runs[0].checked["phase"] == {"prefill", "decode"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fa2", "fa3", "flashinfer", "xformers", "triton"])
+def test_gpu_backends_pass(name):
+    try:
+        attnlib.get_backend(name)
+    except attnlib.BackendUnavailableError as error:
+        pytest.skip(str(error))
+    report = check(name, cases=150, seed=0, shapes=2)
+    if not report.runs[0].counts:
+        pytest.skip("; ".join(report.runs[0].not_run))
+    assert report.passed, str(report)
