@@ -63,7 +63,7 @@ def _builds(row: Row) -> Iterator[Tile]:
     if row.kind == "short":
         shapes = [(16, keys, warps) for keys, warps in ((16, 1), (32, 1), (32, 2), (64, 2), (32, 4), (64, 4), (128, 4))]
     else:
-        shapes = [(64, 32, 4), (64, 64, 4), (128, 32, 8), (128, 64, 8), (128, 128, 8)]
+        shapes = [(128, 32, 8), (128, 64, 8), (128, 128, 8)]
     for (rows, keys, warps), stages in product(shapes, (2, 3, 4) if row.kind == "short" else (2, 3)):
         if keys * row.layer.head_dim <= 4096 * warps:  # larger ones spill registers
             yield Tile(rows, keys, warps, stages, *((8 // min(warps, 2), 128) if row.kind == "short" else (1, 1024)))
@@ -75,7 +75,9 @@ def _splits(row: Row, tile: Tile) -> Iterator[Tile]:
 
 
 def _plan(row: Row, tile: Tile, inputs: Inputs) -> attnlib.Attention:
-    tiles.TUNED[hardware_of(inputs.spec.device).arch] = {(row.kind, row.cache_bytes): {256: tile}}
+    tiles.TUNED.setdefault(hardware_of(inputs.spec.device).arch, {})[row.kind, row.cache_bytes] = {256: tile}
+    if row.kind == "long":
+        tiles.HOPPER.clear()
     return inputs.plan(attnlib.get_backend("triton"))
 
 

@@ -2,33 +2,41 @@
 
 from dataclasses import dataclass
 from functools import cache
+from math import ceil
 
 import torch
 import triton
 from torch import Tensor
 
 from attnlib.backends.triton import tiles
-from attnlib.backends.triton.attention import Shape, attend
+from attnlib.backends.triton.attention import attend
 from attnlib.backends.triton.schedule import ITEM_SIZE, schedule
+from attnlib.backends.triton.shapes import Shape, Strides
 from attnlib.backends.triton.tiles import Tile
 from attnlib.backends.triton.utilities import MANTISSA
 from attnlib.checks import INT32_MAX
 from attnlib.hardware import hardware_of, sm
 from attnlib.kernel import Call, Kernel, Limits, Plan, Result
+from attnlib.memory import is_aligned
 from attnlib.spec import Phase, Spec
 
 _UNBOUNDED = 2**30  # further than any key, with room to add a length
+SHARE = 1.5
+_OPERATIONS_PER_BYTE = 200  # Hopper's attention kernels take as long for this many operations as to read a byte
 
 
 @dataclass
 class _Launch:
     tile: Tile
     shape: Shape
+    hopper_shape: Shape | None
+    """For the Hopper kernel, which takes the same items, where it serves."""
     query_lens: range
     slots: int
+    partials: Tensor
     programs: int = 0
     state: tuple[Tensor, ...] = ()
-    """The items, their count, and the arrival counters of split tiles."""
+    """The items; their count and the head of the queue; and the arrival counters of split tiles."""
 
 
 class TritonKernel(Kernel):
@@ -38,25 +46,31 @@ class TritonKernel(Kernel):
         short, long = (tiles.tile_for(spec, kind, paged) for kind in tiles.KINDS)
         # A sequence's kind depends on its own length alone, which batch invariance needs.
         boundary = max(2 * short.rows // spec.group_size, 1) + 1
-        self.launches = [
-            _Launch(tile, shape_of(spec, tile, paged, arch), query_lens, _slots(spec, tile))
-            for tile, query_lens in ((long, range(boundary, INT32_MAX)), (short, range(1, boundary)))
-        ]
+        floats, middle = workspace[: len(workspace) // 4 * 4].view(torch.float32), _partials(spec, short)
+        hopper = tiles.hopper_tile_for(spec, paged)
+        self.short = _Launch(
+            *(short, shape_of(spec, short, paged, arch, early_launch=hopper is not None), None),
+            *(range(1, boundary), _slots(spec, short), floats[:middle]),
+        )
+        self.long = _Launch(
+            *(long, shape_of(spec, long, paged, arch), hopper and shape_of(spec, hopper, paged, arch)),
+            *(range(boundary, INT32_MAX), _slots(spec, long), floats[middle:]),
+        )
         self.behind = min((spec.sliding_window or _UNBOUNDED) - 1, _UNBOUNDED)
-        self.ahead = 0 if spec.causal else self.behind
-        self.partials = workspace[: len(workspace) // 4 * 4].view(torch.float32)
+        self.reach = self.behind, 0 if spec.causal else self.behind
+        self.long_cores = _cores(spec.device)
 
     def prepare(self, plan: Plan) -> None:
         spec, seqs = self.spec, len(plan.host_query_lens)
-        for launch in self.launches:
+        for launch in (self.short, self.long):
             tile, query_lens = launch.tile, launch.query_lens
             row_tiles = _most_tiles(plan, query_lens, spec.group_size, tile.rows)
             items = row_tiles + min(launch.slots, row_tiles * (plan.max_kv_len // tile.min_keys))
             launch.programs = items * spec.num_kv_heads
             if not items:
                 continue
-            if not launch.state or len(launch.state[0]) < items:
-                sizes = (items, ITEM_SIZE.value), (1,), (max(launch.slots, 1), spec.num_kv_heads)
+            if not launch.state or len(launch.state[0]) <= items:
+                sizes = (items + 1, ITEM_SIZE.value), (2,), (max(launch.slots, 1), spec.num_kv_heads, 2)
                 launch.state = tuple(torch.zeros(size, dtype=torch.int32, device=spec.device) for size in sizes)
             schedule[(seqs,)](
                 *launch.state[:2],
@@ -73,6 +87,19 @@ class TritonKernel(Kernel):
                 spec.group_size,
                 tile.rows,
             )
+        self.long_cores = ceil(_cores(spec.device) * self._long_share(plan))
+
+    def _long_share(self, plan: Plan) -> float:
+        """The part of the card for long sequences. Short ones are bound by memory, so they can run on the rest."""
+        if plan.graph or plan.host_kv_lens is None or not (self.short.programs and self.long.programs):
+            return 1.0
+        spec, long, short = self.spec, 1.0, 0.0
+        for queries, keys in zip(plan.host_query_lens, plan.host_kv_lens, strict=True):
+            if queries in self.short.query_lens:
+                short += min(keys, self.behind) * spec.kv_dtype.itemsize * _OPERATIONS_PER_BYTE
+            else:
+                long += 2 * queries * spec.group_size * min(max(keys - queries / 2 * spec.causal, 0), self.behind)
+        return min(SHARE * long / (long + short), 1.0)
 
     def run(self, plan: Plan, call: Call) -> Result:
         spec, q, k, v = self.spec, call.q, call.k, call.v
@@ -85,21 +112,27 @@ class TritonKernel(Kernel):
         k_strides, v_strides = k.stride(), v.stride()
         heads = q_head, k_strides[-2], v_strides[-2], out_head
         step = 1 if (heads[0] | heads[1] | heads[2] | heads[3]) % 8 else 8
-        for launch in self.launches:
-            if launch.programs:
-                attend[(launch.programs,)](
-                    *(q, k, v, out, lse, plan.page_table, scales, call.alibi_slopes, call.sinks),
-                    *(*launch.state, self.partials, spec.scale, spec.soft_cap, self.behind, self.ahead),
-                    *(stride // step for stride in heads),
-                    *(step, q_token, k_strides[0], k_strides[-3], v_strides[0], v_strides[-3], out_token),
-                    launch.shape,
-                    num_warps=launch.tile.warps,
-                    num_stages=launch.tile.stages,
-                )
+        tensors = q, k, v, out, plan.page_table, lse, call.sinks
+        head_strides = tuple(stride // step for stride in heads)
+        strides = Strides(step, q_token, k_strides[0], k_strides[-3], v_strides[0], v_strides[-3], out_token)
+        scoring = spec.scale, spec.soft_cap, self.reach, scales, call.alibi_slopes
+        common, long, short, beside = (tensors, head_strides, scoring), self.long, self.short, 0
+        if long.programs:
+            work = *long.state, long.partials
+            if long.hopper_shape and all(is_aligned(x, 16) for x in (q, k, v, out)):
+                from attnlib.backends.triton import hopper
+
+                grid, beside = (min(long.programs, self.long_cores),), 1
+                hopper.attend[grid](*common, work, strides, long.hopper_shape, num_warps=4, maxnreg=168)
+            else:
+                attend[(long.programs,)](*common, work, strides, long.shape, 0, **long.tile.options)
+        if short.programs:
+            work, early = (*short.state, short.partials), {"launch_pdl": True} if short.shape.early_launch else {}
+            attend[(short.programs + beside,)](*common, work, strides, short.shape, beside, **short.tile.options, **early)
         return out, lse
 
 
-def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str) -> Shape:
+def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str, early_launch: bool = False) -> Shape:
     padded = max(triton.next_power_of_2(spec.head_dim), 16)
     tail = max(triton.next_power_of_2(spec.head_dim - padded // 2), 16)
     main, tail = (padded // 2, tail) if tail < padded // 2 else (padded, 0)
@@ -121,14 +154,21 @@ def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str) -> Shape:
         hardware_tanh=arch in sm(75) and spec.dtype.itemsize == 2,
         merge_rows=merge_rows,
         merge_splits=min(vectors // merge_rows, 16),
-        prefetch=tile.prefetch,
+        early_launch=early_launch,
+        stages=tile.stages,
+        variant=tile.variant,
     )
 
 
 def workspace_bytes(spec: Spec) -> int:
-    candidates = {tiles.tile_for(spec, kind, paged) for kind in tiles.KINDS for paged in (False, True)}
-    rows = max(max(_slots(spec, tile), 1) * tile.rows for tile in candidates)
-    return rows * spec.num_kv_heads * (spec.head_dim + 4) * 4
+    """Both launches may run at once, so each has its own part."""
+    both = ([tiles.tile_for(spec, kind, paged) for kind in tiles.KINDS] for paged in (False, True))
+    return 4 * max(_partials(spec, short) + _partials(spec, long) for short, long in both)
+
+
+def _partials(spec: Spec, tile: Tile) -> int:
+    """The floats in which split tiles park their sums."""
+    return max(_slots(spec, tile), 1) * spec.num_kv_heads * tile.rows * (spec.head_dim + 4)
 
 
 def _slots(spec: Spec, tile: Tile) -> int:

@@ -7,7 +7,7 @@ from attnlib.backends.triton.numerics import LN_2, LOG2_E, finite
 
 
 @triton.jit
-def _store(
+def store_rows(
     vectors: tl.tensor,
     parts: tl.tuple,
     main: tl.constexpr,
@@ -22,18 +22,13 @@ def _store(
 
 
 @triton.jit
-def finish(
-    parts: tl.tuple,
-    main: tl.constexpr,
-    tail: tl.constexpr,
-    peak: tl.tensor,
-    total: tl.tensor,
-    rows: tl.tensor,
-    place: tl.tuple,
-    results: tl.tuple,
-    S: tl.constexpr,
-) -> None:
-    """Write the output and LSE of `rows`, from weighted sums whose weights add up to `total * 2**peak`."""
+def normalise(
+    peak: tl.tensor, total: tl.tensor, rows: tl.tensor, place: tl.tuple, results: tl.tuple, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Write the LSE of `rows`, whose weights add up to `total * 2**peak`.
+
+    Returns where their outputs go, the factor for their weighted sums, and which of them exist.
+    """
     query_start, query_len, kv_head = place
     out, lse, sinks, kv_scales = results[0], results[3], results[4], results[5]
     real = rows < query_len * S.group
@@ -47,10 +42,10 @@ def finish(
     if kv_scales is not None:
         factor *= tl.load(kv_scales + S.kv_heads + kv_head)
     divisor = tl.where(total == 0, 1.0, total)
-    _store(out + tokens * results[1] + heads * results[2], parts, main, tail, factor / divisor, real, S.head_dim)
     if lse is not None:
         natural = tl.where(total == 0, float("-inf"), (peak + tl.log2(divisor)) * LN_2)
         tl.store(lse + tokens * (S.kv_heads * S.group) + heads, natural, real)
+    return out + tokens * results[1] + heads * results[2], factor / divisor, real
 
 
 @triton.jit
@@ -79,7 +74,7 @@ def finish_split(
 
     rows = tl.arange(0, S.rows)
     mine = tile + split * split_stride + rows * width
-    _store(mine, parts, S.main, S.tail, tl.full([S.rows], 1.0, tl.float32), rows < real_rows, S.head_dim)
+    store_rows(mine, parts, S.main, S.tail, tl.full([S.rows], 1.0, tl.float32), rows < real_rows, S.head_dim)
     tl.store(mine + S.head_dim, peak, rows < real_rows)
     tl.store(mine + S.head_dim + 1, total, rows < real_rows)
     tl.debug_barrier()  # every thread's stores come before the one thread's arrival
@@ -89,7 +84,8 @@ def finish_split(
         for first in range(0, real_rows, S.merge_rows):
             chunk = first + tl.arange(0, S.merge_rows)
             sums, chunk_peak, chunk_total = _merge(tile + chunk * width, chunk < real_rows, splits, split_stride, S)
-            finish((sums,), S.padded_dim, 0, chunk_peak, chunk_total, first_row + chunk, place, results, S)
+            vectors, factor, real = normalise(chunk_peak, chunk_total, first_row + chunk, place, results, S)
+            store_rows(vectors, (sums,), S.padded_dim, 0, factor, real, S.head_dim)
 
 
 @triton.jit

@@ -90,4 +90,4 @@ def read_item(items: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
     """Query start, query length, KV length, where its keys or pages start, first row, split, splits, first slot."""
     item = items + index * ITEM_SIZE
     sequence = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
-    return sequence, tl.load(item + 4), tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
+    return sequence + (tl.load(item + 4), tl.load(item + 5), tl.load(item + 6), tl.load(item + 7))  # noqa: RUF005

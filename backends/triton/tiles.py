@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
+import triton
+
 from attnlib.hardware import hardware_of
 from attnlib.spec import Spec
 
@@ -19,7 +21,11 @@ class Tile(NamedTuple):
     """Keys are split until each multiprocessor has about this many programs."""
     min_keys: int
     """The fewest keys worth a program of their own."""
-    prefetch: bool = True
+    variant: int = 0
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
 # (kind, bytes per cache element) -> {largest head dim: tile}. Float32 queries count as 4 bytes over any cache.
@@ -39,11 +45,24 @@ TUNED: dict[str, _Table] = {
     "sm90": {
         ("short", 2): {128: Tile(16, 64, 4, 3, 3, 128), 256: Tile(16, 32, 4, 3, 3, 128)},
         ("long", 2): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
+        ("long", 1): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
     }
 }
 
+# The Hopper kernel's keys per tile and buffers per ring, by the largest head dim. It takes the long tile's rows.
+HOPPER = {128: (128, 2, 7), 256: (64, 2, 7)}
 
-def tile_for(spec: Spec, kind: Kind, paged: bool, arch: str | None = None) -> Tile:
+
+def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
+    """Gluon is experimental and changes with each release, so the kernel serves only the one that it was tested on."""
+    tile = tile_for(spec, "long", paged)
+    if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2 or not triton.__version__.startswith("3.6."):
+        return None
+    fits = (tile._replace(keys=keys, stages=stages, variant=v) for dim, (keys, stages, v) in HOPPER.items() if spec.head_dim <= dim)
+    return next(fits, None)
+
+
+def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:
     key = kind, spec.kv_dtype.itemsize if paged and spec.dtype.itemsize == 2 else spec.dtype.itemsize
-    by_dim = TUNED.get(arch or hardware_of(spec.device).arch, {}).get(key) or _PORTABLE[key]
+    by_dim = TUNED.get(hardware_of(spec.device).arch, {}).get(key) or _PORTABLE[key]
     return next(tile for head_dim, tile in by_dim.items() if spec.head_dim <= head_dim)
