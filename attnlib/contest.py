@@ -40,12 +40,7 @@ class Contest:
         """The backend for each route, which is the kinds of batch that it must serve. Empty if none can."""
         routes = list(routes)
         while entrants := [name for name in names if next(self.reasons(name), None) is None]:
-            chosen: dict[tuple[Kind, ...], str] = {}
-            for kinds in routes:
-                chosen[kinds] = self._first(entrants, kinds, list(chosen.values()))
-            # Once a backend is in use it costs nothing more, so each route takes the best of those, as `Routed` will.
-            members = [name for name in entrants if name in chosen.values()]
-            chosen = {kinds: self._first(members, kinds, []) for kinds in routes}
+            chosen = self._share(entrants, routes)
             if self.request.named_card or self._work(list(dict.fromkeys(chosen.values()))):
                 return chosen
         return {}
@@ -102,6 +97,18 @@ class Contest:
                     _ = registry.declared(name).installed
                     self._obstacles[name] = registry.declared(name).obstacle(self.request.hardware)
 
+    def _share(self, entrants: list[str], routes: list[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
+        in_use: list[str] = []
+        for kinds in routes:
+            in_use.append(self._first(entrants, kinds, in_use))
+        members = [name for name in entrants if name in in_use]
+        lacking = [name for name in members if self._declared_reasons(registry.declared(name), self.build(name), True)]
+        if 0 < len(lacking) < len(members):  # a plan is routed before `run` says whether it wants the LSE
+            best = self._first(entrants, tuple(kind for kinds in routes for kind in kinds), [])
+            return self._share([best] if best in lacking else [x for x in entrants if x not in lacking], routes)
+        # A backend that is in use costs nothing more, so each route takes the best of those, as `Routed` will.
+        return {kinds: self._first(members, kinds, []) for kinds in routes}
+
     def _first(self, entrants: list[str], kinds: tuple[Kind, ...], in_use: list[str]) -> str:
         if self.request.forced:
             return entrants[0]
@@ -146,10 +153,10 @@ class Contest:
     def _probes(self, backend: Backend, found: Installed) -> list[Probe]:
         return [probe_for(backend, found, self.request.spec, phase) for phase in self.request.phases]
 
-    def _declared_reasons(self, backend: Backend, installed: Installed | None) -> list[str]:
+    def _declared_reasons(self, backend: Backend, installed: Installed | None, lse: bool = False) -> list[str]:
         request, by_phase = self.request, {}
         for phase in request.phases:
-            demand = demand_of(request.spec, phase, request.hardware) | {"any_lengths": True}
+            demand = demand_of(request.spec, phase, request.hardware) | {"any_lengths": True, "return_lse": lse}
             by_phase[phase] = backend.refusals(demand, installed)
             holding = [region.by_name_only for region in backend.regions if not region.misses(demand)]
             if holding and all(holding) and backend.name not in request.forced:
