@@ -1,0 +1,124 @@
+"""The workloads, their counts of work, and the check that comes before every timing."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attnlib
+from attnlib import InvalidInputError
+from attnlib.benchmarks import timing
+from attnlib.benchmarks.choosing import choose
+from attnlib.benchmarks.inputs import Inputs
+from attnlib.benchmarks.workloads import BASELINE, FP8, HELD_OUT, PROFILE
+from tests.benchmarks.support import LAYER
+
+CPU = torch.device("cpu")
+RAGGED = LAYER.with_batch("ragged", ((1, 70, 2), (9, 33, 1), (20, 20, 3)))
+VARIED = {
+    "plain": RAGGED,
+    "packed": replace(RAGGED, page_size=None),
+    "window": replace(RAGGED, sliding_window=12),
+    "cap": replace(RAGGED, soft_cap=30.0),
+    "sinks": replace(RAGGED, sinks=True),
+    "fp8": replace(RAGGED, dtype="bfloat16", kv_dtype=FP8),
+}
+
+
+def output(workload):
+    inputs = Inputs(workload, CPU)
+    return inputs, inputs.run(inputs.plan(attnlib.get_backend("reference")))
+
+
+def test_the_suites():
+    assert len(BASELINE) == 16
+    assert len({each.name for each in PROFILE + HELD_OUT}) == len(PROFILE + HELD_OUT)
+    assert len(HELD_OUT) >= 20
+    assert not {each.sequences for each in PROFILE} & {each.sequences for each in HELD_OUT}
+    assert not {each.layer for each in PROFILE} & {each.layer for each in HELD_OUT}
+
+
+@pytest.mark.parametrize("window", [None, 1, 12, 25, 500])
+def test_the_work_is_that_of_the_mask(window):
+    workload, pairs, keys = replace(RAGGED, sliding_window=window), 0, 0
+    for queries, length in zip(workload.query_lens, workload.kv_lens, strict=True):
+        mask = torch.ones(queries, length).tril(length - queries).triu(length - queries - (window or length) + 1)
+        pairs, keys = pairs + int(mask.sum()), keys + int(mask.any(0).sum())
+    assert workload.operations == pairs * 4 * (2 * 32 + 2 * 32)
+    assert workload.bytes_moved == (2 * keys * 2 + 2 * sum(workload.query_lens) * 4) * 32 * 4
+
+
+@pytest.mark.parametrize("workload", VARIED.values(), ids=VARIED)
+def test_the_check_agrees_with_the_oracle(workload):
+    inputs, out = output(workload)
+    assert inputs.error(out) <= inputs.tolerance / 4
+
+
+@pytest.mark.parametrize("dropped", [{"sliding_window": None}, {"soft_cap": None}, {"sinks": False}], ids=str)
+def test_the_check_notices_a_dropped_feature(dropped):
+    inputs, _ = output(replace(RAGGED, sliding_window=12, soft_cap=30.0, sinks=True))
+    lacking = Inputs(replace(inputs.workload, **dropped), CPU)
+    lacking.q = inputs.q
+    assert inputs.error(lacking.run(lacking.plan(attnlib.get_backend("reference")))) > inputs.tolerance
+
+
+def test_the_check_notices_nan_in_any_row():
+    inputs, out = output(RAGGED)
+    for row in range(len(out)):
+        assert inputs.error(out.index_fill(0, torch.tensor(row), torch.nan)) > inputs.tolerance
+
+
+def test_a_time_is_the_median_and_its_spread_the_interquartile_range(monkeypatch):
+    now, costs = [0.0], iter([10, 10, 10, 10, 900] * 1000)
+
+    def work():
+        now[0] += next(costs) / 1e6
+
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+    timed = timing.time_eager(work, CPU, budget_ms=20)
+    assert (timed.us, timed.spread_us) == pytest.approx((10, 0), abs=1e-6)
+    assert timed.repeats > 50
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_what_it_captured():
+    count = torch.zeros((), device="cuda")
+    timed = timing.time_graph(lambda: count.add_(1), budget_ms=5)
+    assert count.item() > timed.repeats >= 3
+
+
+def test_a_cpu_gets_small_float32_workloads_under_names_of_their_own():
+    chosen = choose(CPU)
+    assert [each.name for each in chosen] == [f"{each.name}-small" for each in BASELINE]
+    assert {each.dtype for each in chosen} == {"float32"}
+    assert choose(CPU, ["Mixed"], small=False)[0].sequences == ((1, 4096, 63), (2048, 2048, 1))
+
+
+def test_a_sweep_takes_every_size_at_every_length():
+    chosen = choose(CPU, sweep="prefill", batch="1, 3", length="100 2K", page_size=64, kv_dtype="fp8")
+    assert [each.sequences for each in chosen] == [((n, n, size),) for n in (100, 2048) for size in (1, 3)]
+    assert chosen[-1].name == f"prefill-3x2k-{FP8}-page64"
+    assert choose(CPU, batch="5", length="7")[0].sequences == ((1, 7, 5),)
+
+
+@pytest.mark.parametrize("sizes", ["", "0", "-1", "1.5", "4,096", "many", "9999999999k"])
+def test_a_bad_size_is_refused(sizes):
+    with pytest.raises(InvalidInputError, match="--length"):
+        choose(CPU, length=sizes)
+
+
+def test_a_model_gives_each_of_its_layer_shapes_from_its_config_alone(tmp_path):
+    pytest.importorskip("transformers")
+    config = {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"], "num_hidden_layers": 2, "vocab_size": 64}
+    config |= {"hidden_size": 36, "intermediate_size": 32, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config |= {"head_dim": 24, "sliding_window": 48, "attn_logit_softcapping": 20.0}
+    (folder := tmp_path / "Tiny").mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    chosen = choose(CPU, model=str(folder), batch="2", length="64")
+    assert {(each.name, each.sliding_window) for each in chosen} == {
+        ("tiny-decode-2x64", None),
+        ("tiny-window48-decode-2x64", 48),
+    }
+    assert {(x.num_heads, x.num_kv_heads, x.head_dim, x.soft_cap) for x in chosen} == {(6, 2, 24, 20.0)}
+    assert len(choose(CPU, model=str(folder / "config.json"))) == 20

@@ -1,0 +1,171 @@
+"""One `Attention` over several backends: which of them runs each plan, and that the results are right."""
+
+import pytest
+import torch
+
+import attnlib
+from attnlib import Batch, routing
+from tests.benchmarks import plugins
+from tests.benchmarks.support import FIELDS, by_kind, machine_in, save
+from tests.cases import Case, assert_close, assert_lse_close
+
+LENGTHS = {
+    "paged prefill": [(40, 40), (20, 90)],
+    "mixed": [(1, 300), (1, 200), (40, 40)],
+    "decode": [(1, 2100)] * 8,
+    "skewed decode": [(1, 17000)] + [(1, 30)] * 7,
+    "long decode": [(1, 17000)],
+    "small decode": [(1, 50), (1, 9)],
+    "verification": [(3, 2100)] * 8,
+}
+
+
+@pytest.fixture(autouse=True)
+def machine(tmp_path):
+    with machine_in(tmp_path) as machine:
+        machine.install("alpha", "beta", "eager", "hosted", "plain")
+        yield machine
+
+
+def case_of(lengths, **fields):
+    return Case(lengths, device="cpu", dtype=torch.float32, **fields)
+
+
+def favour(rival, *kinds):
+    """A profile in which `rival` wins these kinds of batch, and alpha the others."""
+    save(by_kind({"alpha": 100, rival: 200}, {kind: {rival: 10} for kind in kinds}))
+
+
+def ran(attention, case, batch=None, graph=None):
+    """The backend that runs the case, which it must get right."""
+    attention.plan(case.batch() if batch is None else batch, graph=graph)
+    plugins.RAN.clear()
+    assert_close(attention.run(case.q, case.cache), case.want("decode"))
+    (name,) = plugins.RAN
+    return name
+
+
+def test_each_plan_takes_the_route_that_explain_shows():
+    favour("beta", "paged prefill", "skewed decode", "verification", "packed prefill")
+    cases = {kind: case_of(lengths) for kind, lengths in LENGTHS.items()}
+    spec = cases["decode"].spec
+    backend = attnlib.select(spec)
+    attention = backend.build(spec)
+    taken = {kind: ran(attention, case) for kind, case in cases.items()}
+    plugins.RAN.clear()
+    cases["mixed"].check(backend, "prefill")
+    taken["packed prefill"] = plugins.RAN[0]
+    assert backend.name == "alpha+beta"
+    assert [kind for kind, name in taken.items() if name == "alpha"] == [
+        "mixed",
+        "decode",
+        "long decode",
+        "small decode",
+    ]
+    assert taken == {route.batches: route.backend for route in attnlib.explain(spec).routes}
+
+
+def test_a_slight_gain_brings_in_no_second_backend_but_is_taken_from_one_in_use():
+    save(by_kind({"alpha": 100, "beta": 101}, {"mixed": {"beta": 99.5}}))
+    assert attnlib.select(**FIELDS) is plugins.alpha
+    save(by_kind({"alpha": 100, "beta": 101}, {"mixed": {"beta": 99.5}, "packed prefill": {"beta": 50}}))
+    case = case_of(LENGTHS["mixed"])
+    shown = {route.batches: route.backend for route in attnlib.explain(case.spec).routes}
+    assert ran(attnlib.select(case.spec).build(case.spec), case) == shown["mixed"] == "beta"
+
+
+def test_a_graph_bucket_keeps_one_route():
+    favour("beta", "skewed decode", "decode")
+    skewed, small = case_of(LENGTHS["skewed decode"]), case_of([(1, 30)] * 8)
+    pair = case_of(LENGTHS["small decode"])
+    attention = attnlib.select(small.spec).build(small.spec)
+    assert (ran(attention, skewed), ran(attention, small)) == ("beta", "alpha")
+    assert ran(attention, small, graph=(8, 8, 1)) == "beta"
+    assert ran(attention, pair, graph=(2, 2, 1)) == "alpha"
+    favour("beta", "packed prefill")
+    attention.backend.route.cache_clear()
+    assert ran(attention, skewed) == "alpha"
+    assert ran(attention, skewed, graph=(8, 8, 1)) == "beta"
+
+
+def test_a_bucket_avoids_a_member_that_cannot_replay():
+    favour("eager", "small decode", "long decode")
+    case = case_of(LENGTHS["small decode"])
+    attention = attnlib.select(case.spec).build(case.spec)
+    assert attention.graph_support == "uniform"
+    assert (ran(attention, case), ran(attention, case, graph=(2, 2, 1))) == ("eager", "alpha")
+
+
+def test_lengths_on_the_device_avoid_a_member_that_needs_them_on_the_host():
+    favour("hosted", "small decode", "long decode")
+    case = case_of(LENGTHS["small decode"])
+    backend = attnlib.select(case.spec)
+    kinds = ("small decode", "long decode")
+    assert backend.route(case.spec, "decode", kinds) is plugins.hosted
+    assert backend.route(case.spec, "decode", kinds, device_lengths=True) is plugins.alpha
+
+
+def test_a_member_without_an_lse_is_neither_shown_nor_run_beside_one_that_has_it():
+    favour("plain", "small decode")
+    case = case_of(LENGTHS["small decode"])
+    attention = attnlib.select(case.spec).build(case.spec)
+    shown = {route.batches: route.backend for route in attnlib.explain(case.spec).routes}
+    assert ran(attention, case) == shown["small decode"] == "alpha"
+    lse = attention.run(case.q, case.cache, return_lse=True)[1]
+    assert_lse_close(lse, case.run(plugins.TORCH, "decode", return_lse=True)[1], torch.float32)
+
+
+def test_a_member_without_an_lse_takes_every_route_if_it_is_the_best_on_the_whole():
+    save(by_kind({"alpha": 200, "plain": 100}, {"mixed": {"alpha": 90}}))
+    case = case_of(LENGTHS["mixed"])
+    assert ran(attnlib.select(case.spec).build(case.spec), case) == "plain"
+
+
+@pytest.mark.parametrize("how", ["argument", "environment"])
+def test_a_forced_backend_is_never_routed(how, monkeypatch):
+    favour("beta", "paged prefill")
+    forcing = {"backend": "beta"} if how == "argument" else {}
+    if not forcing:
+        monkeypatch.setenv("ATTNLIB_BACKEND", "BETA")
+    assert attnlib.select(**FIELDS, **forcing) is plugins.beta
+    explanation = attnlib.explain(**FIELDS, **forcing)
+    assert (explanation.chosen, explanation.routes) == ("beta", ())
+    assert "forced by name" in str(explanation)
+
+
+def test_batch_invariance_is_never_routed_across_kernels():
+    favour("beta", "paged prefill", "mixed", "decode", "verification")
+    explanation = attnlib.explain(**FIELDS, batch_invariant=True)
+    assert attnlib.select(**FIELDS, batch_invariant=True) is plugins.beta
+    assert {route.backend for route in explanation.routes} == {"beta"}
+
+
+def test_a_routed_backend_keeps_to_one_kernel_when_it_is_asked_for_invariance():
+    favour("beta", "mixed")
+    backend = attnlib.select(**FIELDS)
+    case = case_of(LENGTHS["mixed"], batch_invariant=True)
+    attention = backend.build(case.spec)
+    attention.plan(case.batch())
+    together = attention.run(case.q, case.cache)
+    attention.plan(Batch([1], case.kv_lens[:1], case.table[:1]))
+    assert torch.equal(attention.run(case.q[:1], case.cache), together[:1])
+    assert (backend.name, plugins.RAN) == ("alpha+beta", ["alpha", "alpha"])
+
+
+def test_a_routed_backend_refuses_what_no_member_supports():
+    favour("beta", "mixed")
+    spec = attnlib.Spec(4, 32, device="cpu", batch_invariant=True, device_lengths=True)
+    with pytest.raises(attnlib.UnsupportedError, match=r"alpha\+beta cannot run"):
+        attnlib.select(**FIELDS).build(spec)
+
+
+def test_the_routed_backend_passes_conformance():
+    favour("beta", "paged prefill", "packed prefill")
+    report = attnlib.conformance.check(attnlib.select(**FIELDS), budget=4, seed=0)
+    assert report.passed, report
+    assert set(plugins.RAN) == {"alpha", "beta"}
+
+
+def test_routing_over_everything_leaves_out_what_select_would_never_choose():
+    names = [member.name for member in routing.everything("cpu").members]
+    assert names == ["alpha", "beta", "eager", "hosted", "plain", "torch"]
