@@ -12,7 +12,7 @@ from attnlib.backend import Backend
 from attnlib.contest import Contest, Request
 from attnlib.errors import InvalidInputError, NoBackendError
 from attnlib.explanation import Explanation, account
-from attnlib.hardware import Hardware, hardware_of, named_gpu
+from attnlib.hardware import Hardware, hardware_of, named_gpu, resolve_device
 from attnlib.ranking import Kind
 from attnlib.routing import Routed
 from attnlib.spec import PHASES, Phase, Spec
@@ -142,6 +142,8 @@ def _query(given: dict[str, Any], card: Hardware | None) -> Spec:
             values["kv_dtype"] = torch.float8_e4m3fn if fp8 else None
         elif fp8 != (values["kv_dtype"] in checks.FP8_DTYPES):
             raise InvalidInputError(f"fp8_kv={fp8} contradicts kv_dtype={checks.show(values['kv_dtype'])}")
+    if card and values.get("device") is not None and resolve_device(values["device"]).type != card.device:
+        raise InvalidInputError(f"gpu={card.name} contradicts device={values['device']}")
     if card and values.get("dtype") is None:
         values["dtype"] = card.usual_dtype
     return Spec(**values)

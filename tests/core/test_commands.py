@@ -57,6 +57,7 @@ def test_select_fails_when_nothing_can_run():
         ("select --layout DHN", "layout"),
         ("select --phase both", "phase"),
         ("select --device abacus", "not a torch device"),
+        ("select --gpu T4 --device cpu", "contradicts"),
         ("select --gpu T5", "unknown gpu"),
         ("select --backend fa9", "unknown backend"),
         ("matrix --gpu T5", "unknown gpu"),
