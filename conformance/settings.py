@@ -39,6 +39,8 @@ class Settings:
                 checks.count(name, getattr(self, name))
         if isinstance(self.seed, bool) or not isinstance(self.seed, int):
             raise InvalidInputError(f"seed must be an integer, not {self.seed!r}")
+        if not isinstance(self.only, Mapping):
+            raise InvalidInputError(f"only must map fields to values, as in {{'head_dim': [64]}}, not {self.only!r}")
         checks.known_keywords(self.only, [*_CHOICES, *_SIZES])
         self.__dict__["only"] = {name: _values(name, values) for name, values in self.only.items()}
 

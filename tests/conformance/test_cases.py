@@ -1,0 +1,95 @@
+"""What is drawn, and what it is held to."""
+
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+import torch
+
+import attnlib
+from attnlib import Exclusion
+from attnlib.conformance import Case, check
+from attnlib.conformance.bound import expect
+from attnlib.conformance.placement import place
+from attnlib.conformance.properties import PROPERTIES
+from attnlib.conformance.schedule import Schedule
+from attnlib.conformance.settings import Settings
+from attnlib.conformance.shapes import shape_of
+from attnlib.conformance.subject import Subject
+from attnlib.conformance.values import generate
+from tests.conformance.faults import CapIgnored, FiniteMask
+from tests.conformance.kernels import Plain
+
+CPU = torch.device("cpu")
+
+
+def drawn(backend, count, **settings):
+    return list(islice(Schedule(Subject(backend, CPU), Settings(cases=count, **settings), lambda: 0), count))
+
+
+def test_a_run_meets_the_edges():
+    cases = drawn(Plain.backend(), 220)
+    pairs = {pair for case in cases for pair in case.lengths}
+    assert {(0, 0), (1, 0), (1, 16), (1, 17)} <= pairs
+    assert any(queries > keys > 0 for queries, keys in pairs)
+    assert max(keys for _, keys in pairs) > 32768
+    assert {3, 5, 7} <= {case.heads // case.kv_heads for case in cases}
+    assert {case.pages for case in cases} == {"ordered", "shuffled", "shared"}
+    assert any(case.soft_cap and case.sliding_window and not case.causal and case.kv_dtype for case in cases)
+    assert {case.check for case in cases} == set(PROPERTIES) - {"far_pages"}
+
+
+def test_cases_stay_inside_narrow_regions():
+    declared = {"head_dim": 64, "page_size": [32, 256], "group_size": [1, 4], "causal": True, "query_len": 1}
+    cases = drawn(attnlib.wrap("narrow", decode=Plain().decode, device="cpu", **declared), 200)
+    assert len(cases) == 200
+    assert {(case.phase, case.head_dim, case.causal, case.soft_cap) for case in cases} == {("decode", 64, True, None)}
+    assert {case.page_size for case in cases} == {32, 256}
+    assert {queries for case in cases for queries, _ in case.lengths} == {1}
+
+
+def test_a_run_compiles_no_more_shapes_than_it_is_allowed():
+    assert len({shape_of(case) for case in drawn(Plain.backend(), 300, shapes=3)}) == 3
+
+
+def test_the_seed_decides_the_cases():
+    first, again, other = (drawn(Plain.backend(), 30, seed=seed) for seed in (4, 4, 5))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(("kind", "field"), [(CapIgnored, "soft_cap"), (FiniteMask, "extreme_scores")])
+def test_a_known_fault_is_left_out(kind, field):
+    backend = kind.backend(torch.float32)
+    assert not check(backend, cases=60, max_len=40, max_failures=1).passed
+    backend = kind.backend(torch.float32)
+    backend.exclusions = [Exclusion({field: [True]}, versions=">=0", reason="known", reproducer="known.py")]
+    assert check(backend, cases=60, max_len=40).passed
+
+
+def test_the_expected_result_is_the_reference_backends():
+    reference = attnlib.get_backend("reference")
+    for case in drawn(reference, 30, max_len=100, max_score=300, only={"dtype": "float64"}):
+        problem = generate(replace(case, return_lse=True), CPU)
+        expected, (out, lse) = expect(problem), place(problem, 1).call(reference)
+        torch.testing.assert_close(out[expected.rows], expected.out, rtol=1e-7, atol=1e-7)
+        torch.testing.assert_close(lse[expected.rows], expected.lse.float())
+
+
+def test_a_probe_shows_the_mask_and_allows_nothing_outside_it():
+    case = Case(phase="prefill", dtype="bfloat16", head_dim=32, lengths=((8, 8),), sliding_window=4)
+    problem = generate(case, CPU)
+    expected, v = expect(problem), problem.sequences[0].v[:, 0].double()
+    assert not problem.sequences[0].q.any()
+    own = [int(((v[key] == 1) & (v.sum(0) == 1)).nonzero()[0]) for key in range(8)]
+    assert expected.out[7, 0, own].tolist() == pytest.approx([0] * 4 + [0.25] * 4)
+    assert expected.out_bound[7, 0, own[:4]].tolist() == [0] * 4
+    assert expected.out_bound[7, 0, own[4:]].max() < 0.25 * 4 * 2**-8
+
+
+def test_an_fp8_cache_earns_fp8_roundoff_only_with_fp8_queries():
+    plain = Case(phase="decode", dtype="bfloat16", head_dim=64, lengths=((4, 100),), scores="normal")
+    fp8 = replace(plain, kv_dtype="float8_e4m3fn", kv_scales="powers")
+    cases = plain, fp8, replace(fp8, allow_fp8_query=True)
+    narrow, same, wide = (float(expect(generate(case, CPU)).out_bound.mean()) for case in cases)
+    assert same == pytest.approx(narrow, rel=0.1)
+    assert wide > 10 * narrow
