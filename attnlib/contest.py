@@ -98,13 +98,13 @@ class Contest:
                     self._obstacles[name] = registry.declared(name).obstacle(self.request.hardware)
 
     def _share(self, entrants: list[str], routes: list[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
+        best = self._first(entrants, tuple(kind for kinds in routes for kind in kinds), [])
         in_use: list[str] = []
         for kinds in routes:
-            in_use.append(self._first(entrants, kinds, in_use))
+            in_use.append(self._first(entrants, kinds, [best, *in_use]))
         members = [name for name in entrants if name in in_use]
         lacking = [name for name in members if self._declared_reasons(registry.declared(name), self.build(name), True)]
         if 0 < len(lacking) < len(members):  # a plan is routed before `run` says whether it wants the LSE
-            best = self._first(entrants, tuple(kind for kinds in routes for kind in kinds), [])
             return self._share([best] if best in lacking else [x for x in entrants if x not in lacking], routes)
         # A backend that is in use costs nothing more, so each route takes the best of those, as `Routed` will.
         return {kinds: self._first(members, kinds, []) for kinds in routes}

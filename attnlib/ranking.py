@@ -103,7 +103,7 @@ def _distance(row: Timing, spec: Spec, kind: Kind) -> float:
         + (bool(row.sliding_window) != bool(spec.sliding_window)) / 2
         + bool(pages)
         + 3 * (other != kind)
-        + 6 * ((other in _BOUND_BY_ARITHMETIC) != (kind in _BOUND_BY_ARITHMETIC))
+        + 6 * (kind != "mixed" and (other in _BOUND_BY_ARITHMETIC) != (kind in _BOUND_BY_ARITHMETIC))
     )
 
 

@@ -110,6 +110,13 @@ def test_the_nearest_shape_decides():
     assert [chosen(head_dim=dim) for dim in (32, 40, 192, 256)] == ["alpha", "alpha", "beta", "beta"]
 
 
+def test_a_mixed_batch_with_no_row_of_its_own_is_judged_by_both_of_its_parts():
+    decode, prefill = LAYER.with_batch("decode-64x4k"), LAYER.with_batch("prefill-8k")
+    save({decode: {"alpha": 100, "beta": 110}, prefill: {"alpha": 700, "beta": 100}})
+    routes = {route.batches: route.backend for route in attnlib.explain(**FIELDS).routes}
+    assert (routes["decode"], routes["mixed"]) == ("alpha", "beta")
+
+
 def test_rows_of_another_element_width_do_not_count():
     save(by_kind({"alpha": 200, "beta": 100}, layer=LAYER.in_dtype("bfloat16")))
     assert [chosen(dtype=dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)] == [

@@ -66,7 +66,7 @@ def test_each_plan_takes_the_route_that_explain_shows():
 
 
 def test_a_slight_gain_brings_in_no_second_backend_but_is_taken_from_one_in_use():
-    save(by_kind({"alpha": 100, "beta": 101}, {"mixed": {"beta": 99.5}}))
+    save(by_kind({"alpha": 100, "beta": 101}, {"decode": {"beta": 99.5}, "mixed": {"beta": 99.5}}))
     assert attnlib.select(**FIELDS) is plugins.alpha
     save(by_kind({"alpha": 100, "beta": 101}, {"mixed": {"beta": 99.5}, "packed prefill": {"beta": 50}}))
     case = case_of(LENGTHS["mixed"])
@@ -161,7 +161,7 @@ def test_a_routed_backend_refuses_what_no_member_supports():
 
 def test_the_routed_backend_passes_conformance():
     favour("beta", "paged prefill", "packed prefill")
-    report = attnlib.conformance.check(attnlib.select(**FIELDS), budget=4, seed=0)
+    report = attnlib.conformance.check(attnlib.select(**FIELDS), cases=60, seed=0)
     assert report.passed, report
     assert set(plugins.RAN) == {"alpha", "beta"}
 
