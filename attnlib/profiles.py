@@ -132,13 +132,18 @@ def parse(document: Any, source: str = "") -> list[Timing]:
         for row in checks.instance("rows", entry["rows"], list):
             if checks.instance("each row", row, dict).get("status", "ok") != "ok":
                 continue
-            backend, us = checks.instance("backend", row["backend"], str), row["us"]
+            backend, us = backend_of(row), row["us"]
             if type(us) not in (int, float) or not 0 < float(us) < math.inf:
                 raise ValueError(f"us must be a positive, finite number, not {us!r}")
             code: dict[str, Any] = {name: _optional_text(name, row.get(name)) for name in ("build", "version")}
             if backend != AUTO and not entry.get("held_out"):
                 found.append(Timing(backend=backend, **code, **shape, us=float(us), source=source))
     return found
+
+
+def backend_of(row: dict[str, Any]) -> str:
+    """Letter case does not matter in a backend's name."""
+    return checks.instance("backend", row["backend"], str).strip().lower()
 
 
 def describe(error: Exception) -> str:

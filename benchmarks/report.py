@@ -73,8 +73,9 @@ class Report:
     results: dict[Workload, list[Row]] = field(default_factory=dict)
 
     def add(self, workload: Workload, row: Row) -> None:
-        """A row replaces an earlier one of the same build."""
-        self.results[workload] = [*{each.key: each for each in (*self.results.get(workload, ()), row)}.values()]
+        """A row replaces an earlier one of the same build, or of its backend when no build of that had loaded."""
+        earlier = (x for x in self.results.get(workload, ()) if x.key != (row.backend, None) or not row.build)
+        self.results[workload] = [*{each.key: each for each in (*earlier, row)}.values()]
 
     def rows(self) -> Iterator[tuple[Workload, Row]]:
         return ((workload, row) for workload, rows in self.results.items() for row in rows)
@@ -139,7 +140,7 @@ def load(source: str | Path) -> Report:
             workload = Workload(**_checked(Workload, entry | {"sequences": tuple(map(tuple, entry["sequences"]))}))
             workload.spec("cpu")
             for row in entry["rows"]:
-                report.add(workload, Row(**_checked(Row, row)))
+                report.add(workload, Row(**_checked(Row, row | {"backend": profiles.backend_of(row)})))
     except profiles.DAMAGE as error:
         raise InvalidInputError(f"cannot read the bench report {source}: {profiles.describe(error)}") from None
     return report

@@ -22,7 +22,7 @@ from tests.benchmarks.support import LAYER, bench, edited, report_of
 
 PREFILL, DECODE = LAYER.with_batch("prefill-8k"), LAYER.with_batch("decode-64x4k")
 UNSEEN = [replace(LAYER, held_out=True).with_batch(name) for name in ("decode-tail", "prefill-3571")]
-HOSTILE = '=<script>alert("x")</script> [bold]$\\frac{$ | *é中* \x1b[2J'
+HOSTILE = '=<script>alert("x")</script> [bold]$\\frac{$ | *é中* \x1b[31m'
 ROW = "workloads", 0, "rows", 0
 
 
@@ -120,7 +120,7 @@ def test_users_text_stays_text(capsys, tmp_path):
     assert not re.search(r"(?<!\\)[<*]", tables.markdown(HOSTILE))
     out = bench(capsys, "report", *written(tmp_path, a=report))[1]
     assert shown in out
-    assert "\x1b[2J" not in out
+    assert "\x1b[31m" not in out
 
 
 def test_a_report_with_no_times_still_converts(capsys, tmp_path):
@@ -135,6 +135,13 @@ def test_reports_merge_narrow_and_become_a_profile(machine, capsys, tmp_path):
     (entry,) = json.loads(out)["workloads"]
     assert (status, [row.get("us") for row in entry["rows"]]) == (0, [1, 4500, None, 2])
     assert [row.us for row in profiles.parse(json.loads(profiles.path_for("CPU").read_text()))] == [1, 4500]
+
+
+def test_builds_stand_side_by_side_and_replace_a_row_that_had_none():
+    report = report_of({DECODE: {"a": 0}}, status="unavailable")
+    for build in ("x", "y", "x"):
+        report.add(DECODE, Row(backend="a", build=build, us=1))
+    assert list(report.labels().values()) == ["a:x", "a:y"]
 
 
 def test_reports_of_two_cards_are_not_merged(capsys, tmp_path):

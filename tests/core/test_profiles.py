@@ -77,6 +77,11 @@ def test_the_users_rows_lie_over_the_shipped_ones(machine):
     assert [rows[0].source for rows in profiles.timings(CPU).values()] == [str(path), "the shipped CPU profile"]
 
 
+def test_a_profile_edited_on_windows_still_counts():
+    write_profile("").write_text(edited(GOOD, [*ROW, "backend"], " Alpha "), encoding="utf-16")
+    assert times() == {("alpha", "mixed"): 200, ("beta", "mixed"): 100}
+
+
 def test_held_out_failed_and_auto_rows_never_rank(machine):
     report = report_of({ONE: {"alpha": 1, "auto": 2}, replace(OTHER, held_out=True): {"alpha": 3}})
     report.add(ONE, replace(report.results[ONE][0], backend="beta", status="wrong"))
