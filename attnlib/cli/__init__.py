@@ -1,6 +1,7 @@
 """The `attnlib` command. Each subcommand has a module, which imports its extra only when it runs."""
 
 import sys
+from io import TextIOWrapper
 
 import typer
 
@@ -15,6 +16,8 @@ app.add_typer(bench.app, name="bench")
 
 def main() -> None:
     """Run the command line. A user's mistake ends with one message, not a traceback."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every encoding has a µ
     try:
         app(prog_name="attnlib")
     except AttnlibError as error:
