@@ -121,8 +121,8 @@ def repeat(trial: Trial) -> None:
         for _ in range(2):
             trial.same(kept, inputs.run(attention), "not repeatable", "when the same call is repeated")
     # The next layer: the same plan and addresses, and other values.
-    fresh = generate(replace(trial.case, seed=trial.case.seed + 1), trial.subject.device)
-    fresh = replace(fresh, case=trial.case, scales=trial.problem.scales)
+    fresh = generate(replace(trial.case, seed=trial.case.seed + 1), trial.subject.device, trial.problem.scales)
+    fresh = replace(fresh, case=trial.case)
     _overwrite(inputs, trial.place(fresh))
     trial.judge(inputs.run(attention), " after new values at the same addresses", fresh)
     trial.same(kept, first, "result overwritten", "after a later call: the backend reuses its memory")

@@ -51,8 +51,10 @@ class Problem:
         return tuple((len(each.q), len(each.k)) for each in self.sequences)
 
 
-def generate(case: Case, device: torch.device) -> Problem:
-    spec, maker = case.spec(device), _Maker(case, case.spec(device))
+def generate(case: Case, device: torch.device, scales: Tensor | None = None) -> Problem:
+    """`scales` replaces the case's own, for values that must go into an existing cache."""
+    spec = case.spec(device)
+    maker = _Maker(case, spec, scales)
     sinks = maker.normal(case.heads) * 2 + maker.choose([0, 0, 0, 0, 6, -20, min(case.level, 100)], case.heads)
     slopes = 2 ** (-10 * maker.uniform(case.heads) ** 1.5)
     sequences = []
@@ -88,13 +90,13 @@ def _edges(queries: int, keys: int, window: int | None, page_size: int) -> list[
 
 
 class _Maker:
-    def __init__(self, case: Case, spec: Spec) -> None:
+    def __init__(self, case: Case, spec: Spec, scales: Tensor | None) -> None:
         self.case, self.spec, self.generator = case, spec, torch.Generator()
         self.reseed(str(case.seed))
         # Two channels stay random, however narrow the head.
         structured = self.random.sample(range(case.head_dim), max(min(3, case.head_dim - 2), 0))
         self.structured = dict(zip(("constant", "ramp", "first"), structured, strict=False))
-        self.scales = self._scales()
+        self.scales = self._scales() if scales is None else scales
 
     def reseed(self, seed: str) -> None:
         self.random = Random(seed)

@@ -8,7 +8,7 @@ import torch
 
 import attnlib
 from attnlib import Exclusion
-from attnlib.conformance import Case, check
+from attnlib.conformance import Case, check, reproduce
 from attnlib.conformance.bound import expect
 from attnlib.conformance.placement import place
 from attnlib.conformance.properties import PROPERTIES
@@ -18,7 +18,7 @@ from attnlib.conformance.shapes import shape_of
 from attnlib.conformance.subject import Subject
 from attnlib.conformance.values import generate
 from tests.conformance.faults import CapIgnored, FiniteMask
-from tests.conformance.kernels import Plain
+from tests.conformance.kernels import Plain, Rounded
 
 CPU = torch.device("cpu")
 
@@ -84,6 +84,12 @@ def test_a_probe_shows_the_mask_and_allows_nothing_outside_it():
     assert expected.out[7, 0, own].tolist() == pytest.approx([0] * 4 + [0.25] * 4)
     assert expected.out_bound[7, 0, own[:4]].tolist() == [0] * 4
     assert expected.out_bound[7, 0, own[4:]].max() < 0.25 * 4 * 2**-8
+
+
+def test_new_values_in_an_old_cache_stay_within_float16():
+    shape = Case(phase="decode", dtype="float16", kv_dtype="float8_e5m2", head_dim=16, heads=4, kv_heads=4)
+    case = replace(shape, lengths=((1, 49),), values="mixed", kv_scales="heads", check="repeat", seed=780476)
+    reproduce(Rounded.backend(), case)
 
 
 def test_an_fp8_cache_earns_fp8_roundoff_only_with_fp8_queries():
