@@ -28,8 +28,14 @@ def _load(vectors: tl.tensor, real: tl.tensor, first: tl.constexpr, width: tl.co
 
 
 @triton.jit
+def _columns(S: tl.constexpr) -> tl.tensor:
+    """The key of each column of a tile. A bundle's heads take turns."""
+    return tl.arange(0, S.keys * S.bundle) // S.bundle
+
+
+@triton.jit
 def _pages(table: tl.tensor, first: tl.tensor, stop: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    keys = first + tl.arange(0, S.keys)
+    keys = first + _columns(S)
     return tl.load(table + keys // S.page_size, keys < stop, 0) if S.page_size else keys
 
 
@@ -45,9 +51,9 @@ def _vectors(
     """Pointers to the tile's keys or values. Packed keys are pages of one token."""
     offsets = pages.to(tl.int64) * page_stride
     if S.page_size > S.keys:
-        offsets += (first % S.page_size + tl.arange(0, S.keys)).to(tl.int64) * token_stride
+        offsets += (first % S.page_size + _columns(S)).to(tl.int64) * token_stride
     elif S.page_size > 1:
-        offsets += (tl.arange(0, S.keys) % S.page_size).to(tl.int64) * token_stride
+        offsets += (_columns(S) % S.page_size).to(tl.int64) * token_stride
     return base + offsets
 
 
@@ -75,8 +81,8 @@ def attend(
         return
 
     low, start, stop = key_range(item, scoring[2], S)
-    k += kv_head * head_strides[1] * T.head_step
-    v += kv_head * head_strides[2] * T.head_step
+    k += kv_head * S.bundle * head_strides[1] * T.head_step
+    v += kv_head * S.bundle * head_strides[2] * T.head_step
     if S.page_size:
         page_table += key_start
     else:
@@ -98,7 +104,12 @@ def attend(
     peak, total = tl.full([S.rows], float("-inf"), tl.float32), tl.full([S.rows], 0, tl.float32)
     main = tl.full([S.rows, S.main], 0, tl.float32)
     tail = tl.full([S.rows, S.tail if S.tail else 16], 0, tl.float32)
-    columns = tl.arange(0, S.keys)
+    columns, own = _columns(S), None
+    if S.bundle > 1:
+        member = tl.arange(0, S.keys * S.bundle) % S.bundle
+        own = (rows % S.group // (S.group // S.bundle))[:, None] == member[None, :]
+        k += member.to(tl.int64) * head_strides[1] * T.head_step
+        v += member.to(tl.int64) * head_strides[2] * T.head_step
     for first in range(start, stop, S.keys):
         pages, next_pages = next_pages, _pages(page_table, first + S.keys, stop, S)
         real = (first + columns >= low) & (first + columns < stop)
@@ -106,7 +117,7 @@ def attend(
         scores = _dot(q_main, tl.trans(_load(vectors, real, 0, S.main, S)), None)
         if S.tail:
             scores = _dot(q_tail, tl.trans(_load(vectors, real, S.main, S.tail, S)), scores)
-        weights, decay, peak, total = weigh(scores, peak, total, first, columns, view, factor, scoring, S)
+        weights, decay, peak, total = weigh(scores, peak, total, first, columns, own, view, factor, scoring, S)
         weights = weights.to(q_main.dtype)
         vectors = _vectors(v, pages, T.v_page, T.v_token, first, S)
         main = _dot(weights, _load(vectors, real, 0, S.main, S), main * decay[:, None])

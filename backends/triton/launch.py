@@ -21,7 +21,7 @@ from attnlib.memory import is_aligned
 from attnlib.spec import Phase, Spec
 
 _UNBOUNDED = 2**30  # further than any key, with room to add a length
-SHARE = 1.5
+SHARE = 2.2
 _OPERATIONS_PER_BYTE = 200  # Hopper's attention kernels take as long for this many operations as to read a byte
 
 
@@ -45,7 +45,7 @@ class TritonKernel(Kernel):
         paged, arch = phase == "decode", hardware_of(spec.device).arch
         short, long = (tiles.tile_for(spec, kind, paged) for kind in tiles.KINDS)
         # A sequence's kind depends on its own length alone, which batch invariance needs.
-        boundary = max(2 * short.rows // spec.group_size, 1) + 1
+        boundary = max(2 * short.rows // (spec.group_size * short.bundle), 1) + 1
         floats, middle = workspace[: len(workspace) // 4 * 4].view(torch.float32), _partials(spec, short)
         hopper = tiles.hopper_tile_for(spec, paged)
         self.short = _Launch(
@@ -63,14 +63,14 @@ class TritonKernel(Kernel):
     def prepare(self, plan: Plan) -> None:
         spec, seqs = self.spec, len(plan.host_query_lens)
         for launch in (self.short, self.long):
-            tile, query_lens = launch.tile, launch.query_lens
-            row_tiles = _most_tiles(plan, query_lens, spec.group_size, tile.rows)
+            tile, shape, query_lens = launch.tile, launch.shape, launch.query_lens
+            row_tiles = _most_tiles(plan, query_lens, shape.group, tile.rows)
             items = row_tiles + min(launch.slots, row_tiles * (plan.max_kv_len // tile.min_keys))
-            launch.programs = items * spec.num_kv_heads
+            launch.programs = items * shape.kv_heads
             if not items:
                 continue
             if not launch.state or len(launch.state[0]) <= items:
-                sizes = (items + 1, ITEM_SIZE.value), (2,), (max(launch.slots, 1), spec.num_kv_heads, 2)
+                sizes = (items + 1, ITEM_SIZE.value), (2,), (max(launch.slots, 1), shape.kv_heads, 2)
                 launch.state = tuple(torch.zeros(size, dtype=torch.int32, device=spec.device) for size in sizes)
             schedule[(seqs,)](
                 *launch.state[:2],
@@ -84,7 +84,7 @@ class TritonKernel(Kernel):
                 0 if plan.page_table is None else plan.page_table.shape[1],
                 launch.slots,
                 tile.min_keys,
-                spec.group_size,
+                shape.group,
                 tile.rows,
             )
         self.long_cores = ceil(_cores(spec.device) * self._long_share(plan))
@@ -136,14 +136,15 @@ def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str, early_launch: bool 
     padded = max(triton.next_power_of_2(spec.head_dim), 16)
     tail = max(triton.next_power_of_2(spec.head_dim - padded // 2), 16)
     main, tail = (padded // 2, tail) if tail < padded // 2 else (padded, 0)
-    # A merge step holds 32 values per thread: many splits of a decode step's few rows, or the reverse.
-    vectors = max(1024 * tile.warps // padded, 1)
-    merge_rows = min(triton.next_power_of_2(spec.group_size) if tile.rows <= 16 else vectors, tile.rows, vectors)
+    # A merge step holds about 72 values per thread: many splits of a decode step's few rows, or the reverse.
+    group, threads = spec.group_size * tile.bundle, 32 * tile.warps
+    merge_rows = min(triton.next_power_of_2(group) if tile.rows <= 16 else tile.rows, tile.rows, max(16 * threads // padded, 1))
     return Shape(
         rows=tile.rows,
-        keys=tile.keys,
-        kv_heads=spec.num_kv_heads,
-        group=spec.group_size,
+        keys=tile.keys // tile.bundle,
+        bundle=tile.bundle,
+        kv_heads=spec.num_kv_heads // tile.bundle,
+        group=group,
         head_dim=spec.head_dim,
         main=main,
         tail=tail,
@@ -153,7 +154,7 @@ def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str, early_launch: bool 
         hardware_fp8=arch in sm(89),
         hardware_tanh=arch in sm(75) and spec.dtype.itemsize == 2,
         merge_rows=merge_rows,
-        merge_splits=min(vectors // merge_rows, 16),
+        merge_splits=min(72 // (max(merge_rows * padded // threads, 1) + 2), 16),
         early_launch=early_launch,
         stages=tile.stages,
         variant=tile.variant,
@@ -168,12 +169,12 @@ def workspace_bytes(spec: Spec) -> int:
 
 def _partials(spec: Spec, tile: Tile) -> int:
     """The floats in which split tiles park their sums."""
-    return max(_slots(spec, tile), 1) * spec.num_kv_heads * tile.rows * (spec.head_dim + 4)
+    return max(_slots(spec, tile), 1) * (spec.num_kv_heads // tile.bundle) * tile.rows * (spec.head_dim + 4)
 
 
 def _slots(spec: Spec, tile: Tile) -> int:
     """How many items may be parts of split tiles. The split depends on the batch, so invariance allows none."""
-    return 0 if spec.batch_invariant else _cores(spec.device) * tile.per_core // spec.num_kv_heads
+    return 0 if spec.batch_invariant else _cores(spec.device) * tile.per_core * tile.bundle // spec.num_kv_heads
 
 
 @cache

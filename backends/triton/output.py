@@ -40,7 +40,7 @@ def normalise(
         factor = tl.exp2(peak - new_peak)
         peak, total = new_peak, total * factor + tl.exp2(sink - new_peak)
     if kv_scales is not None:
-        factor *= tl.load(kv_scales + S.kv_heads + kv_head)
+        factor *= tl.load(kv_scales + S.kv_heads * S.bundle + heads // (S.group // S.bundle))
     divisor = tl.where(total == 0, 1.0, total)
     if lse is not None:
         natural = tl.where(total == 0, float("-inf"), (peak + tl.log2(divisor)) * LN_2)
@@ -93,19 +93,23 @@ def _merge(
     rows: tl.tensor, real: tl.tensor, splits: tl.tensor, split_stride: tl.constexpr, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The sums, peak and total of `rows` over all splits. Loads bypass L1, which others' stores do not reach."""
-    peak = tl.full([S.merge_rows], float("-inf"), tl.float32)
-    total = tl.full([S.merge_rows], 0, tl.float32)
+    peak = tl.full([S.merge_rows, 1], float("-inf"), tl.float32)
+    total = tl.full([S.merge_rows, 1], 0, tl.float32)
     sums = tl.full([S.merge_rows, S.padded_dim], 0, tl.float32)
-    dims = tl.arange(0, S.padded_dim)[None, None, :]
-    for first in tl.range(0, splits, S.merge_splits, num_stages=1):
-        split = first + tl.arange(0, S.merge_splits)
-        vectors = rows[:, None] + split[None, :] * split_stride
-        mask = real[:, None] & (split < splits)[None, :]
-        peaks = tl.load(vectors + S.head_dim, mask, float("-inf"), cache_modifier=".cg")
-        totals = tl.load(vectors + S.head_dim + 1, mask, 0, cache_modifier=".cg")
-        parts = tl.load(vectors[:, :, None] + dims, mask[:, :, None] & (dims < S.head_dim), 0, cache_modifier=".cg")
-        new_peak = tl.maximum(peak, tl.max(peaks, 1))
-        weights, decay = tl.exp2(peaks - finite(new_peak)[:, None]), tl.exp2(peak - finite(new_peak))
-        peak, total = new_peak, total * decay + tl.sum(weights * totals, 1)
-        sums = sums * decay[:, None] + tl.sum(weights[:, :, None] * parts, 1)
-    return sums, peak, total
+    dims = tl.arange(0, S.padded_dim)[None, :]
+    # Each thread keeps its own elements through all splits, and has `merge_splits` of them in flight.
+    step: tl.constexpr = S.merge_splits
+    for first in tl.range(0, splits, step, num_stages=1):
+        loaded, new_peak = (), peak
+        for i in tl.static_range(step):
+            vectors, mask = rows[:, None] + (first + i) * split_stride, real[:, None] & (first + i < splits)
+            its_peak = tl.load(vectors + S.head_dim, mask, float("-inf"), cache_modifier=".cg")
+            its_total = tl.load(vectors + S.head_dim + 1, mask, 0, cache_modifier=".cg")
+            its_sums = tl.load(vectors + dims, mask & (dims < S.head_dim), 0, cache_modifier=".cg")
+            loaded, new_peak = loaded + ((its_peak, its_total, its_sums),), tl.maximum(new_peak, its_peak)  # noqa: RUF005
+        decay = tl.exp2(peak - finite(new_peak))
+        peak, total, sums = new_peak, total * decay, sums * decay
+        for i in tl.static_range(step):
+            weight = tl.exp2(loaded[i][0] - finite(peak))
+            total, sums = total + weight * loaded[i][1], sums + weight * loaded[i][2]
+    return sums, tl.max(peak, 1), tl.max(total, 1)

@@ -8,6 +8,8 @@ class Shape(NamedTuple):
 
     rows: int
     keys: int
+    bundle: int
+    """Neighbouring KV heads that are read together. They count as one in `kv_heads`, with a larger `group`."""
     kv_heads: int
     group: int
     head_dim: int

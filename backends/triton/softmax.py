@@ -43,10 +43,11 @@ def view_of(
     scale, kv_scales, slopes = scoring[0], scoring[3], scoring[4]
     query_len, kv_len = item[1], item[2]
     positions = rows // S.group + (kv_len - query_len)
+    factor, heads = _like(rows, scale), kv_head * S.group + rows % S.group
     if kv_scales is not None:
-        scale *= tl.load(kv_scales + kv_head)
-    slope = 0.0 if slopes is None else tl.load(slopes + kv_head * S.group + rows % S.group) * LOG2_E
-    return (positions, _extremes(query_len, kv_len, item[4], S), stop, slope), _like(rows, scale)
+        factor *= tl.load(kv_scales + heads // (S.group // S.bundle))
+    slope = 0.0 if slopes is None else tl.load(slopes + heads) * LOG2_E
+    return (positions, _extremes(query_len, kv_len, item[4], S), stop, slope), factor
 
 
 @triton.jit
@@ -70,6 +71,7 @@ def weigh(
     total: tl.tensor,
     first: tl.tensor,
     columns: tl.tensor,
+    own: tl.tensor,
     view: tl.tuple,
     factor: tl.tensor,
     scoring: tl.tuple,
@@ -77,7 +79,8 @@ def weigh(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """One step of the softmax: the weights of the keys `first + columns`, the decay of earlier sums, peak and total.
 
-    `scores` is `[rows, keys]`. `scoring` is the scale, the cap, the reach, the cache's scales and the ALiBi slopes.
+    `scores` is `[rows, keys]`. In a bundle, `own` marks those whose row and key have the same KV head.
+    `scoring` is the scale, the cap, the reach, the cache's scales and the ALiBi slopes.
     """
     positions, extremes, stop, slope = view
     earliest, latest = extremes
@@ -92,6 +95,8 @@ def weigh(
         distance = tl.abs((positions - first)[:, None] - columns[None, :]).to(tl.float32)
         scores = scores * unit[:, None] - slope[:, None] * distance
         unit = _like(factor, 1.0)
+    if own is not None:
+        scores = tl.where(own, scores, float("-inf"))
     last = first + S.keys - 1
     if (last >= stop) | (last - earliest > ahead) | (latest - first > behind):
         lowest = tl.maximum(positions, behind) - behind - first

@@ -21,11 +21,15 @@ class Tile(NamedTuple):
     """Keys are split until each multiprocessor has about this many programs."""
     min_keys: int
     """The fewest keys worth a program of their own."""
+    bundle: int = 1
+    """The most KV heads that one program reads. Memory is slow to deliver short or unaligned runs of bytes."""
+    registers: int = 0
+    """A cap per thread, so that the merge of splits does not decide how many programs fit. NVIDIA only."""
     variant: int = 0
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+        return {"num_warps": self.warps, "num_stages": self.stages} | ({"maxnreg": self.registers} if self.registers else {})
 
 
 # (kind, bytes per cache element) -> {largest head dim: tile}. Float32 queries count as 4 bytes over any cache.
@@ -43,14 +47,15 @@ _PORTABLE: _Table = {
 
 TUNED: dict[str, _Table] = {
     "sm90": {
-        ("short", 2): {128: Tile(16, 64, 4, 3, 3, 128), 256: Tile(16, 32, 4, 3, 3, 128)},
-        ("long", 2): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
-        ("long", 1): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
+        ("short", 1): {128: Tile(16, 64, 4, 2, 4, 64), 256: Tile(16, 32, 4, 3, 4, 64)},
+        ("short", 2): {64: Tile(16, 128, 4, 2, 2, 128), 128: Tile(16, 32, 4, 3, 4, 128), 256: Tile(16, 32, 4, 3, 2, 128)},
+        ("long", 1): {128: Tile(128, 128, 8, 2, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
+        ("long", 2): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 64, 8, 2, 1, 1024)},
     }
 }
 
 # The Hopper kernel's keys per tile and buffers per ring, by the largest head dim. It takes the long tile's rows.
-HOPPER = {128: (128, 2, 7), 256: (64, 2, 7)}
+HOPPER = {128: (128, 2, 1), 256: (64, 2, 1)}
 
 
 def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
@@ -65,4 +70,7 @@ def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
 def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:
     key = kind, spec.kv_dtype.itemsize if paged and spec.dtype.itemsize == 2 else spec.dtype.itemsize
     by_dim = TUNED.get(hardware_of(spec.device).arch, {}).get(key) or _PORTABLE[key]
-    return next(tile for head_dim, tile in by_dim.items() if spec.head_dim <= head_dim)
+    tile = next(tile for head_dim, tile in by_dim.items() if spec.head_dim <= head_dim)
+    while tile.bundle > 1 and (spec.num_kv_heads % tile.bundle or tile.bundle * spec.group_size > tile.rows):
+        tile = tile._replace(bundle=tile.bundle // 2)
+    return tile

@@ -133,7 +133,7 @@ def consume(
         _await(keys, tick, S)
         scores = warpgroup_mma_wait(0, (_start_scores(q, keys, tick, S),))
         _release(keys, tick, S)
-        weights, decay, peak, total = weigh(scores, peak, total, start, columns, view, factor, scoring, S)
+        weights, decay, peak, total = weigh(scores, peak, total, start, columns, None, view, factor, scoring, S)
         weights = weights.to(dtype)
         sums = (gl.full([BAND, S.main], 0, gl.float32, layouts.product(S.main)),)
         if S.tail:
@@ -143,27 +143,22 @@ def consume(
             _await(keys, tick + 1, S)
             _await_turn(band, S)
             pending_scores = _start_scores(q, keys, tick + 1, S)
-            if S.variant & 2:
-                sums = _rescale(sums, decay, S)
             _await(values, tick, S)
             pending_sums = _start_sums(weights, values, tick, sums, S)
             _pass_turn(band, S)
             scores = warpgroup_mma_wait(2 if S.tail else 1, (pending_scores,))
             _release(keys, tick + 1, S)
-            exponentials, decay, peak, total = weigh(scores, peak, total, first, columns, view, factor, scoring, S)
+            exponentials, decay, peak, total = weigh(scores, peak, total, first, columns, None, view, factor, scoring, S)
             # This wait ends at once. Its branch keeps the assembler from moving the next one above the softmax.
             if S.variant & 4:
                 _await(values, tick, S)
             sums = _end_sums(pending_sums, S)
             _release(values, tick, S)
             weights = exponentials.to(dtype)
-            if not S.variant & 2:
-                sums = _rescale(sums, decay, S)
+            sums = _rescale(sums, decay, S)
             tick += 1
 
         mbarrier.arrive(q_empty)
-        if S.variant & 2:
-            sums = _rescale(sums, decay, S)
         _await(values, tick, S)
         sums = _end_sums(_start_sums(weights, values, tick, sums, S), S)
         _release(values, tick, S)
