@@ -1,6 +1,6 @@
 """Finds the tiles of our Triton kernels for this GPU, and prints them as rows of `backends/triton/tiles.py`.
 
-    python -m attnlib.benchmarks.tune [--log FILE] [ROW ...]     # a ROW is like short-2-128
+    python -m attnlib.benchmarks.tune [--log FILE] [ROW ...]     # a ROW is like short-2-128 or hopper-2-64
 
 Candidates are compiled on all cores first. Then each is checked and timed, and the best few try each way to split keys.
 """
@@ -17,28 +17,27 @@ from math import inf
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from triton import OutOfResources
 
 import attnlib
 from attnlib.backends.triton import tiles
-from attnlib.backends.triton.tiles import Kind, Tile
+from attnlib.backends.triton.tiles import Tile
 from attnlib.benchmarks.inputs import Inputs
 from attnlib.benchmarks.timing import time_graph
 from attnlib.benchmarks.workloads import FP8, Workload, batches
 from attnlib.hardware import hardware_of
 
-_FINALISTS = 3
-_BATCHES = {
-    "short": "decode-64x2k decode-1x32k decode-1x1k decode-skewed decode-256x1k",
-    "long": "prefill-4x2k chunk-256-of-4k",
-}
+_FINALISTS = 4
+_SHORT_BATCHES = "decode-64x2k decode-1x32k verify-32x4 decode-1x1k decode-skewed decode-256x1k decode-64x4k"
+_LONG_BATCHES = "prefill-4x2k chunk-256-of-4k"
 
 
 class Row(NamedTuple):
-    """An entry of the table, and the layer that stands for it."""
+    """An entry of the tables, and the layer that stands for it."""
 
-    kind: Kind
+    kind: str
     cache_bytes: int
     layer: Workload
 
@@ -55,30 +54,28 @@ _LAYERS = (
     (1, Workload(kv_dtype=FP8)),
     (1, Workload(num_heads=16, head_dim=256, kv_dtype=FP8)),
 )
-_ROWS = [Row(kind, size, layer) for kind in tiles.KINDS for size, layer in _LAYERS]
+_ROWS = [Row(kind, size, layer) for kind in (*tiles.KINDS, "hopper") for size, layer in _LAYERS]
 
 
 def _builds(row: Row) -> Iterator[Tile]:
     """The candidates that need a compilation each."""
-    if row.kind == "short":
-        shapes = [(16, keys, warps) for keys, warps in ((16, 1), (32, 1), (32, 2), (64, 2), (32, 4), (64, 4), (128, 4))]
-    else:
-        shapes = [(128, 32, 8), (128, 64, 8), (128, 128, 8)]
-    for (rows, keys, warps), stages in product(shapes, (2, 3, 4) if row.kind == "short" else (2, 3)):
-        if keys * row.layer.head_dim <= 4096 * warps:  # larger ones spill registers
-            yield Tile(rows, keys, warps, stages, *((8 // min(warps, 2), 128) if row.kind == "short" else (1, 1024)))
-
-
-def _splits(row: Row, tile: Tile) -> Iterator[Tile]:
-    choices = product((1, 2, 3, 4, 8), (64, 128)) if row.kind == "short" else product((1, 2), (1024,))
-    return (tile._replace(per_core=per_core, min_keys=min_keys) for per_core, min_keys in choices)
+    head_dim = row.layer.head_dim
+    if row.kind != "short":
+        sizes = product((32, 64, 128) if row.kind == "long" else (64, 128), (2, 3))
+        yield from (Tile(128, keys, 8, stages, 1, 1024) for keys, stages in sizes if keys * head_dim <= 2**14)
+        return
+    bundles = (1,) if head_dim * row.cache_bytes % 256 == 0 else (1, 2, 4) if head_dim % 64 else (1, 2)
+    for (keys, warps), stages, bundle in product(((32, 2), (64, 2), (32, 4), (64, 4), (128, 4)), (2, 3, 4), bundles):
+        if keys * head_dim <= 4096 * warps and keys >= 16 * bundle:  # larger ones spill registers
+            yield Tile(16, keys, warps, stages, 4, 128, bundle, 128 if warps == 4 and head_dim <= 128 else 0)
 
 
 def _plan(row: Row, tile: Tile, inputs: Inputs) -> attnlib.Attention:
-    tiles.TUNED.setdefault(hardware_of(inputs.spec.device).arch, {})[row.kind, row.cache_bytes] = {256: tile}
-    if row.kind == "long":
-        tiles.HOPPER.clear()
-    return inputs.plan(attnlib.get_backend("triton"))
+    table = tiles.TUNED.setdefault(hardware_of(inputs.spec.device).arch, {})
+    entries = {} if row.kind == "hopper" else {(row.kind, row.cache_bytes): {256: tile}}
+    hopper = {"short": tiles.HOPPER.copy(), "long": {}, "hopper": {256: (tile.keys, tile.stages)}}[row.kind]
+    with patch.dict(table, entries), patch.dict(tiles.HOPPER, hopper, clear=True):
+        return inputs.plan(attnlib.get_backend("triton"))
 
 
 def _compile(row: Row, tile: Tile) -> None:
@@ -95,19 +92,22 @@ def _time(row: Row, tile: Tile, inputs: Inputs) -> float:
         return inf
     if not right:
         raise AssertionError(f"{tile} gives a wrong result on {inputs.workload}")
-    return time_graph(lambda: inputs.run(attention), budget_ms=5).us
+    return time_graph(lambda: inputs.run(attention), budget_ms=4).us
 
 
 def _tune(row: Row, log: list[dict[str, Any]]) -> Tile:
-    every = [Inputs(workload) for workload in batches(row.layer, _BATCHES[row.kind])]
+    every = [Inputs(each) for each in batches(row.layer, _SHORT_BATCHES if row.kind == "short" else _LONG_BATCHES)]
 
-    def score(tile: Tile, cases: list[Inputs]) -> float:
+    def score(tile: Tile, cases: list[Inputs] = every) -> float:
         times = {inputs.workload.name: round(_time(row, tile, inputs), 1) for inputs in cases}
         log.append({"row": row.name, "tile": tile, "us": times})
         return geometric_mean(times.values())
 
     finalists = sorted(_builds(row), key=lambda tile: score(tile, every[:2]))[:_FINALISTS]
-    return min((each for tile in finalists for each in _splits(row, tile)), key=lambda tile: score(tile, every))
+    if row.kind != "short":
+        return finalists[0]
+    best = min((tile._replace(per_core=count) for tile in finalists for count in (2, 3, 4, 8)), key=score)
+    return min((best._replace(min_keys=keys) for keys in (64, 128, 256)), key=score)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from attnlib.memory import is_aligned
 from attnlib.spec import Phase, Spec
 
 _UNBOUNDED = 2**30  # further than any key, with room to add a length
-SHARE = 2.2
+_LONG_BIAS = 2.2  # short sequences fill the memory's bandwidth from fewer multiprocessors than their share of the time
 _OPERATIONS_PER_BYTE = 200  # Hopper's attention kernels take as long for this many operations as to read a byte
 
 
@@ -99,7 +99,7 @@ class TritonKernel(Kernel):
                 short += min(keys, self.behind) * spec.kv_dtype.itemsize * _OPERATIONS_PER_BYTE
             else:
                 long += 2 * queries * spec.group_size * min(max(keys - queries / 2 * spec.causal, 0), self.behind)
-        return min(SHARE * long / (long + short), 1.0)
+        return min(_LONG_BIAS * long / (long + short), 1.0)
 
     def run(self, plan: Plan, call: Call) -> Result:
         spec, q, k, v = self.spec, call.q, call.k, call.v
@@ -157,7 +157,6 @@ def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str, early_launch: bool 
         merge_splits=min(72 // (max(merge_rows * padded // threads, 1) + 2), 16),
         early_launch=early_launch,
         stages=tile.stages,
-        variant=tile.variant,
     )
 
 

@@ -25,7 +25,6 @@ class Tile(NamedTuple):
     """The most KV heads that one program reads. Memory is slow to deliver short or unaligned runs of bytes."""
     registers: int = 0
     """A cap per thread, so that the merge of splits does not decide how many programs fit. NVIDIA only."""
-    variant: int = 0
 
     @property
     def options(self) -> dict[str, int]:
@@ -55,7 +54,7 @@ TUNED: dict[str, _Table] = {
 }
 
 # The Hopper kernel's keys per tile and buffers per ring, by the largest head dim. It takes the long tile's rows.
-HOPPER = {128: (128, 2, 1), 256: (64, 2, 1)}
+HOPPER = {128: (128, 2), 256: (64, 2)}
 
 
 def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
@@ -63,7 +62,7 @@ def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
     tile = tile_for(spec, "long", paged)
     if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2 or not triton.__version__.startswith("3.6."):
         return None
-    fits = (tile._replace(keys=keys, stages=stages, variant=v) for dim, (keys, stages, v) in HOPPER.items() if spec.head_dim <= dim)
+    fits = (tile._replace(keys=keys, stages=stages) for dim, (keys, stages) in HOPPER.items() if spec.head_dim <= dim)
     return next(fits, None)
 
 

@@ -27,16 +27,14 @@ def _barrier(action: str, band: int) -> str:
 
 
 @gluon.jit
-def _await_turn(band: gl.constexpr, S: gl.constexpr) -> None:
-    if S.variant & 1:
-        gl.inline_asm_elementwise(_barrier("sync", band), "=r", [], gl.int32, is_pure=False, pack=1)
+def _await_turn(band: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(_barrier("sync", band), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
 def _pass_turn(band: gl.constexpr, S: gl.constexpr) -> None:
-    if S.variant & 1:
-        after: gl.constexpr = (band + 1) % (S.rows // BAND)
-        gl.inline_asm_elementwise(_barrier("arrive", after), "=r", [], gl.int32, is_pure=False, pack=1)
+    after: gl.constexpr = (band + 1) % (S.rows // BAND)
+    gl.inline_asm_elementwise(_barrier("arrive", after), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -141,7 +139,7 @@ def consume(
 
         for first in range(start + S.keys, stop, S.keys):
             _await(keys, tick + 1, S)
-            _await_turn(band, S)
+            _await_turn(band)
             pending_scores = _start_scores(q, keys, tick + 1, S)
             _await(values, tick, S)
             pending_sums = _start_sums(weights, values, tick, sums, S)
@@ -149,9 +147,6 @@ def consume(
             scores = warpgroup_mma_wait(2 if S.tail else 1, (pending_scores,))
             _release(keys, tick + 1, S)
             exponentials, decay, peak, total = weigh(scores, peak, total, first, columns, None, view, factor, scoring, S)
-            # This wait ends at once. Its branch keeps the assembler from moving the next one above the softmax.
-            if S.variant & 4:
-                _await(values, tick, S)
             sums = _end_sums(pending_sums, S)
             _release(values, tick, S)
             weights = exponentials.to(dtype)
@@ -169,4 +164,4 @@ def consume(
         mbarrier.wait(q_full, turn)
         index = gl.max(ticket.load(layouts.everywhere()), 0)
     if band == 0:
-        _await_turn(band, S)  # leaves no barrier half full
+        _await_turn(band)  # leaves no barrier half full
