@@ -64,8 +64,8 @@ def _builds(row: Row) -> Iterator[Tile]:
         sizes = product((32, 64, 128) if row.kind == "long" else (64, 128), (2, 3))
         yield from (Tile(128, keys, 8, stages, 1, 1024) for keys, stages in sizes if keys * head_dim <= 2**14)
         return
-    bundles = (1,) if head_dim * row.cache_bytes % 256 == 0 else (1, 2, 4) if head_dim % 64 else (1, 2)
-    for (keys, warps), stages, bundle in product(((32, 2), (64, 2), (32, 4), (64, 4), (128, 4)), (2, 3, 4), bundles):
+    bundles = (1, 2, 4) if head_dim % 64 else (1,)
+    for (keys, warps), stages, bundle in product(((32, 2), (64, 2), (32, 4), (64, 4), (128, 4)), (1, 2, 3), bundles):
         if keys * head_dim <= 4096 * warps and keys >= 16 * bundle:  # larger ones spill registers
             yield Tile(16, keys, warps, stages, 4, 128, bundle, 128 if warps == 4 and head_dim <= 128 else 0)
 

@@ -21,10 +21,16 @@ def _load(vectors: tl.tensor, real: tl.tensor, first: tl.constexpr, width: tl.co
     mask = real[:, None]
     if first + width > S.head_dim:
         mask &= dims[None, :] < S.head_dim
-    x = tl.load(vectors[:, None] + dims[None, :], mask, 0)
+    x = tl.load(vectors[:, None] + dims[None, :], mask, 0, eviction_policy="evict_first" if S.streaming else "")
     if x.dtype == tl.uint8:
         x = decode_fp8(x, S.fp8_mantissa, S.hardware_fp8)
     return x
+
+
+@triton.jit
+def _load_parts(vectors: tl.tensor, real: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    main = _load(vectors, real, 0, S.main, S)
+    return main, _load(vectors, real, S.main, S.tail, S) if S.tail else main
 
 
 @triton.jit
@@ -93,9 +99,7 @@ def attend(
     rows = first_row + tl.arange(0, S.rows)
     real_rows = rows < query_len * S.group
     tokens, heads = (query_start + rows // S.group).to(tl.int64), kv_head * S.group + rows % S.group
-    queries = q + tokens * T.q_token + heads * head_strides[0] * T.head_step
-    q_main = _load(queries, real_rows, 0, S.main, S)
-    q_tail = _load(queries, real_rows, S.main, S.tail, S) if S.tail else q_main
+    q_main, q_tail = _load_parts(q + tokens * T.q_token + heads * head_strides[0] * T.head_step, real_rows, S)
     view, factor = view_of(item, rows, kv_head, stop, scoring, S)
     if S.fp8_mantissa != 0 and q_main.dtype == tl.bfloat16:
         q_main, q_tail, restore = as_float16(q_main, q_tail)
@@ -113,16 +117,16 @@ def attend(
     for first in range(start, stop, S.keys):
         pages, next_pages = next_pages, _pages(page_table, first + S.keys, stop, S)
         real = (first + columns >= low) & (first + columns < stop)
-        vectors = _vectors(k, pages, T.k_page, T.k_token, first, S)
-        scores = _dot(q_main, tl.trans(_load(vectors, real, 0, S.main, S)), None)
+        keys = _load_parts(_vectors(k, pages, T.k_page, T.k_token, first, S), real, S)
+        values = _load_parts(_vectors(v, pages, T.v_page, T.v_token, first, S), real, S)
+        scores = _dot(q_main, tl.trans(keys[0]), None)
         if S.tail:
-            scores = _dot(q_tail, tl.trans(_load(vectors, real, S.main, S.tail, S)), scores)
+            scores = _dot(q_tail, tl.trans(keys[1]), scores)
         weights, decay, peak, total = weigh(scores, peak, total, first, columns, own, view, factor, scoring, S)
         weights = weights.to(q_main.dtype)
-        vectors = _vectors(v, pages, T.v_page, T.v_token, first, S)
-        main = _dot(weights, _load(vectors, real, 0, S.main, S), main * decay[:, None])
+        main = _dot(weights, values[0], main * decay[:, None])
         if S.tail:
-            tail = _dot(weights, _load(vectors, real, S.main, S.tail, S), tail * decay[:, None])
+            tail = _dot(weights, values[1], tail * decay[:, None])
 
     place = query_start, query_len, kv_head
     results = tensors[3], T.out_token, head_strides[3] * T.head_step, tensors[5], tensors[6], scoring[3]

@@ -21,7 +21,10 @@ from attnlib.memory import is_aligned
 from attnlib.spec import Phase, Spec
 
 _UNBOUNDED = 2**30  # further than any key, with room to add a length
-_LONG_BIAS = 2.2  # short sequences fill the memory's bandwidth from fewer multiprocessors than their share of the time
+# Short sequences fill the memory's bandwidth from few multiprocessors, so long ones get more than their share.
+_LONG_BIAS = 4
+# Beside long sequences, short ones run in several waves, and small programs keep the last wave short.
+_PER_CORE_BESIDE = 16
 _OPERATIONS_PER_BYTE = 200  # Hopper's attention kernels take as long for this many operations as to read a byte
 
 
@@ -32,7 +35,7 @@ class _Launch:
     hopper_shape: Shape | None
     """For the Hopper kernel, which takes the same items, where it serves."""
     query_lens: range
-    slots: int
+    most_slots: int
     partials: Tensor
     programs: int = 0
     state: tuple[Tensor, ...] = ()
@@ -46,15 +49,15 @@ class TritonKernel(Kernel):
         short, long = (tiles.tile_for(spec, kind, paged) for kind in tiles.KINDS)
         # A sequence's kind depends on its own length alone, which batch invariance needs.
         boundary = max(2 * short.rows // (spec.group_size * short.bundle), 1) + 1
-        floats, middle = workspace[: len(workspace) // 4 * 4].view(torch.float32), _partials(spec, short)
+        floats, middle = workspace[: len(workspace) // 4 * 4].view(torch.float32), _partials(spec, long)
         hopper = tiles.hopper_tile_for(spec, paged)
         self.short = _Launch(
             *(short, shape_of(spec, short, paged, arch, early_launch=hopper is not None), None),
-            *(range(1, boundary), _slots(spec, short), floats[:middle]),
+            *(range(1, boundary), _slots(spec, _beside(spec, short)), floats[middle:]),
         )
         self.long = _Launch(
             *(long, shape_of(spec, long, paged, arch), hopper and shape_of(spec, hopper, paged, arch)),
-            *(range(boundary, INT32_MAX), _slots(spec, long), floats[middle:]),
+            *(range(boundary, INT32_MAX), _slots(spec, long), floats[:middle]),
         )
         self.behind = min((spec.sliding_window or _UNBOUNDED) - 1, _UNBOUNDED)
         self.reach = self.behind, 0 if spec.causal else self.behind
@@ -62,15 +65,18 @@ class TritonKernel(Kernel):
 
     def prepare(self, plan: Plan) -> None:
         spec, seqs = self.spec, len(plan.host_query_lens)
+        share = self._long_share(plan)
+        self.long_cores = ceil(_cores(spec.device) * share)
         for launch in (self.short, self.long):
             tile, shape, query_lens = launch.tile, launch.shape, launch.query_lens
+            slots = launch.most_slots if share < 1 else _slots(spec, tile)
             row_tiles = _most_tiles(plan, query_lens, shape.group, tile.rows)
-            items = row_tiles + min(launch.slots, row_tiles * (plan.max_kv_len // tile.min_keys))
+            items = row_tiles + min(slots, row_tiles * (plan.max_kv_len // tile.min_keys))
             launch.programs = items * shape.kv_heads
             if not items:
                 continue
             if not launch.state or len(launch.state[0]) <= items:
-                sizes = (items + 1, ITEM_SIZE.value), (2,), (max(launch.slots, 1), shape.kv_heads, 2)
+                sizes = (items + 1, ITEM_SIZE.value), (2,), (max(launch.most_slots, 1), shape.kv_heads, 2)
                 launch.state = tuple(torch.zeros(size, dtype=torch.int32, device=spec.device) for size in sizes)
             schedule[(seqs,)](
                 *launch.state[:2],
@@ -82,16 +88,16 @@ class TritonKernel(Kernel):
                 query_lens[-1],
                 self.behind,
                 0 if plan.page_table is None else plan.page_table.shape[1],
-                launch.slots,
+                slots,
                 tile.min_keys,
                 shape.group,
                 tile.rows,
             )
-        self.long_cores = ceil(_cores(spec.device) * self._long_share(plan))
 
     def _long_share(self, plan: Plan) -> float:
         """The part of the card for long sequences. Short ones are bound by memory, so they can run on the rest."""
-        if plan.graph or plan.host_kv_lens is None or not (self.short.programs and self.long.programs):
+        alone = plan.max_query_len in self.short.query_lens or not self.long.hopper_shape
+        if alone or plan.graph or plan.host_kv_lens is None:
             return 1.0
         spec, long, short = self.spec, 1.0, 0.0
         for queries, keys in zip(plan.host_query_lens, plan.host_kv_lens, strict=True):
@@ -157,13 +163,19 @@ def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str, early_launch: bool 
         merge_splits=min(72 // (max(merge_rows * padded // threads, 1) + 2), 16),
         early_launch=early_launch,
         stages=tile.stages,
+        streaming=arch == "sm90" and tile.stages == 1 and spec.dtype.itemsize == 2,
     )
 
 
 def workspace_bytes(spec: Spec) -> int:
     """Both launches may run at once, so each has its own part."""
     both = ([tiles.tile_for(spec, kind, paged) for kind in tiles.KINDS] for paged in (False, True))
-    return 4 * max(_partials(spec, short) + _partials(spec, long) for short, long in both)
+    return 4 * max(_partials(spec, _beside(spec, short)) + _partials(spec, long) for short, long in both)
+
+
+def _beside(spec: Spec, short: Tile) -> Tile:
+    """The short tile as it is split beside the Hopper kernel."""
+    return short._replace(per_core=max(short.per_core, _PER_CORE_BESIDE)) if tiles.hopper_tile_for(spec, True) else short
 
 
 def _partials(spec: Spec, tile: Tile) -> int:

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     min_keys: int
     """The fewest keys worth a program of their own."""
     bundle: int = 1
-    """The most KV heads that one program reads. Memory is slow to deliver short or unaligned runs of bytes."""
+    """How many KV heads one program reads. Memory is slow to deliver short or unaligned runs of bytes."""
     registers: int = 0
     """A cap per thread, so that the merge of splits does not decide how many programs fit. NVIDIA only."""
 
@@ -46,8 +46,16 @@ _PORTABLE: _Table = {
 
 TUNED: dict[str, _Table] = {
     "sm90": {
-        ("short", 1): {128: Tile(16, 64, 4, 2, 4, 64), 256: Tile(16, 32, 4, 3, 4, 64)},
-        ("short", 2): {64: Tile(16, 128, 4, 2, 2, 128), 128: Tile(16, 32, 4, 3, 4, 128), 256: Tile(16, 32, 4, 3, 2, 128)},
+        ("short", 1): {
+            128: Tile(16, 128, 4, 2, 4, 128, 1, 128),
+            256: Tile(16, 32, 4, 3, 4, 128, 1, 0),
+        },
+        ("short", 2): {
+            64: Tile(16, 64, 4, 3, 2, 128, 1, 128),
+            96: Tile(16, 64, 2, 2, 4, 64, 2, 0),
+            128: Tile(16, 32, 4, 3, 3, 128, 1, 128),
+            256: Tile(16, 32, 4, 3, 2, 128, 1, 0),
+        },
         ("long", 1): {128: Tile(128, 128, 8, 2, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
         ("long", 2): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 64, 8, 2, 1, 1024)},
     }
@@ -70,6 +78,6 @@ def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:
     key = kind, spec.kv_dtype.itemsize if paged and spec.dtype.itemsize == 2 else spec.dtype.itemsize
     by_dim = TUNED.get(hardware_of(spec.device).arch, {}).get(key) or _PORTABLE[key]
     tile = next(tile for head_dim, tile in by_dim.items() if spec.head_dim <= head_dim)
-    while tile.bundle > 1 and (spec.num_kv_heads % tile.bundle or tile.bundle * spec.group_size > tile.rows):
-        tile = tile._replace(bundle=tile.bundle // 2)
-    return tile
+    # A bundle multiplies a tile's rows and the time of its merge, so it serves small groups only.
+    bundles = spec.num_kv_heads % tile.bundle == 0 and 4 * tile.bundle * spec.group_size <= tile.rows
+    return tile if bundles else tile._replace(bundle=1)
