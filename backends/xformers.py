@@ -92,9 +92,9 @@ class _OperatorKernel(LibraryKernel):
             lse = padded.flatten(1, 2)[seqs, :, rows]
         if plan.graph:  # it leaves the rows of keyless sequences unwritten
             keyless = (plan.kv_lens == 0)[:, None]
-            return out.masked_fill_(keyless[..., None], 0), lse if lse is None else lse.masked_fill_(
-                keyless, -torch.inf
-            )
+            out.masked_fill_(keyless[..., None], 0)
+            if lse is not None:
+                lse.masked_fill_(keyless, -torch.inf)
         return out, lse
 
     def _forward(self, operator: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, with_lse: bool) -> Result:

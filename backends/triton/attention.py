@@ -71,14 +71,23 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["beside"])
 def attend(
-    tensors: tl.tuple, head_strides: tl.tuple, scoring: tl.tuple, work: tl.tuple, T: tl.constexpr, S: tl.constexpr, beside: tl.tensor
+    tensors: tl.tuple,
+    head_strides: tl.tuple,
+    scoring: tl.tuple,
+    work: tl.tuple,
+    T: tl.constexpr,
+    S: tl.constexpr,
+    beside: tl.tensor,
 ) -> None:
-    """One program per item and KV head. `TritonKernel.run` shows what each tuple holds."""
+    """One program per item and KV head. `TritonKernel.run` shows what each tuple holds.
+
+    `beside` is 1 when the Hopper kernel was launched just before, and the grid then has one spare program.
+    """
     q, k, v, page_table = tensors[0], tensors[1], tensors[2], tensors[4]
     items, count, arrivals, partials = work
-    if S.early_launch:
+    if S.early_launch:  # noqa: SIM102 (the outer test is made at compile time)
         # Beside the Hopper kernel, only a spare program waits for it, so that this grid cannot end before that one.
-        if (beside == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):  # noqa: SIM102
+        if (beside == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
             gdc_wait()
     index, kv_head = tl.program_id(0) // S.kv_heads, (tl.program_id(0) % S.kv_heads).to(tl.int64)
     item = read_item(items, index)

@@ -134,7 +134,9 @@ class TritonKernel(Kernel):
                 attend[(long.programs,)](*common, work, strides, long.shape, 0, **long.tile.options)
         if short.programs:
             work, early = (*short.state, short.partials), {"launch_pdl": True} if short.shape.early_launch else {}
-            attend[(short.programs + beside,)](*common, work, strides, short.shape, beside, **short.tile.options, **early)
+            attend[(short.programs + beside,)](
+                *common, work, strides, short.shape, beside, **short.tile.options, **early
+            )
         return out, lse
 
 
@@ -144,7 +146,9 @@ def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str, early_launch: bool 
     main, tail = (padded // 2, tail) if tail < padded // 2 else (padded, 0)
     # A merge step holds about 72 values per thread: many splits of a decode step's few rows, or the reverse.
     group, threads = spec.group_size * tile.bundle, 32 * tile.warps
-    merge_rows = min(triton.next_power_of_2(group) if tile.rows <= 16 else tile.rows, tile.rows, max(16 * threads // padded, 1))
+    merge_rows = min(
+        triton.next_power_of_2(group) if tile.rows <= 16 else tile.rows, tile.rows, max(16 * threads // padded, 1)
+    )
     return Shape(
         rows=tile.rows,
         keys=tile.keys // tile.bundle,
@@ -175,7 +179,9 @@ def workspace_bytes(spec: Spec) -> int:
 
 def _beside(spec: Spec, short: Tile) -> Tile:
     """The short tile as it is split beside the Hopper kernel."""
-    return short._replace(per_core=max(short.per_core, _PER_CORE_BESIDE)) if tiles.hopper_tile_for(spec, True) else short
+    return (
+        short._replace(per_core=max(short.per_core, _PER_CORE_BESIDE)) if tiles.hopper_tile_for(spec, True) else short
+    )
 
 
 def _partials(spec: Spec, tile: Tile) -> int:

@@ -106,7 +106,8 @@ def _merge(
             its_peak = tl.load(vectors + S.head_dim, mask, float("-inf"), cache_modifier=".cg")
             its_total = tl.load(vectors + S.head_dim + 1, mask, 0, cache_modifier=".cg")
             its_sums = tl.load(vectors + dims, mask & (dims < S.head_dim), 0, cache_modifier=".cg")
-            loaded, new_peak = loaded + ((its_peak, its_total, its_sums),), tl.maximum(new_peak, its_peak)  # noqa: RUF005
+            loaded += ((its_peak, its_total, its_sums),)  # type: ignore[assignment]
+            new_peak = tl.maximum(new_peak, its_peak)
         decay = tl.exp2(peak - finite(new_peak))
         peak, total, sums = new_peak, total * decay, sums * decay
         for i in tl.static_range(step):

@@ -28,7 +28,9 @@ class Tile(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages} | ({"maxnreg": self.registers} if self.registers else {})
+        return {"num_warps": self.warps, "num_stages": self.stages} | (
+            {"maxnreg": self.registers} if self.registers else {}
+        )
 
 
 # (kind, bytes per cache element) -> {largest head dim: tile}. Float32 queries count as 4 bytes over any cache.

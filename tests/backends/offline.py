@@ -1,6 +1,8 @@
 """Compiles our Triton kernels for a card that is not here, through the launcher that would run them.
 
-Triton decides on import whether to interpret, so the tests run this as a script: offline.py ARCH prints JSON lines.
+Triton decides on import whether to interpret, so the tests run this as a script, which prints JSON lines:
+
+    python -m tests.backends.offline ARCH [--all]
 """
 
 import json
@@ -16,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 import attnlib
 from attnlib.attention import Attention
 from attnlib.backends.triton import BACKEND, launch, tiles, utilities
+from attnlib.checks import FP8_DTYPES
 from attnlib.hardware import Hardware
 from attnlib.kernel import Limits
 
@@ -38,37 +41,42 @@ def compiling_for(arch):
         yield built
 
 
-def launch_once(spec, query_len, paged=True):
-    attention = Attention(BACKEND, spec, Limits(1, query_len, 4096), None)
-    q = torch.empty(query_len, spec.num_heads, spec.head_dim, dtype=spec.dtype)
-    cache = attnlib.KVCache.allocate(spec, 4096 // spec.page_size)
-    per_head = torch.zeros(spec.num_heads)
-    extras = {"alibi_slopes": per_head if spec.alibi else None, "sinks": per_head if spec.sinks else None}
-    keys = {"cache": cache} if paged else {"k": cache.k.flatten(0, 1), "v": cache.v.flatten(0, 1)}
+def launch_once(spec, query_lens, kv_len=4096):
+    attention = Attention(BACKEND, spec, Limits(len(query_lens), sum(query_lens), kv_len), None)
+    q = torch.empty(sum(query_lens), spec.num_heads, spec.head_dim, dtype=spec.dtype)
+    cache = attnlib.KVCache.allocate(spec, -(-kv_len // spec.page_size))
+    table = [range(cache.num_pages)] * len(query_lens)
     with patch.object(BACKEND, "require_lengths"):
-        attention.plan(attnlib.Batch([query_len], [4096], [range(cache.num_pages)] if paged else None))
-    attention.run(q, **keys, **extras)
+        attention.plan(attnlib.Batch(query_lens, [kv_len] * len(query_lens), table))
+    attention.run(q, cache)
+
+
+def layers(arch):
+    """The rows of the tile table that need the most shared memory, and each path that differs by architecture."""
+    half = torch.float16 if arch == "sm75" else torch.bfloat16
+    yield {"head_dim": 128, "dtype": half, "kv_dtype": torch.float8_e4m3fn, "soft_cap": 30.0}
+    yield {"head_dim": 256, "dtype": half}
+    if arch == "sm90" or "--all" in sys.argv:
+        yield {"head_dim": 96, "dtype": half, "num_kv_heads": 8}
+    if "--all" in sys.argv:
+        yield from ({"head_dim": dim, "dtype": dtype} for dim in (64, 128, 256) for dtype in (half, torch.float32))
+        yield from ({"head_dim": 256, "dtype": half, "kv_dtype": dtype} for dtype in FP8_DTYPES)
 
 
 def main(arch):
-    """The tiles that need the most shared memory, and each path that differs by architecture."""
-    half = torch.float16 if arch == "sm75" else torch.bfloat16
-    layers = [
-        {"head_dim": 128, "dtype": half, "kv_dtype": torch.float8_e4m3fn, "soft_cap": 30.0},
-        {"head_dim": 256, "dtype": half},
-        *([{"head_dim": 128, "dtype": half}, {"head_dim": 256, "dtype": torch.float32}] * ("--all" in sys.argv)),
-    ]
+    specs = [attnlib.Spec(8, device="cpu", **{"num_kv_heads": 2, **fields}) for fields in layers(arch)]
     with compiling_for(arch) as built:
-        for fields in layers:
-            spec = attnlib.Spec(8, num_kv_heads=2, device="cpu", **fields)
-            for query_len in (1, 256):
-                launch_once(spec, query_len)
-        rows = torch.empty(4, 2, 128, dtype=half)
-        cache = attnlib.KVCache.allocate(attnlib.Spec(2, device="cpu", **layers[0]), 1)
-        utilities.write(cache, rows, rows, torch.arange(4))
+        for spec in specs:
+            launch_once(spec, [1, 256])
+        rows = torch.empty(4, 2, 128, dtype=specs[0].dtype)
+        utilities.write(attnlib.KVCache.allocate(specs[0], 1), rows, rows, torch.arange(4))
         utilities.merge(rows, rows[..., 0].float(), rows, rows[..., 0].float())
-    for kernel in built:
-        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))
+        first = {kernel.hash for kernel in built}
+        for query_lens, kv_len in (([1], 1), ([1] * 17, 333), ([77], 77), ([2, 1, 1600], 16000)):
+            launch_once(specs[0], query_lens, kv_len)
+    for kernel in {kernel.hash: kernel for kernel in built}.values():
+        facts = {"name": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
+        print(json.dumps(facts | {"for_new_lengths": kernel.hash not in first}))
 
 
 if __name__ == "__main__":

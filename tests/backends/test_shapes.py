@@ -75,6 +75,21 @@ def test_fp8_with_a_scale_per_head(backend, kv_dtype, lengths, layout):
     case.check(backend, "decode", return_lse=False)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"head_dim": 80, "heads": (4, 4), **EVERYTHING, "sliding_window": None},
+        {"head_dim": 96, "heads": (4, 2), "kv_dtype": torch.float8_e4m3fn, "scales": [torch.tensor([0.02, 0.3])] * 2},
+    ],
+    ids=["every feature", "a scale per head"],
+)
+def test_a_program_that_reads_two_kv_heads_keeps_them_apart(monkeypatch, fields):
+    tiles = pytest.importorskip("attnlib.backends.triton.tiles")
+    usual, backend = tiles.tile_for, attnlib.get_backend("triton")
+    monkeypatch.setattr(tiles, "tile_for", lambda *key: usual(*key)._replace(bundle=2 if key[1] == "short" else 1))
+    case_for(backend, [(1, 600), (3, 21), (2, 0)], **fields).check(backend, "decode", return_lse=True)
+
+
 @our_backends
 def test_fp8_keeps_queries_that_fp8_could_not_hold(backend):
     case = case_for(backend, LENGTHS["decode"], kv_dtype=torch.float8_e4m3fn, scales=(2.0**-12, 1.0))

@@ -14,7 +14,9 @@ from attnlib.backends.triton.hopper.producer import produce
 
 
 @gluon.jit
-def _buffer(count: gl.constexpr, rows: gl.constexpr, width: gl.constexpr, dtype: gl.constexpr) -> gl.shared_memory_descriptor:
+def _buffer(
+    count: gl.constexpr, rows: gl.constexpr, width: gl.constexpr, dtype: gl.constexpr
+) -> gl.shared_memory_descriptor:
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([rows, width], dtype)
     return gl.allocate_shared_memory(dtype, [count, rows, width], layout)
 

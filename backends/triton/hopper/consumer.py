@@ -50,10 +50,18 @@ def _release(ring: gl.tuple, tick: gl.tensor, S: gl.constexpr) -> None:
 @gluon.jit
 def _start_scores(q: gl.tuple, keys: gl.tuple, tick: gl.tensor, S: gl.constexpr) -> gl.tensor:
     scores = gl.full([BAND, S.keys], 0, gl.float32, layouts.product(S.keys))
-    scores = warpgroup_mma(q[0], keys[0][0].index(tick % S.stages).permute((1, 0)), scores, use_acc=False, is_async=True)
+    scores = warpgroup_mma(
+        q[0], keys[0][0].index(tick % S.stages).permute((1, 0)), scores, use_acc=False, is_async=True
+    )
     if S.tail:
         scores = warpgroup_mma(q[1], keys[0][1].index(tick % S.stages).permute((1, 0)), scores, is_async=True)
     return scores
+
+
+@gluon.jit
+def _zero_sums(S: gl.constexpr) -> gl.tuple:
+    main = gl.full([BAND, S.main], 0, gl.float32, layouts.product(S.main))
+    return (main, gl.full([BAND, S.tail], 0, gl.float32, layouts.product(S.tail))) if S.tail else (main,)
 
 
 @gluon.jit
@@ -88,7 +96,10 @@ def _convert_queries(q: gl.tuple, S: gl.constexpr) -> gl.tuple:
     """Rewrite a band's queries as float16, in place. Returns them, and the factor for their scores."""
     layout: gl.constexpr = layouts.product(16)
     main, tail, factor = as_float16(q[0].load(layout), q[1].load(layout))
-    halves = q[0]._reinterpret(gl.float16, q[0].shape, q[0].layout), q[1]._reinterpret(gl.float16, q[1].shape, q[1].layout)
+    halves = (
+        q[0]._reinterpret(gl.float16, q[0].shape, q[0].layout),
+        q[1]._reinterpret(gl.float16, q[1].shape, q[1].layout),
+    )
     halves[0].store(main)
     if S.tail:
         halves[1].store(tail)
@@ -133,9 +144,7 @@ def consume(
         _release(keys, tick, S)
         weights, decay, peak, total = weigh(scores, peak, total, start, columns, None, view, factor, scoring, S)
         weights = weights.to(dtype)
-        sums = (gl.full([BAND, S.main], 0, gl.float32, layouts.product(S.main)),)
-        if S.tail:
-            sums = sums[0], gl.full([BAND, S.tail], 0, gl.float32, layouts.product(S.tail))
+        sums = _zero_sums(S)
 
         for first in range(start + S.keys, stop, S.keys):
             _await(keys, tick + 1, S)
@@ -146,7 +155,9 @@ def consume(
             _pass_turn(band, S)
             scores = warpgroup_mma_wait(2 if S.tail else 1, (pending_scores,))
             _release(keys, tick + 1, S)
-            exponentials, decay, peak, total = weigh(scores, peak, total, first, columns, None, view, factor, scoring, S)
+            exponentials, decay, peak, total = weigh(
+                scores, peak, total, first, columns, None, view, factor, scoring, S
+            )
             sums = _end_sums(pending_sums, S)
             _release(values, tick, S)
             weights = exponentials.to(dtype)

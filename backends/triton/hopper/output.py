@@ -24,7 +24,9 @@ def _cells(vectors: gl.tensor, sums: gl.tensor, first: gl.constexpr, S: gl.const
 
 
 @gluon.jit
-def _add_split(sums: gl.tensor, vectors: gl.tensor, weight: gl.tensor, first: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def _add_split(
+    sums: gl.tensor, vectors: gl.tensor, weight: gl.tensor, first: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
     pointers, real = _cells(vectors, sums, first, S)
     return sums + gl.load(pointers, real, 0, cache_modifier=".cg") * across(weight, sums)
 
@@ -79,7 +81,9 @@ def finish(
             gl.store(arrived, 0)  # ready for the next layer
         sums, peak, total = _merge(sums, vectors, gl.where(last, splits, 0), stride, S)
     if last:
-        outputs, share, real_rows = normalise(peak, total, first_row + rows, (query_start, query_len, kv_head), results, S)
+        outputs, share, real_rows = normalise(
+            peak, total, first_row + rows, (query_start, query_len, kv_head), results, S
+        )
         for part in gl.static_range(len(sums)):
             values = (sums[part] * across(share, sums[part])).to(outputs.dtype.element_ty)
             values = gl.convert_layout(values, layouts.stored(values.shape[1]))

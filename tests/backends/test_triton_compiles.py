@@ -1,0 +1,30 @@
+"""Our kernels compile for each card that the matrix names, with no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from attnlib.backends.triton import BACKEND
+
+triton = pytest.importorskip("triton")
+
+# The most that one block may use.
+SHARED_KIB = {"sm75": 64, "sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64}
+
+
+@pytest.mark.parametrize("arch", BACKEND.compiled_for)
+def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.backends.offline", arch]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {kernel["name"] for kernel in kernels} == {"schedule", "attend", "_write", "_merge"}
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[arch] * 1024
+    assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]
+    specialised = any(kernel["warps"] == 12 for kernel in kernels)
+    assert specialised == (arch == "sm90" and triton.__version__.startswith("3.6."))
