@@ -21,10 +21,7 @@ def _load(vectors: tl.tensor, real: tl.tensor, first: tl.constexpr, width: tl.co
     mask = real[:, None]
     if first + width > S.head_dim:
         mask &= dims[None, :] < S.head_dim
-    x = tl.load(vectors[:, None] + dims[None, :], mask, 0, eviction_policy="evict_first" if S.streaming else "")
-    if x.dtype == tl.uint8:
-        x = decode_fp8(x, S.fp8_mantissa, S.hardware_fp8)
-    return x
+    return tl.load(vectors[:, None] + dims[None, :], mask, 0, eviction_policy="evict_first" if S.streaming else "")
 
 
 @triton.jit
@@ -64,9 +61,21 @@ def _vectors(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+def _fetch(
+    kv: tl.tuple, pages: tl.tensor, first: tl.tensor, span: tl.tuple, T: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    """Both parts of a tile's keys, then of its values, as they are stored."""
+    real = (first + _columns(S) >= span[0]) & (first + _columns(S) < span[1])
+    keys = _load_parts(_vectors(kv[0], pages, T.k_page, T.k_token, first, S), real, S)
+    return keys + _load_parts(_vectors(kv[1], pages, T.v_page, T.v_token, first, S), real, S)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, transpose: tl.constexpr, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Float32 is multiplied in full: Triton's default would round it to 10 bits."""
-    return tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
+    if b.dtype == tl.uint8:
+        b = decode_fp8(b, S.fp8_mantissa, S.hardware_fp8)
+    return tl.dot(a, (tl.trans(b) if transpose else b).to(a.dtype), total, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["beside"])
@@ -123,19 +132,24 @@ def attend(
         own = (rows % S.group // (S.group // S.bundle))[:, None] == member[None, :]
         k += member.to(tl.int64) * head_strides[1] * T.head_step
         v += member.to(tl.int64) * head_strides[2] * T.head_step
+    # Triton's own pipeline drops the eviction policy, so a streaming loop fetches one tile ahead by hand.
+    lead: tl.constexpr = S.keys if S.streaming else 0
+    if S.streaming:
+        ahead = _fetch((k, v), next_pages, start, (low, stop), T, S)
+        next_pages = _pages(page_table, start + lead, stop, S)
     for first in range(start, stop, S.keys):
-        pages, next_pages = next_pages, _pages(page_table, first + S.keys, stop, S)
-        real = (first + columns >= low) & (first + columns < stop)
-        keys = _load_parts(_vectors(k, pages, T.k_page, T.k_token, first, S), real, S)
-        values = _load_parts(_vectors(v, pages, T.v_page, T.v_token, first, S), real, S)
-        scores = _dot(q_main, tl.trans(keys[0]), None)
+        pages, next_pages = next_pages, _pages(page_table, first + lead + S.keys, stop, S)
+        tile = _fetch((k, v), pages, first + lead, (low, stop), T, S)
+        if S.streaming:
+            tile, ahead = ahead, tile
+        scores = _dot(q_main, tile[0], True, None, S)
         if S.tail:
-            scores = _dot(q_tail, tl.trans(keys[1]), scores)
+            scores = _dot(q_tail, tile[1], True, scores, S)
         weights, decay, peak, total = weigh(scores, peak, total, first, columns, own, view, factor, scoring, S)
         weights = weights.to(q_main.dtype)
-        main = _dot(weights, values[0], main * decay[:, None])
+        main = _dot(weights, tile[2], False, main * decay[:, None], S)
         if S.tail:
-            tail = _dot(weights, values[1], tail * decay[:, None])
+            tail = _dot(weights, tile[3], False, tail * decay[:, None], S)
 
     place = query_start, query_len, kv_head
     results = tensors[3], T.out_token, head_strides[3] * T.head_step, tensors[5], tensors[6], scoring[3]
