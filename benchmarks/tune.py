@@ -65,7 +65,7 @@ def _builds(row: Row) -> Iterator[Tile]:
         yield from (Tile(128, keys, 8, stages, 1, 1024) for keys, stages in sizes if keys * head_dim <= 2**14)
         return
     bundles = (1, 2, 4) if head_dim % 64 else (1,)
-    for (keys, warps), stages, bundle in product(((32, 2), (64, 2), (32, 4), (64, 4), (128, 4)), (1, 2, 3), bundles):
+    for (keys, warps), stages, bundle in product(((32, 2), (64, 2), (32, 4), (64, 4), (128, 4)), (2, 3, 4), bundles):
         if keys * head_dim <= 4096 * warps and keys >= 16 * bundle:  # larger ones spill registers
             yield Tile(16, keys, warps, stages, 4, 128, bundle, 128 if warps == 4 and head_dim <= 128 else 0)
 
@@ -106,7 +106,8 @@ def _tune(row: Row, log: list[dict[str, Any]]) -> Tile:
     finalists = sorted(_builds(row), key=lambda tile: score(tile, every[:2]))[:_FINALISTS]
     if row.kind != "short":
         return finalists[0]
-    best = min((tile._replace(per_core=count) for tile in finalists for count in (2, 3, 4, 8)), key=score)
+    counts = (2, 0), (3, 0), (4, 0), (4, 2), (6, 2)
+    best = min((tile._replace(per_core=n, few_per_core=few) for tile in finalists for n, few in counts), key=score)
     return min((best._replace(min_keys=keys) for keys in (64, 128, 256)), key=score)
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from attnlib.backends.triton.numerics import decode_fp8
+from attnlib.backends.triton.numerics import decode_fp8, recast
 from attnlib.backends.triton.output import finish_split, normalise, store_rows
 from attnlib.backends.triton.schedule import read_item
 from attnlib.backends.triton.softmax import as_float16, key_range, view_of, weigh
@@ -21,13 +21,10 @@ def _load(vectors: tl.tensor, real: tl.tensor, first: tl.constexpr, width: tl.co
     mask = real[:, None]
     if first + width > S.head_dim:
         mask &= dims[None, :] < S.head_dim
-    return tl.load(vectors[:, None] + dims[None, :], mask, 0, eviction_policy="evict_first" if S.streaming else "")
-
-
-@triton.jit
-def _load_parts(vectors: tl.tensor, real: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    main = _load(vectors, real, 0, S.main, S)
-    return main, _load(vectors, real, S.main, S.tail, S) if S.tail else main
+    x = tl.load(vectors[:, None] + dims[None, :], mask, 0)
+    if x.dtype == tl.uint8:
+        x = decode_fp8(x, S.fp8_mantissa, S.hardware_fp8)
+    return x
 
 
 @triton.jit
@@ -61,21 +58,9 @@ def _vectors(
 
 
 @triton.jit
-def _fetch(
-    kv: tl.tuple, pages: tl.tensor, first: tl.tensor, span: tl.tuple, T: tl.constexpr, S: tl.constexpr
-) -> tl.tuple:
-    """Both parts of a tile's keys, then of its values, as they are stored."""
-    real = (first + _columns(S) >= span[0]) & (first + _columns(S) < span[1])
-    keys = _load_parts(_vectors(kv[0], pages, T.k_page, T.k_token, first, S), real, S)
-    return keys + _load_parts(_vectors(kv[1], pages, T.v_page, T.v_token, first, S), real, S)
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, transpose: tl.constexpr, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Float32 is multiplied in full: Triton's default would round it to 10 bits."""
-    if b.dtype == tl.uint8:
-        b = decode_fp8(b, S.fp8_mantissa, S.hardware_fp8)
-    return tl.dot(a, (tl.trans(b) if transpose else b).to(a.dtype), total, input_precision="ieee")
+    return tl.dot(a, recast(b, a.dtype), total, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["beside"])
@@ -117,7 +102,9 @@ def attend(
     rows = first_row + tl.arange(0, S.rows)
     real_rows = rows < query_len * S.group
     tokens, heads = (query_start + rows // S.group).to(tl.int64), kv_head * S.group + rows % S.group
-    q_main, q_tail = _load_parts(q + tokens * T.q_token + heads * head_strides[0] * T.head_step, real_rows, S)
+    queries = q + tokens * T.q_token + heads * head_strides[0] * T.head_step
+    q_main = _load(queries, real_rows, 0, S.main, S)
+    q_tail = _load(queries, real_rows, S.main, S.tail, S) if S.tail else q_main
     view, factor = view_of(item, rows, kv_head, stop, scoring, S)
     if S.fp8_mantissa != 0 and q_main.dtype == tl.bfloat16:
         q_main, q_tail, restore = as_float16(q_main, q_tail)
@@ -132,24 +119,19 @@ def attend(
         own = (rows % S.group // (S.group // S.bundle))[:, None] == member[None, :]
         k += member.to(tl.int64) * head_strides[1] * T.head_step
         v += member.to(tl.int64) * head_strides[2] * T.head_step
-    # Triton's own pipeline drops the eviction policy, so a streaming loop fetches one tile ahead by hand.
-    lead: tl.constexpr = S.keys if S.streaming else 0
-    if S.streaming:
-        ahead = _fetch((k, v), next_pages, start, (low, stop), T, S)
-        next_pages = _pages(page_table, start + lead, stop, S)
     for first in range(start, stop, S.keys):
-        pages, next_pages = next_pages, _pages(page_table, first + lead + S.keys, stop, S)
-        tile = _fetch((k, v), pages, first + lead, (low, stop), T, S)
-        if S.streaming:
-            tile, ahead = ahead, tile
-        scores = _dot(q_main, tile[0], True, None, S)
+        pages, next_pages = next_pages, _pages(page_table, first + S.keys, stop, S)
+        real = (first + columns >= low) & (first + columns < stop)
+        vectors = _vectors(k, pages, T.k_page, T.k_token, first, S)
+        scores = _dot(q_main, tl.trans(_load(vectors, real, 0, S.main, S)), None)
         if S.tail:
-            scores = _dot(q_tail, tile[1], True, scores, S)
+            scores = _dot(q_tail, tl.trans(_load(vectors, real, S.main, S.tail, S)), scores)
         weights, decay, peak, total = weigh(scores, peak, total, first, columns, own, view, factor, scoring, S)
-        weights = weights.to(q_main.dtype)
-        main = _dot(weights, tile[2], False, main * decay[:, None], S)
+        weights = weights.to(q.dtype.element_ty)  # not float16 for bfloat16 queries: small weights need its range
+        vectors = _vectors(v, pages, T.v_page, T.v_token, first, S)
+        main = _dot(weights, _load(vectors, real, 0, S.main, S), main * decay[:, None])
         if S.tail:
-            tail = _dot(weights, tile[3], False, tail * decay[:, None], S)
+            tail = _dot(weights, _load(vectors, real, S.main, S.tail, S), tail * decay[:, None])
 
     place = query_start, query_len, kv_head
     results = tensors[3], T.out_token, head_strides[3] * T.head_step, tensors[5], tensors[6], scoring[3]

@@ -69,8 +69,10 @@ class TritonKernel(Kernel):
         self.long_cores = ceil(_cores(spec.device) * share)
         for launch in (self.short, self.long):
             tile, shape, query_lens = launch.tile, launch.shape, launch.query_lens
-            slots = launch.most_slots if share < 1 else _slots(spec, tile)
             row_tiles = _most_tiles(plan, query_lens, shape.group, tile.rows)
+            if tile.few_per_core and row_tiles * shape.kv_heads <= tile.few_per_core * _cores(spec.device):
+                tile = tile._replace(per_core=tile.few_per_core)
+            slots = launch.most_slots if share < 1 else _slots(spec, tile)
             items = row_tiles + min(slots, row_tiles * (plan.max_kv_len // tile.min_keys))
             launch.programs = items * shape.kv_heads
             if not items:
@@ -167,7 +169,6 @@ def shape_of(spec: Spec, tile: Tile, paged: bool, arch: str, early_launch: bool 
         merge_splits=min(72 // (max(merge_rows * padded // threads, 1) + 2), 16),
         early_launch=early_launch,
         stages=tile.stages,
-        streaming=arch == "sm90" and tile.stages == 1 and spec.dtype.itemsize == 2,
     )
 
 

@@ -37,6 +37,14 @@ def decode_fp8(byte: tl.tensor, mantissa: tl.constexpr, hardware: tl.constexpr) 
 
 
 @triton.jit
+def recast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Values that `dtype` holds exactly, as decoded fp8 is. Cutting bits off is faster than rounding."""
+    if x.dtype == tl.float16 and dtype == tl.bfloat16:
+        x = (x.to(tl.float32).to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
 def encode_fp8(x: tl.tensor, mantissa: tl.constexpr) -> tl.tensor:
     """Float32 as fp8 bytes: saturated, and rounded to nearest even."""
     bias: tl.constexpr = 7 if mantissa == 3 else 15

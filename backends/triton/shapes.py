@@ -24,7 +24,6 @@ class Shape(NamedTuple):
     merge_splits: int
     early_launch: bool  # it may start before the kernel ahead of it has ended
     stages: int
-    streaming: bool
 
 
 class Strides(NamedTuple):

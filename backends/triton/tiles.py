@@ -25,6 +25,8 @@ class Tile(NamedTuple):
     """How many KV heads one program reads. Memory is slow to deliver short or unaligned runs of bytes."""
     registers: int = 0
     """A cap per thread, so that the merge of splits does not decide how many programs fit. NVIDIA only."""
+    few_per_core: int = 0
+    """A lower `per_core` for batches that have no more tiles than it asks for: their merge is much of their time."""
 
     @property
     def options(self) -> dict[str, int]:
@@ -55,8 +57,8 @@ TUNED: dict[str, _Table] = {
         ("short", 2): {
             64: Tile(16, 64, 4, 3, 2, 128, 1, 128),
             96: Tile(16, 64, 2, 2, 4, 64, 2, 0),
-            128: Tile(16, 32, 4, 3, 3, 128, 1, 128),
-            256: Tile(16, 32, 4, 3, 2, 128, 1, 0),
+            128: Tile(16, 32, 4, 3, 4, 128, 1, 128, 2),
+            256: Tile(16, 32, 4, 3, 3, 128, 1, 0),
         },
         ("long", 1): {128: Tile(128, 128, 8, 2, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
         ("long", 2): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 64, 8, 2, 1, 1024)},

@@ -1,5 +1,6 @@
 """`torch` and `triton` against the oracle, over features, head dims, pages and types."""
 
+import math
 from importlib.util import find_spec
 
 import pytest
@@ -96,6 +97,19 @@ def test_fp8_keeps_queries_that_fp8_could_not_hold(backend):
     case.q, case.k = case.q * 2**12, case.k * 2**-12
     case.write()
     case.check(backend, "decode", return_lse=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [1, 40])
+def test_fp8_keeps_weights_that_float16_could_not_hold(queries):
+    backend = attnlib.get_backend("triton")
+    case = case_for(backend, [(queries, 2)], kv_dtype=torch.float8_e4m3fn, causal=False, scale=1.0)
+    for x in (case.q, case.k, case.v):
+        x.zero_()
+    case.q[..., 0], case.k[0, :, 0], case.v[1] = 1, 32, 1
+    case.write()
+    out = case.run(backend, "decode")
+    torch.testing.assert_close(out, torch.full_like(out, math.exp(-32)), atol=0, rtol=2**-7)
 
 
 @our_backends

@@ -51,10 +51,10 @@ def attend(
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
     bands: gl.constexpr = S.rows // BAND
     q_dtype: gl.constexpr = tensors[0].dtype.element_ty
-    dtype: gl.constexpr = gl.float16 if S.fp8_mantissa else q_dtype
-    queries = _buffers(bands, BAND, q_dtype, S), _barriers(1, 1).index(0), _barriers(1, bands).index(0)
+    k_dtype: gl.constexpr = gl.float16 if S.fp8_mantissa else q_dtype
+    queries = _buffers(bands, BAND, q_dtype, S), _barriers(1, 128 + 1).index(0), _barriers(1, bands).index(0)
     ticket = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    shared = queries, _ring(dtype, S), _ring(dtype, S), ticket
+    shared = queries, _ring(k_dtype, S), _ring(q_dtype, S), ticket
     gl.warp_specialize(
         [
             (consume, (gl.constexpr(0), tensors, head_strides, scoring, work, shared, T, S)),

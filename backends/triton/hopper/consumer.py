@@ -121,7 +121,7 @@ def consume(
 ) -> None:
     queries, keys, values, ticket = shared
     q_buffers, q_full, q_empty = queries
-    dtype: gl.constexpr = keys[0][0].dtype
+    dtype: gl.constexpr = values[0][0].dtype
     by_row: gl.constexpr = layouts.by_row(S.keys)
     columns = gl.arange(0, S.keys, gl.SliceLayout(0, layouts.product(S.keys)))
     if band == S.rows // BAND - 1:
@@ -134,7 +134,7 @@ def consume(
         _, start, stop = key_range(item, scoring[2], S)
         view, factor = view_of(item, item[4] + band * BAND + gl.arange(0, BAND, by_row), kv_head, stop, scoring, S)
         q = q_buffers[0].index(band), q_buffers[1].index(band)
-        if q[0].dtype != dtype:
+        if q[0].dtype != keys[0][0].dtype:
             q, restore = _convert_queries(q, S)
             factor *= restore
         peak, total = gl.full([BAND], float("-inf"), gl.float32, by_row), gl.full([BAND], 0, gl.float32, by_row)

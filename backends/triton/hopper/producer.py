@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from attnlib.backends.triton.hopper import layouts
 from attnlib.backends.triton.hopper.layouts import BAND
-from attnlib.backends.triton.numerics import decode_fp8
+from attnlib.backends.triton.numerics import decode_fp8, recast
 from attnlib.backends.triton.schedule import read_item
 from attnlib.backends.triton.softmax import key_range
 
@@ -92,9 +92,9 @@ def _copy_tile(
         main = gl.load(*_locate(source, pages[0], span, 0, S), 0, cache_modifier=".cg")
         tail = gl.load(*_locate(source, pages[1], span, 1, S), 0, cache_modifier=".cg") if S.tail else main
         mbarrier.wait(empty.index(stage), phase)
-        buffers[0].index(stage).store(decode_fp8(main, S.fp8_mantissa, True))
+        buffers[0].index(stage).store(recast(decode_fp8(main, S.fp8_mantissa, True), buffers[0].dtype))
         if S.tail:
-            buffers[1].index(stage).store(decode_fp8(tail, S.fp8_mantissa, True))
+            buffers[1].index(stage).store(recast(decode_fp8(tail, S.fp8_mantissa, True), buffers[1].dtype))
         fence_async_shared()
         gl.thread_barrier()
         mbarrier.arrive(full.index(stage))
@@ -108,9 +108,12 @@ def _copy_tile(
 
 @gluon.jit
 def _announce(ticket: gl.shared_memory_descriptor, index: gl.tensor, full: gl.shared_memory_descriptor) -> None:
-    """Name the consumers' next item. They start once the copies so far have landed."""
+    """Name the consumers' next item. They start once the copies so far have landed.
+
+    Each thread arrives for its copies, and one more arrival stands for the ticket.
+    """
     ticket.store(gl.full([1], 0, gl.int32, layouts.everywhere()) + index)
-    async_copy.mbarrier_arrive(full)
+    async_copy.mbarrier_arrive(full, increment_count=False)
     gl.thread_barrier()
     mbarrier.arrive(full)
 
