@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from attnlib.backends.triton.numerics import decode_fp8, recast
+from attnlib.backends.triton.numerics import decode_fp8, decode_of_pair, recast
 from attnlib.backends.triton.output import finish_split, normalise, store_rows
 from attnlib.backends.triton.schedule import read_item
 from attnlib.backends.triton.softmax import as_float16, key_range, view_of, weigh
@@ -25,6 +25,17 @@ def _load(vectors: tl.tensor, real: tl.tensor, first: tl.constexpr, width: tl.co
     if x.dtype == tl.uint8:
         x = decode_fp8(x, S.fp8_mantissa, S.hardware_fp8)
     return x
+
+
+@triton.jit
+def _load_pairs(vectors: tl.tensor, real: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd dimensions of fp8 values' main part. Hardware transposes pairs of bytes, not bytes."""
+    dims = tl.arange(0, S.main // 2)[None, :]
+    mask = real[:, None]
+    if S.main > S.head_dim:
+        mask &= dims < S.head_dim // 2
+    pairs = tl.load(vectors.to(tl.pointer_type(tl.uint16))[:, None] + dims, mask, 0)
+    return decode_of_pair(pairs, "low", S), decode_of_pair(pairs, "high", S)
 
 
 @triton.jit
@@ -111,7 +122,9 @@ def attend(
         factor *= restore
 
     peak, total = tl.full([S.rows], float("-inf"), tl.float32), tl.full([S.rows], 0, tl.float32)
-    main = tl.full([S.rows, S.main], 0, tl.float32)
+    paired: tl.constexpr = T.v_paired and S.main >= 64
+    main = tl.full([S.rows, S.main // 2 if paired else S.main], 0, tl.float32)
+    main_odd = main
     tail = tl.full([S.rows, S.tail if S.tail else 16], 0, tl.float32)
     columns, own = _columns(S), None
     if S.bundle > 1:
@@ -121,7 +134,7 @@ def attend(
         v += member.to(tl.int64) * head_strides[2] * T.head_step
     for first in range(start, stop, S.keys):
         pages, next_pages = next_pages, _pages(page_table, first + S.keys, stop, S)
-        real = (first + columns >= low) & (first + columns < stop)
+        real = (first - low + columns).to(tl.uint32) < (stop - low).to(tl.uint32)  # tests both ends at once
         vectors = _vectors(k, pages, T.k_page, T.k_token, first, S)
         scores = _dot(q_main, tl.trans(_load(vectors, real, 0, S.main, S)), None)
         if S.tail:
@@ -129,10 +142,16 @@ def attend(
         weights, decay, peak, total = weigh(scores, peak, total, first, columns, own, view, factor, scoring, S)
         weights = weights.to(q.dtype.element_ty)  # not float16 for bfloat16 queries: small weights need its range
         vectors = _vectors(v, pages, T.v_page, T.v_token, first, S)
-        main = _dot(weights, _load(vectors, real, 0, S.main, S), main * decay[:, None])
+        if paired:
+            even, odd = _load_pairs(vectors, real, S)
+            main, main_odd = _dot(weights, even, main * decay[:, None]), _dot(weights, odd, main_odd * decay[:, None])
+        else:
+            main = _dot(weights, _load(vectors, real, 0, S.main, S), main * decay[:, None])
         if S.tail:
             tail = _dot(weights, _load(vectors, real, S.main, S.tail, S), tail * decay[:, None])
 
+    if paired:
+        main = tl.interleave(main, main_odd)
     place = query_start, query_len, kv_head
     results = tensors[3], T.out_token, head_strides[3] * T.head_step, tensors[5], tensors[6], scoring[3]
     if splits == 1:

@@ -122,7 +122,8 @@ class TritonKernel(Kernel):
         step = 1 if (heads[0] | heads[1] | heads[2] | heads[3]) % 8 else 8
         tensors = q, k, v, out, plan.page_table, lse, call.sinks
         head_strides = tuple(stride // step for stride in heads)
-        strides = Strides(step, q_token, k_strides[0], k_strides[-3], v_strides[0], v_strides[-3], out_token)
+        paired = scales is not None and is_aligned(v, 2)
+        strides = Strides(step, q_token, k_strides[0], k_strides[-3], v_strides[0], v_strides[-3], out_token, paired)
         scoring = spec.scale, spec.soft_cap, self.reach, scales, call.alibi_slopes
         common, long, short, beside = (tensors, head_strides, scoring), self.long, self.short, 0
         if long.programs:

@@ -36,6 +36,23 @@ def decode_fp8(byte: tl.tensor, mantissa: tl.constexpr, hardware: tl.constexpr) 
     return x
 
 
+@triton.constexpr_function
+def _convert_two(half: str) -> str:
+    """PTX that gathers the low bytes of two pairs, and their high bytes, and converts one of those halves."""
+    gather = "prmt.b32 both, $1, 0, 0x3120; mov.b32 {low, high}, both;"
+    return f"{{ .reg .b32 both; .reg .b16 low, high; {gather} cvt.rn.f16x2.e4m3x2 $0, {half}; }}"
+
+
+@triton.jit
+def decode_of_pair(pairs: tl.tensor, half: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The "low" or the "high" fp8 byte of each uint16, as float16."""
+    if S.hardware_fp8 and S.fp8_mantissa == 3:
+        x = tl.inline_asm_elementwise(_convert_two(half), "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
+    else:
+        x = decode_fp8((pairs if half == "low" else pairs >> 8).to(tl.uint8), S.fp8_mantissa, S.hardware_fp8)
+    return x
+
+
 @triton.jit
 def recast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Values that `dtype` holds exactly, as decoded fp8 is. Cutting bits off is faster than rounding."""

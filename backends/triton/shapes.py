@@ -40,3 +40,4 @@ class Strides(NamedTuple):
     v_page: int
     v_token: int
     out_token: int
+    v_paired: bool  # whether V is fp8 that can be read two bytes at a time

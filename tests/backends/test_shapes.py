@@ -92,6 +92,16 @@ def test_a_program_that_reads_two_kv_heads_keeps_them_apart(monkeypatch, fields)
 
 
 @our_backends
+@pytest.mark.parametrize(("head_dim", "offset"), [(80, 0), (104, 0), (80, 1)])
+def test_fp8_values_at_even_and_odd_addresses(backend, head_dim, offset):
+    case = case_for(backend, [(1, 70), (2, 40)], head_dim=head_dim, kv_dtype=torch.float8_e4m3fn)
+    v = case.cache.v
+    moved = v.new_empty(v.numel() + offset)[offset:].view(v.shape).copy_(v)
+    case.cache = attnlib.KVCache(case.cache.k, moved)
+    case.check(backend, "decode", return_lse=False)
+
+
+@our_backends
 def test_fp8_keeps_queries_that_fp8_could_not_hold(backend):
     case = case_for(backend, LENGTHS["decode"], kv_dtype=torch.float8_e4m3fn, scales=(2.0**-12, 1.0))
     case.q, case.k = case.q * 2**12, case.k * 2**-12
