@@ -106,14 +106,16 @@ def _attend(problem: Problem, sequence: Sequence, rows: Tensor, unit: Roundoff) 
     lse = scores.logsumexp(-1, keepdim=True)
     centre = lse.nan_to_num(neginf=0)
     size = centre.abs() + reach
-    error = torch.cat([error, drift], -1) + 4 * u_sum * ~flat * (scores.nan_to_num(neginf=0).abs_() + size + 1)
+    # A merge weighs each half by its own float32 LSE, which is as far from 0 as that half's scores are.
+    merged = problem.case.check == "merge"
+    u_score = max(4 * u_sum, 2**-24 * merged)
+    error = torch.cat([error, drift], -1) + u_score * ~flat * (scores.nan_to_num(neginf=0).abs_() + size + 1)
     scores -= centre
     weights, shaken, lse_error = _shake(scores, error)
 
     weights, shaken, magnitude = weights[..., :-1], shaken[..., :-1], v.abs()
     out = weights @ v
     sums = u_sum * (2 * seen + 6 + (4 + seen.sqrt() / 2) * size)
-    merged = problem.case.check == "merge"
     if merged:  # the halves' LSEs are float32
         sums += 2**-22 * (size + seen.log1p())
     # Equal weights are exact until they are normalised, and a single key is copied.

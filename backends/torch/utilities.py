@@ -24,7 +24,8 @@ def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     def share(out: Tensor, lse: Tensor, other: Tensor) -> Tensor:
         # The weight comes from the difference: the merged LSE is too coarse when scores are large.
-        return torch.where(lse[..., None] == -torch.inf, 0, out * torch.sigmoid(lse - other)[..., None])
+        weight = torch.sigmoid(lse.to(torch.promote_types(lse.dtype, out.dtype)) - other)
+        return torch.where(lse[..., None] == -torch.inf, 0, out * weight[..., None])
 
     merged = share(out_a, lse_a, lse_b) + share(out_b, lse_b, lse_a)
     return merged.to(out_a.dtype), torch.logaddexp(lse_a, lse_b)

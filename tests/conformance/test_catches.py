@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnlib
-from attnlib.conformance import check, reproduce
+from attnlib.conformance import Case, check, reproduce
 from tests.conformance.catalogue import RIGHT, WRONG
 from tests.conformance.kernels import Plain
 
@@ -58,3 +58,16 @@ def test_gpu_backends_pass(name):
     if not report.runs[0].counts:
         pytest.skip("; ".join(report.runs[0].not_run))
     assert report.passed, str(report)
+
+
+@pytest.mark.parametrize("name", ["reference", "torch"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"head_dim": 16, "lengths": ((1, 14),), "causal": False, "scores": "graded", "seed": 15689612},
+        {"head_dim": 8, "lengths": ((1, 2),), "scores": "huge", "level": 20000, "seed": 15564384},
+        {"head_dim": 16, "lengths": ((1, 19),), "scores": "graded", "values": "mixed", "seed": 12133473},
+    ],
+)
+def test_a_float64_merge_passes_where_one_half_weighs_almost_nothing(name, fields):
+    reproduce(name, Case(phase="prefill", dtype="float64", return_lse=True, check="merge", **fields), device="cpu")
