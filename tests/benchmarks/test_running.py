@@ -152,8 +152,9 @@ def test_a_mistake_ends_with_one_message_before_anything_runs(capsys, arguments,
     assert cause in err
 
 
-def test_the_workloads_run_under_pytest_benchmark(tmp_path):
+def test_the_workloads_run_under_pytest_benchmark(tmp_path, monkeypatch):
     pytest.importorskip("pytest_benchmark")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would turn the child's benchmarks off
     results, chosen = tmp_path / "results.json", "select or (torch and (host or decode-1x1k))"
     options = "-k", chosen, "--benchmark-max-time=0.01", f"--benchmark-json={results}", "-p", "no:cacheprovider"
     subprocess.run([sys.executable, "-m", "pytest", "benchmarks", *options], cwd=Path(__file__).parents[2], check=True)
