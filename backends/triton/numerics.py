@@ -14,7 +14,7 @@ def tanh(x: tl.tensor, hardware: tl.constexpr) -> tl.tensor:
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
         # One exponential of a negative number cannot overflow. Near 0 it cancels, and the series takes over.
-        decay = tl.exp2(-2 * LOG2_E * tl.abs(x))
+        decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))  # newer interpreters need the tensor first
         far = (1 - decay) / (1 + decay)
         x2 = x * x
         near = x + x * x2 * (-1 / 3 + x2 * (2 / 15 + x2 * (-17 / 315 + x2 * (62 / 2835))))
