@@ -17,7 +17,7 @@ from attnlib.cache import KVCache
 from attnlib.capabilities import Demand, Exclusion, Region, demand_of, objections
 from attnlib.checks import Ints
 from attnlib.errors import BackendUnavailableError, InvalidInputError, UnsupportedError
-from attnlib.hardware import Hardware, hardware_of
+from attnlib.hardware import Hardware, hardware_of, require_present
 from attnlib.kernel import GraphSupport, Kernel, Limits
 from attnlib.libraries import Installed, Library
 from attnlib.spec import PHASES, Phase, Spec
@@ -139,8 +139,7 @@ class Backend(ABC):
         hardware = hardware_of(checks.instance("spec", spec, Spec).device)
         sizes = zip(Limits._fields, (max_seqs, max_tokens, max_kv_len), strict=True)
         limits = Limits(*(checks.count(name, size) for name, size in sizes))
-        if not hardware.present:
-            raise InvalidInputError(f"device {spec.device} is not in this machine, or this torch cannot use it")
+        require_present(spec.device)
         if self.supports(spec, "decode"):
             spec = spec if spec.page_size else replace(spec, page_size=self.page_size(spec))
         elif not self.supports(spec, "prefill"):

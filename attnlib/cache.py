@@ -6,7 +6,7 @@ from torch import Tensor
 from attnlib import checks, memory
 from attnlib.checks import Ints
 from attnlib.errors import InvalidInputError
-from attnlib.hardware import hardware_of
+from attnlib.hardware import require_present
 from attnlib.spec import Layout, Spec
 
 
@@ -53,8 +53,7 @@ class KVCache:
         checks.instance("spec", spec, Spec)
         if spec.page_size is None:
             raise InvalidInputError("spec.page_size is None; set it to backend.page_size(spec) to allocate a cache")
-        if not hardware_of(spec.device).present:
-            raise InvalidInputError(f"device {spec.device} is not in this machine, or this torch cannot use it")
+        require_present(spec.device)
         page = (spec.page_size, spec.num_kv_heads)[:: 1 if spec.layout == "NHD" else -1]
         shape = (checks.count("num_pages", num_pages), *page, spec.head_dim)
         k, v = (torch.zeros(shape, dtype=spec.kv_dtype, device=spec.device) for _ in "kv")

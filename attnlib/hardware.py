@@ -79,3 +79,8 @@ def hardware_of(device: torch.device) -> Hardware:
 def _count(device_type: str) -> int:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return torch.accelerator.device_count() if accelerator and accelerator.type == device_type else 0
+
+
+def require_present(device: torch.device | str) -> None:
+    if not hardware_of(resolve_device(device)).present:
+        raise InvalidInputError(f"device {device} is not in this machine, or this torch cannot use it")

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 AUTO = "auto"
-"""In a report, the rows of whatever `select` chose. They never rank anything."""
+"""The name for whatever `select` chooses. In a report, its rows never rank anything."""
 SHIPPED = Path(__file__).parent / "benchmarks" / "recorded"
 DAMAGE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 """What reading and parsing a damaged file may raise."""

@@ -17,6 +17,7 @@ from attnlib.errors import BackendUnavailableError
 from attnlib.hardware import hardware_of, resolve_device
 from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
 from attnlib.libraries import Installed
+from attnlib.profiles import AUTO
 from attnlib.ranking import Kind
 from attnlib.spec import PHASES, Phase, Spec
 
@@ -115,13 +116,24 @@ def _level(support: GraphSupport) -> int:
     return get_args(GraphSupport).index(support)
 
 
-def everything(device: torch.device | str | None = None) -> Backend:
-    """Routing over every backend that `select` could choose here, so that conformance can check it on any spec."""
-    hardware, members = hardware_of(resolve_device(device)), []
+def candidates(device: torch.device) -> list[str]:
+    """The backends that `select` might choose on this device, whether or not they are installed."""
+    hardware, names = hardware_of(device), []
     here = {"device": hardware.device, "arch": hardware.arch}
     for name in registry.backend_names():
+        try:
+            if any(not (region.by_name_only or region.misses(here)) for region in registry.declared(name).regions):
+                names.append(name)
+        except BackendUnavailableError:  # a broken plug-in, which will say so when it is asked for
+            names.append(name)
+    return names
+
+
+def everything(device: torch.device | str | None = None) -> Backend:
+    """Routing over every backend that `select` could choose here, so that conformance can check it on any spec."""
+    where, members = resolve_device(device), []
+    for name in candidates(where):
         with suppress(BackendUnavailableError):
-            if any(not (each.by_name_only or each.misses(here)) for each in registry.declared(name).regions):
-                backend = registry.get_backend(name)
-                members += [] if backend.obstacle(hardware) else [backend]
-    return Routed(members, "auto")
+            backend = registry.get_backend(name)
+            members += [] if backend.obstacle(hardware_of(where)) else [backend]
+    return Routed(members, AUTO)

@@ -15,31 +15,16 @@ from attnlib import (
     UnsupportedError,
     profiles,
     ranking,
-    registry,
 )
 from attnlib.benchmarks.inputs import Inputs
 from attnlib.benchmarks.report import Row, Status
 from attnlib.benchmarks.timing import time_eager, time_graph, time_host
 from attnlib.benchmarks.workloads import Workload
 from attnlib.errors import summarise
-from attnlib.hardware import hardware_of
 from attnlib.profiles import AUTO
 from attnlib.routing import Routed
 
 DECLINING = UnsupportedError, NoBackendError, BackendUnavailableError
-
-
-def candidates(device: torch.device) -> list[str]:
-    """The backends that `select` might choose on this device, whether or not they are installed."""
-    hardware, names = hardware_of(device), []
-    here = {"device": hardware.device, "arch": hardware.arch}
-    for name in attnlib.backend_names():
-        try:
-            if any(not (region.by_name_only or region.misses(here)) for region in registry.declared(name).regions):
-                names.append(name)
-        except BackendUnavailableError:  # a broken plug-in, whose rows will say so
-            names.append(name)
-    return names
 
 
 def prepare(name: str, workload: Workload, device: torch.device) -> tuple[Inputs, Attention]:

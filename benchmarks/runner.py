@@ -16,13 +16,14 @@ import torch
 
 import attnlib
 from attnlib import AttnlibError, InvalidInputError, registry
-from attnlib.benchmarks.cell import Cells, candidates
+from attnlib.benchmarks.cell import Cells
 from attnlib.benchmarks.report import Report, Row
 from attnlib.benchmarks.timing import BUDGET_MS, measure_limits
 from attnlib.benchmarks.worker import Worker
 from attnlib.benchmarks.workloads import Workload
 from attnlib.hardware import hardware_of
 from attnlib.profiles import AUTO
+from attnlib.routing import candidates
 
 TIMEOUT = 300.0
 """Seconds. FlashInfer can take over two minutes to compile a module."""

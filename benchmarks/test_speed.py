@@ -13,11 +13,12 @@ from torch import Tensor
 
 import attnlib
 from attnlib.benchmarks import timing
-from attnlib.benchmarks.cell import DECLINING, candidates, prepare
+from attnlib.benchmarks.cell import DECLINING, prepare
 from attnlib.benchmarks.choosing import choose
 from attnlib.benchmarks.workloads import Workload
 from attnlib.hardware import resolve_device
 from attnlib.profiles import AUTO
+from attnlib.routing import candidates
 
 DEVICE = resolve_device(None)
 ON_GPU = DEVICE.type == "cuda"

@@ -11,9 +11,8 @@ import torch
 import attnlib
 from attnlib import Backend, BackendUnavailableError, InvalidInputError, routing
 from attnlib.errors import summarise
-from attnlib.hardware import hardware_of, resolve_device
-
-AUTO = "auto"
+from attnlib.hardware import require_present, resolve_device
+from attnlib.profiles import AUTO
 
 
 def load(target: Backend | str, device: torch.device | str | None = None) -> Backend:
@@ -58,8 +57,7 @@ def prelude(path: Path, name: str) -> ast.Module:
 def device_for(backend: Backend, device: torch.device | str | None) -> torch.device:
     """The device asked for, or else the GPU, unless the backend runs only on a CPU."""
     found = resolve_device(device)
-    if not hardware_of(found).present:
-        raise InvalidInputError(f"device {found} is not in this machine, or this torch cannot use it")
+    require_present(found)
     if device is None and all(region.misses({"device": found.type}) for region in backend.regions):
         return torch.device("cpu")
     return found

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from attnlib import checks, profiles
 from attnlib.errors import AttnlibError, InvalidInputError
-from attnlib.hardware import hardware_of, resolve_device
+from attnlib.hardware import require_present, resolve_device
 
 if TYPE_CHECKING:
     from attnlib.benchmarks.report import Report
@@ -67,8 +67,7 @@ def bench(
     from attnlib.benchmarks.outputs import write
 
     where, paths = resolve_device(device), _paths(output)
-    if not hardware_of(where).present:
-        raise InvalidInputError(f"device {where} is not in this machine, or this torch cannot use it")
+    require_present(where)
     if max(checks.positive("--budget", budget) / 1e3, checks.positive("--timeout", timeout)) > _LONGEST:
         raise InvalidInputError("--budget and --timeout must not exceed a day")
     blanks = runner.entrants(_listed(backend) or ["all"], where)

@@ -11,7 +11,8 @@ from typer import Option
 import attnlib
 from attnlib import checks, registry
 from attnlib.errors import InvalidInputError
-from attnlib.hardware import hardware_of, resolve_device
+from attnlib.hardware import require_present
+from attnlib.profiles import AUTO
 from attnlib.storage import write_atomically
 
 _NARROWING = "Narrowing (repeat an option, or separate values with commas)"
@@ -50,15 +51,14 @@ def conformance(
     from attnlib.conformance.records import saved_folder
     from attnlib.conformance.report import Report
     from attnlib.conformance.settings import Settings
-    from attnlib.conformance.targets import AUTO
 
     narrowing = {"phase": phase, "dtype": dtype, "kv_dtype": kv_dtype}
     narrowing |= {"head_dim": head_dim, "page_size": page_size, "group_size": group_size}
     only = {name: [_value(word) for word in _words(given)] for name, given in narrowing.items() if given}
     limits: dict[str, Any] = {"shapes": shapes, "max_len": max_len, "max_score": max_score}
     settings = Settings(budget=budget, cases=cases, seed=seed, device=device, only=only, **limits)
-    if device and not hardware_of(resolve_device(device)).present:
-        raise InvalidInputError(f"device {device} is not in this machine, or this torch cannot use it")
+    if device:
+        require_present(device)
     for path in (json, junit):
         _check_writable(path)
     names = dict.fromkeys(_words(backend or []))
