@@ -100,7 +100,7 @@ def attend(
     if index >= tl.load(count):
         return
 
-    low, start, stop = key_range(item, scoring[2], S)
+    low, start, stop = key_range(item, scoring, S)
     k += kv_head * S.bundle * head_strides[1] * T.head_step
     v += kv_head * S.bundle * head_strides[2] * T.head_step
     if S.page_size:
@@ -153,7 +153,7 @@ def attend(
     if paired:
         main = tl.interleave(main, main_odd)
     place = query_start, query_len, kv_head
-    results = tensors[3], T.out_token, head_strides[3] * T.head_step, tensors[5], tensors[6], scoring[3]
+    results = tensors[3], T.out_token, head_strides[3] * T.head_step, tensors[5], tensors[6], scoring[2]
     if splits == 1:
         outputs, share, real_outputs = normalise(peak, total, rows, place, results, S)
         store_rows(outputs, (main, tail), S.main, S.tail, share, real_outputs, S.head_dim)

@@ -124,7 +124,8 @@ class TritonKernel(Kernel):
         head_strides = tuple(stride // step for stride in heads)
         paired = scales is not None and is_aligned(v, 2)
         strides = Strides(step, q_token, k_strides[0], k_strides[-3], v_strides[0], v_strides[-3], out_token, paired)
-        scoring = spec.scale, spec.soft_cap, self.reach, scales, call.alibi_slopes
+        # Flat, since Triton 3.6 loses a 1 in a nested tuple when it passes the outer one to a helper.
+        scoring = spec.scale, spec.soft_cap, scales, call.alibi_slopes, *self.reach
         common, long, short, beside = (tensors, head_strides, scoring), self.long, self.short, 0
         if long.programs:
             work = *long.state, long.partials

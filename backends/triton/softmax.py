@@ -19,13 +19,13 @@ def _extremes(query_len: tl.tensor, kv_len: tl.tensor, first_row: tl.tensor, S: 
 
 
 @triton.jit
-def key_range(item: tl.tuple, reach: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def key_range(item: tl.tuple, scoring: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The first key that a row of the item sees, and the start and stop of its share of whole tiles.
 
-    `reach` is (behind, ahead): a query sees from `behind` keys before its own to `ahead` after it.
+    A query sees from `behind` keys before its own to `ahead` after it.
     """
     _, query_len, kv_len, _, first_row, split, splits, _ = item
-    behind, ahead = reach
+    behind, ahead = scoring[4], scoring[5]
     earliest, latest = _extremes(query_len, kv_len, first_row, S)
     low = tl.maximum(earliest, behind) - behind
     high = tl.maximum(latest + tl.minimum(ahead, kv_len - 1 - latest) + 1, low)
@@ -40,7 +40,7 @@ def view_of(
     item: tl.tuple, rows: tl.tensor, kv_head: tl.tensor, stop: tl.tensor, scoring: tl.tuple, S: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
     """What `weigh` needs to know of `rows`, and the factor that turns their dot products into scores."""
-    scale, kv_scales, slopes = scoring[0], scoring[3], scoring[4]
+    scale, kv_scales, slopes = scoring[0], scoring[2], scoring[3]
     query_len, kv_len = item[1], item[2]
     positions = rows // S.group + (kv_len - query_len)
     factor, heads = _like(rows, scale), kv_head * S.group + rows % S.group
@@ -80,18 +80,18 @@ def weigh(
     """One step of the softmax: the weights of the keys `first + columns`, the decay of earlier sums, peak and total.
 
     `scores` is `[rows, keys]`. In a bundle, `own` marks those whose row and key have the same KV head.
-    `scoring` is the scale, the cap, the reach, the cache's scales and the ALiBi slopes.
+    `scoring` is the scale, the cap, the cache's scales, the ALiBi slopes, and the reach behind and ahead.
     """
     positions, extremes, stop, slope = view
     earliest, latest = extremes
-    cap, behind, ahead = scoring[1], scoring[2][0], scoring[2][1]
+    cap, behind, ahead = scoring[1], scoring[4], scoring[5]
     # `scores * unit` is the score in base 2. The product is left to the exponential's multiply-add.
     if cap is None:
         unit = factor * LOG2_E
     else:
         scores = tanh(scores * (factor / cap)[:, None], S.hardware_tanh)
         unit = _like(factor, cap * LOG2_E)
-    if scoring[4] is not None:
+    if scoring[3] is not None:
         distance = tl.abs((positions - first)[:, None] - columns[None, :]).to(tl.float32)
         scores = scores * unit[:, None] - slope[:, None] * distance
         unit = _like(factor, 1.0)

@@ -48,7 +48,8 @@ def launch_once(spec, query_lens, kv_len=4096):
     table = [range(cache.num_pages)] * len(query_lens)
     with patch.object(BACKEND, "require_lengths"):
         attention.plan(attnlib.Batch(query_lens, [kv_len] * len(query_lens), table))
-    attention.run(q, cache)
+    slopes, sinks = (torch.ones(spec.num_heads) if given else None for given in (spec.alibi, spec.sinks))
+    attention.run(q, cache, alibi_slopes=slopes, sinks=sinks)
 
 
 def layers(arch):
@@ -57,6 +58,9 @@ def layers(arch):
     yield {"head_dim": 128, "dtype": half, "kv_dtype": torch.float8_e4m3fn, "soft_cap": 30.0}
     yield {"head_dim": 256, "dtype": half}
     if arch == "sm90" or "--all" in sys.argv:
+        # Every option at once, and a reach of 1, which Triton turns into a constant.
+        options = {"soft_cap": 30.0, "sliding_window": 2, "alibi": True, "sinks": True}
+        yield {"head_dim": 64, "dtype": half, "kv_dtype": torch.float8_e5m2, **options}
         yield {"head_dim": 96, "dtype": half, "num_kv_heads": 8}
     if "--all" in sys.argv:
         yield from ({"head_dim": dim, "dtype": dtype} for dim in (64, 128, 256) for dtype in (half, torch.float32))

@@ -131,7 +131,7 @@ def consume(
     index = gl.max(ticket.load(layouts.everywhere()), 0)
     while index >= 0:
         item, kv_head = read_item(work[0], index // S.kv_heads), (index % S.kv_heads).to(gl.int64)
-        _, start, stop = key_range(item, scoring[2], S)
+        _, start, stop = key_range(item, scoring, S)
         view, factor = view_of(item, item[4] + band * BAND + gl.arange(0, BAND, by_row), kv_head, stop, scoring, S)
         q = q_buffers[0].index(band), q_buffers[1].index(band)
         if q[0].dtype != keys[0][0].dtype:
@@ -168,7 +168,7 @@ def consume(
         _await(values, tick, S)
         sums = _end_sums(_start_sums(weights, values, tick, sums, S), S)
         _release(values, tick, S)
-        results = tensors[3], T.out_token, head_strides[3] * T.head_step, tensors[5], tensors[6], scoring[3]
+        results = tensors[3], T.out_token, head_strides[3] * T.head_step, tensors[5], tensors[6], scoring[2]
         finish(sums, peak, total, band, item, kv_head, work, results, S)
 
         tick, turn = tick + 1, turn ^ 1

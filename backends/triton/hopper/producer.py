@@ -136,7 +136,7 @@ def produce(
     while index < total:
         item, kv_head = read_item(items, index // S.kv_heads), (index % S.kv_heads).to(gl.int64)
         query_start, query_len, _, key_start, first_row, _, _, _ = item
-        low, start, stop = key_range(item, scoring[2], S)
+        low, start, stop = key_range(item, scoring, S)
         low = gl.minimum(low, stop)
         k = tensors[1] + kv_head * head_strides[1] * T.head_step
         v = tensors[2] + kv_head * head_strides[2] * T.head_step
