@@ -2,6 +2,6 @@
 
 from attnlib.reference_engine.llm import LLM
 from attnlib.reference_engine.outputs import CompletionOutput, Logprob, RequestOutput
-from attnlib.reference_engine.params import SamplingParams
+from attnlib.reference_engine.params import SamplingParams, StructuredOutputsParams
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]

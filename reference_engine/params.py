@@ -1,12 +1,46 @@
 """How a request's tokens are drawn, and when it stops."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from attnlib import InvalidInputError, UnsupportedError
 from attnlib.reference_engine import arguments
 
 _LARGE = 1e6  # keeps scaled logits finite in float32
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What the output must match, in vLLM's names. Exactly one of the first five fields is set."""
+
+    json: object = None
+    """A JSON schema: a mapping, its text, or a pydantic class."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark's syntax or in GBNF."""
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    """JSON has a space after each comma and colon, and no other. This drops those too."""
+    whitespace_pattern: str | None = None
+    """A regex for the whitespace that JSON may have instead."""
+
+    def __post_init__(self) -> None:
+        for name, check in _GUIDES.items():
+            if (value := getattr(self, name)) is not None:
+                check(f"structured_outputs.{name}", value)
+        given = [name for name in _GUIDES if getattr(self, name) is not None]
+        if self.json_object is not None and arguments.flag("structured_outputs.json_object", self.json_object):
+            given.append("json_object")
+        if len(given) != 1:
+            arguments.refuse("structured_outputs", f"exactly one of {', '.join(_GUIDES)} and json_object", given)
+        arguments.flag("structured_outputs.disable_any_whitespace", self.disable_any_whitespace)
+        if self.whitespace_pattern is not None:
+            _text("structured_outputs.whitespace_pattern", self.whitespace_pattern)
+            if self.disable_any_whitespace or given[0] not in ("json", "json_object"):
+                raise InvalidInputError("whitespace_pattern needs json or json_object, without disable_any_whitespace")
 
 
 @dataclass(kw_only=True)
@@ -39,12 +73,9 @@ class SamplingParams:
     guided_json: object = None
     guided_choice: Sequence[str] | None = None
     guided_grammar: str | None = None
-    structured_outputs: object = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.name.startswith(("guided_", "structured_")) and getattr(self, field.name) is not None:
-                raise UnsupportedError(f"{field.name} is not supported: the engine has no guided decoding")
         self.n = arguments.integer("n", self.n, most=16384)
         self.temperature = arguments.number("temperature", self.temperature, 0, _LARGE)
         self.top_k = arguments.integer("top_k", self.top_k, least=-1)
@@ -62,6 +93,7 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidInputError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
         self._check_stops()
+        self._check_guides()
 
     def _check_stops(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -73,6 +105,63 @@ class SamplingParams:
         ids = self.stop_token_ids
         self.stop_token_ids = [] if ids is None else arguments.token_ids("stop_token_ids", ids)
 
+    def _check_guides(self) -> None:
+        given = []
+        for kind, check in _GUIDES.items():
+            if (value := getattr(self, name := f"guided_{kind}")) is not None:
+                check(name, value)
+                given.append(name)
+        if self.structured_outputs is not None:
+            if not isinstance(self.structured_outputs, StructuredOutputsParams):
+                arguments.refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
+            replace(self.structured_outputs)  # checks it again, since its owner may have changed it
+            given.append("structured_outputs")
+        if len(given) > 1:
+            raise InvalidInputError(f"a request follows one grammar, but it sets {' and '.join(given)}")
+        for name in ("min_tokens", "ignore_eos"):
+            if given and getattr(self, name):
+                raise UnsupportedError(f"{name} cannot be combined with {given[0]}: a grammar ends where it must")
+
+    @property
+    def constraint(self) -> StructuredOutputsParams | None:
+        """What the output must match, in whichever spelling it was given."""
+        given = {kind: value for kind in _GUIDES if (value := getattr(self, f"guided_{kind}")) is not None}
+        return StructuredOutputsParams(**given) if given else self.structured_outputs
+
+    @property
+    def guided(self) -> bool:
+        spellings = self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar
+        return self.structured_outputs is not None or spellings != (None, None, None, None)
+
     @property
     def greedy(self) -> bool:
         return self.temperature < 1e-5
+
+
+def json_schema(name: str, value: Any) -> dict[str, Any]:
+    """A schema as a new dict, from any of its forms."""
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{name} is not valid JSON: {error}") from None
+    return dict(schema) if isinstance(schema, Mapping) else arguments.refuse(name, "a JSON schema", value)
+
+
+def _text(name: str, value: object) -> None:
+    if not isinstance(value, str) or not value:
+        arguments.refuse(name, "a non-empty string", value)
+
+
+def _choices(name: str, value: object) -> None:
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(each, str) for each in value):
+        arguments.refuse(name, "a list of one or more strings", value)
+
+
+_GUIDES: dict[str, Callable[[str, Any], object]] = {
+    "json": json_schema,
+    "regex": _text,
+    "choice": _choices,
+    "grammar": _text,
+}

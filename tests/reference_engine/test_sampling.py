@@ -77,8 +77,8 @@ def test_penalties(options, weights):
         ("stop_token_ids", 3),
         ("logprobs", True),
         ("ignore_eos", "yes"),
-        ("guided_regex", "[0-9]+"),
-        ("guided_json", {}),
+        ("guided_regex", 3),
+        ("guided_json", "{"),
         ("structured_outputs", object()),
     ],
 )
