@@ -52,10 +52,16 @@ def _message(message: object) -> dict[str, Any]:
 def _tokenize(tokenizer: Any, max_model_len: int, text: str, add_special_tokens: bool) -> list[int]:
     if not text:  # a tokenizer that adds a start token would hide this
         raise InvalidInputError("the prompt is empty")
-    if len(text) > _SURELY_SHORT and len(text) > max_model_len * max(map(len, tokenizer.get_vocab())):
-        raise InvalidInputError(f"the prompt is too long: {len(text)} characters exceed max_model_len={max_model_len}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidInputError(f"the prompt is not valid Unicode: {error}") from None
+    size = _SURELY_SHORT
+    while size < len(text) / 2:
+        # What follows changes only the last few tokens of a prefix, so it cannot make up for twice too many.
+        if len(tokenizer.encode(text[:size], verbose=False)) > 2 * max_model_len:
+            raise InvalidInputError(
+                f"the prompt is too long: {len(text)} characters exceed max_model_len={max_model_len}"
+            )
+        size *= 2
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
