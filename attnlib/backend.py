@@ -49,6 +49,8 @@ class Backend(ABC):
     """In bytes. The core copies inputs that lack it, and refuses such a cache."""
     ignores_unused_nan = False
     """Whether even NaN in cache slots that no query sees has no effect."""
+    pads_graphs = False
+    """Whether a graph bucket always takes as long as its longest possible batch, so that plain plans are faster."""
     third_party = True
     """Whether its library is imported and tried in a child process first, where a crash does no harm."""
     sinks_cost_us = 0.0

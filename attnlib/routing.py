@@ -30,6 +30,7 @@ class Routed(Backend):
         self.name = name or "+".join(member.name for member in members)
         self.alignment = max(member.alignment for member in members)
         self.ignores_unused_nan = all(member.ignores_unused_nan for member in members)
+        self.pads_graphs = any(member.pads_graphs for member in members)
 
     @cached_property
     def regions(self) -> Sequence[Region]:  # type: ignore[override]

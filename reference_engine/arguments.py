@@ -51,8 +51,10 @@ def listed(name: str, values: object, of: str) -> list[Any]:
 
 
 def token_ids(name: str, values: object, vocab_size: int = 2**31) -> list[int]:
-    ids = [integer(f"each id in {name}", each, least=-(2**63)) for each in listed(name, values, "token ids")]
-    for each in ids:
+    ids = listed(name, values, "token ids")
+    if set(map(type, ids)) - {int}:  # plain integers, the usual case, skip the slow look
+        ids = [integer(f"each id in {name}", each, least=-(2**63)) for each in ids]
+    for each in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= each < vocab_size:
             raise InvalidInputError(
                 f"token id {each} in {name} is out of the vocabulary's range, 0 to {vocab_size - 1}"

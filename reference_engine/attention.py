@@ -1,12 +1,21 @@
 """The engine's whole use of attnlib: select once, plan once per step, write and run once per layer."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 import attnlib
 from attnlib import Backend, Batch, Explanation, InvalidInputError, KVCache, Spec
-from attnlib.reference_engine.bridge import Attend, LayerCall
+from attnlib.reference_engine.step import Step
+
+Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""From the next layer's q, k and v, `[tokens, heads, head_dim]`, and its sinks, to its output."""
+Scales: TypeAlias = dict[int, dict[str, Tensor]]
+"""For each layer that has them, the `k_scale` and `v_scale` of its fp8 cache."""
 
 
 class PagedAttention:
@@ -14,19 +23,25 @@ class PagedAttention:
 
     def __init__(self, layers: list[Spec], backend: str | Backend) -> None:
         self._wanted = backend
-        # One page table serves all layers, so their backends must agree on a page size.
+        # Layers share one pool, so their backends must agree on a page size.
         self.page_size = max(self._select(spec).page_size(spec) for spec in set(layers))
         self.layers = [replace(spec, page_size=self.page_size) for spec in layers]
         self.backends = {spec: self._select(spec) for spec in dict.fromkeys(self.layers)}
+        self.windows = _windows(self.layers)
+        """One for each page table."""
         self.attentions: dict[Spec, attnlib.Attention] = {}
         self.caches: list[KVCache] = []
 
     @property
     def page_bytes(self) -> int:
-        """The keys and values of one page, over all layers."""
+        """The keys and values of one page's tokens, over all layers."""
         return (
             2 * self.page_size * sum(spec.num_kv_heads * spec.head_dim * spec.kv_dtype.itemsize for spec in self.layers)
         )
+
+    @property
+    def suits_graphs(self) -> bool:
+        return all(each.graph_support != "none" and not each.backend.pads_graphs for each in self.attentions.values())
 
     def explain(self) -> list[Explanation]:
         if isinstance(self._wanted, Backend):
@@ -39,28 +54,42 @@ class PagedAttention:
             for spec, backend in self.backends.items()
         }
 
-    def allocate(self, num_pages: int) -> None:
+    def allocate(self, num_pages: int, scales: Scales) -> None:
+        """`num_pages` for every layer. Any table may use any page, so the nth layers of all tables share memory."""
+        memory: list[KVCache] = []
+        seen: Counter[int] = Counter()
         try:
-            self.caches = [KVCache.allocate(spec, num_pages) for spec in self.layers]
+            for layer, spec in enumerate(self.layers):
+                nth = seen[self._table(spec)]
+                seen[self._table(spec)] += 1
+                if nth == len(memory):
+                    memory.append(KVCache.allocate(spec, num_pages * len(self.windows)))
+                self.caches.append(KVCache(memory[nth].k, memory[nth].v, **scales.get(layer, {})))
         except RuntimeError as error:
             raise InvalidInputError(
                 f"cannot allocate {num_pages * self.page_bytes / 2**30:.1f} GiB for the KV cache; "
                 f"lower num_pages or max_model_len: {error}"
             ) from None
 
-    def plan(self, batch: Batch, slots: Tensor) -> Attend:
-        """The attention of one forward pass, whose new keys go to `slots`. The layers call it in order."""
-        for attention in self.attentions.values():
-            attention.plan(batch)
-        layers = zip(self.layers, self.caches, strict=True)
+    def plan(self, step: Step, bucket: int | None = None) -> None:
+        """`bucket` is the size of a CUDA graph, for a step with one token per sequence."""
+        for spec, attention in self.attentions.items():
+            batch = Batch(step.query_lens, step.kv_lens, torch.from_numpy(step.tables[self._table(spec)]))
+            attention.plan(batch, graph=(bucket, bucket, 1) if bucket else None)
 
-        def attend(call: LayerCall) -> Tensor:
+    def attend(self, slots: Tensor) -> Attend:
+        """The attention of one forward pass, whose new keys go to `slots`, a row for each table."""
+        layers, rows = zip(self.layers, self.caches, strict=True), slots.unbind()
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
             spec, cache = next(layers)
-            q, k, v = (x.to(spec.dtype) for x in (call.q, call.k, call.v))  # some families apply RoPE in float32
-            cache.write(k, v, slots)
-            return self.attentions[spec].run(q, cache, sinks=call.sinks).to(call.v.dtype)
+            cache.write(k, v, rows[self._table(spec)])
+            return self.attentions[spec].run(q, cache, sinks=sinks)
 
         return attend
+
+    def _table(self, spec: Spec) -> int:
+        return self.windows.index(spec.sliding_window) if len(self.windows) > 1 else 0
 
     def _select(self, spec: Spec) -> Backend:
         # "decode" is attention over pages, whatever the query lengths, so it covers prompts too.
@@ -68,3 +97,11 @@ class PagedAttention:
             self._wanted.require(spec, "decode")
             return self._wanted
         return attnlib.select(spec, phase="decode", backend=self._wanted)
+
+
+def _windows(layers: list[Spec]) -> list[int | None]:
+    """A table for each window, where their pages are of one size and so can be traded; or else one for the widest."""
+    counts = Counter(spec.sliding_window for spec in layers)
+    if len(set(counts.values())) == len({(spec.num_kv_heads, spec.head_dim) for spec in layers}) == 1:
+        return list(counts)
+    return [None if None in counts else max(window or 0 for window in counts)]

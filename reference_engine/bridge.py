@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from attnlib.reference_engine.attention import Attend
+
 _NAME = "attnlib_engine"
 
 
@@ -37,7 +39,21 @@ class LayerCall(NamedTuple):
         return self.options.get("s_aux")
 
 
-Attend: TypeAlias = Callable[[LayerCall], Tensor]
+Handler: TypeAlias = Callable[[LayerCall], Tensor]
+
+
+class Bridged(NamedTuple):
+    """A model of transformers, with the native decoder's `forward`."""
+
+    model: Any
+    dtype: torch.dtype
+
+    def forward(self, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
+        def handle(call: LayerCall) -> Tensor:
+            q, k, v = (x.to(self.dtype) for x in (call.q, call.k, call.v))  # some families apply RoPE in float32
+            return attend(q, k, v, call.sinks).to(call.v.dtype)
+
+        return forward(self.model, tokens, positions, rows, handle)
 
 
 def register() -> str:
@@ -47,7 +63,7 @@ def register() -> str:
     return _NAME
 
 
-def forward(model: Any, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
+def forward(model: Any, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Handler) -> Tensor:
     """The float32 logits of `rows`, for tokens of any number of sequences laid end to end."""
     logits: Tensor = model(
         input_ids=tokens[None],
@@ -69,7 +85,7 @@ def _attention(
     value: Tensor,
     attention_mask: object,
     *,
-    attnlib_attend: Attend,
+    attnlib_attend: Handler,
     **options: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))

@@ -3,19 +3,26 @@
 import copy
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from attnlib import AttnlibError, InvalidInputError, Spec
 from attnlib.reference_engine import arguments, bridge
+from attnlib.reference_engine.attention import Scales
 
 _log = logging.getLogger("attnlib")
 
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+# The spellings of llm-compressor, ModelOpt, AutoFP8 and Quark.
+_KV_SCALE = re.compile(r"\.(\d+)\.self_attn\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)$")
 
 
 class Checkpoint:
@@ -28,6 +35,8 @@ class Checkpoint:
             raise InvalidInputError(f"cannot load the model {self.name}: there is no such folder")
         with self._reading("config"):
             self.config: Any = AutoConfig.from_pretrained(self.name, **self._options)
+        if _only_the_cache(getattr(self.config, "quantization_config", None)):
+            del self.config.quantization_config
         self.text_config: Any = self.config.get_text_config()
 
     def usual_dtype(self, device: torch.device) -> torch.dtype:
@@ -74,12 +83,36 @@ class Checkpoint:
     def model(self, dtype: torch.dtype, device: torch.device) -> Any:
         with self._reading("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=dtype, attn_implementation=bridge.register(), output_loading_info=True, **self._options
+                self.name,
+                config=copy.deepcopy(self.config),
+                dtype=dtype,
+                attn_implementation=bridge.register(),
+                output_loading_info=True,
+                **self._options,
             )
             model, report = loaded
             if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
                 raise ValueError(f"the checkpoint lacks {len(missing)} of them, such as {missing[0]}")
             return model.to(device).eval()
+
+    def kv_scales(self) -> Scales:
+        """The scales that the checkpoint was calibrated with for an fp8 cache, which transformers does not load."""
+        scales: Scales = {}
+        with self._reading("KV cache scales"):
+            for path in self._safetensors():
+                with safe_open(path, "pt") as file:
+                    for found in filter(None, map(_KV_SCALE.search, file.keys())):
+                        values = file.get_tensor(found.string).float().flatten()
+                        scales.setdefault(int(found[1]), {}).update(
+                            {f"{x}_scale": values for x in found[2] or found[3]}
+                        )
+        return scales
+
+    def _safetensors(self) -> list[str]:
+        if single := cached_file(self.name, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+            return [single]
+        index = cached_file(self.name, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
+        return list(get_checkpoint_shard_files(self.name, index)[0]) if index else []
 
     def _build(self, dtype: torch.dtype, device: torch.device, **options: str) -> Any:
         factory: Any = AutoModelForCausalLM
@@ -97,3 +130,10 @@ class Checkpoint:
         except Exception as error:
             cause = " ".join(str(error).split()).rstrip(".")
             raise InvalidInputError(f"cannot load the {part} of the model {self.name}: {cause}{hint}") from error
+
+
+def _only_the_cache(quantization: object) -> bool:
+    """Whether a compressed-tensors config leaves the weights as they are, so that loading needs no quantiser."""
+    if not isinstance(quantization, dict) or not quantization.get("kv_cache_scheme"):
+        return False
+    return not any(quantization.get(name) for name in ("config_groups", "sparsity_config", "transform_config"))

@@ -1,128 +1,164 @@
 """The loop: admit a request, then schedule, run and sample one step at a time."""
 
-import itertools
-import secrets
-from dataclasses import replace
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
-from attnlib import AttnlibError, InvalidInputError
-from attnlib.reference_engine import arguments, sampler
-from attnlib.reference_engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from attnlib import AttnlibError
+from attnlib.reference_engine import sampler
+from attnlib.reference_engine.admission import Admission
+from attnlib.reference_engine.outputs import RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.runner import Runner
-from attnlib.reference_engine.scheduler import Scheduler
+from attnlib.reference_engine.scheduler import Chunk, Scheduler
+from attnlib.reference_engine.scores import Scores
 from attnlib.reference_engine.sequence import Sequence
-from attnlib.reference_engine.text import Detokenizer
+from attnlib.reference_engine.transfer import Download, upload
+
+if TYPE_CHECKING:
+    from attnlib.reference_engine.guidance import Grammars
+
+NOT_FINITE = "the model's logits are not finite; if it runs in float16, try bfloat16 or float32"
+
+
+@dataclass
+class _Draw:
+    """A step's results, which the host has not read yet."""
+
+    sequences: list[Sequence]
+    tokens: Download
+    scores: list[tuple[list[int], bool, Scores]] = field(default_factory=list)
+    """Each covers some rows of `sequences`, which agree on whether to decode tokens."""
+    prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)
 
 
 class Engine:
-    def __init__(
-        self,
-        runner: Runner,
-        scheduler: Scheduler,
-        tokenizer: Tokenizer | None,
-        *,
-        vocab_size: int,
-        max_model_len: int,
-        end_tokens: frozenset[int],
-        seed: int | None,
-    ) -> None:
-        self.runner, self.scheduler, self.tokenizer = runner, scheduler, tokenizer
-        self.vocab_size, self.max_model_len, self.end_tokens = vocab_size, max_model_len, end_tokens
-        self._generator = self._seeded(secrets.randbits(63) if seed is None else seed)
-        self._ids = itertools.count()
+    """One thread at a time may call `add`, `step` and `abort`."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, admission: Admission) -> None:
+        self.runner, self.scheduler, self.admission = runner, scheduler, admission
+        self.tokenizer, self.vocab_size = admission.tokenizer, admission.vocab_size
+        self.max_model_len, self.end_tokens = admission.max_model_len, admission.end_tokens
+        self.overlap = runner.device.type == "cuda"
+        """Whether a step is queued before the tokens of the one before are read, so that the device never idles."""
+        self._draw: _Draw | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running)
+        return bool(self.scheduler.waiting or self.scheduler.running or self._draw)
+
+    @property
+    def grammars(self) -> "Grammars":
+        return self.admission.grammars
 
     def add(self, prompt_token_ids: object, params: SamplingParams, prompt: str | None = None) -> RequestOutput:
         """Queue a request, and return the output that `step` fills. A refused request changes nothing."""
-        params = replace(params)  # checks it again, since its owner may have changed it
-        tokens = arguments.listed("prompt_token_ids", prompt_token_ids, "token ids")
-        max_len = self._max_len(len(tokens), params)
-        tokens = arguments.token_ids("the prompt", tokens, self.vocab_size)
-        end_tokens = self._end_tokens(params)
-        for name in ("logprobs", "prompt_logprobs"):
-            arguments.integer(name, getattr(params, name) or 0, least=-1, most=self.vocab_size)
-        if params.stop and self.tokenizer is None:
-            raise InvalidInputError("stop strings need a tokenizer, and skip_tokenizer_init is set; use stop_token_ids")
+        sequences = self.admission.sequences(prompt_token_ids, params, prompt)
+        self.scheduler.waiting += sequences
+        return sequences[0].request
 
-        outputs = [CompletionOutput(i, logprobs=None if params.logprobs is None else []) for i in range(params.n)]
-        request = RequestOutput(str(next(self._ids)), prompt, tokens, outputs)
-        if params.prompt_logprobs is not None:
-            request.prompt_logprobs = [None]
-        for output in outputs:
-            sequence = Sequence(request, output, params, max_len, end_tokens)
-            if self.tokenizer is not None and params.detokenize:
-                sequence.detokenizer = Detokenizer(self.tokenizer, tokens, params.skip_special_tokens)
-            if params.seed is not None:
-                sequence.generator = self._seeded(params.seed + output.index)
-            self.scheduler.waiting.append(sequence)
-        return request
+    def abort(self, request: RequestOutput) -> None:
+        """End a request's unfinished completions, and free their pages."""
+        drawn = self._draw.sequences if self._draw else []
+        for sequence in [
+            each for each in (*drawn, *self.scheduler.running, *self.scheduler.waiting) if each.request is request
+        ]:
+            if not sequence.output.finish_reason:
+                self._retire(sequence)
+                sequence.finish("abort")
+
+    def check(self) -> None:
+        """Raise if a worker has ended. `step` does this too, so it is for an engine that is idle."""
+        if self.runner.ranks:
+            self.runner.ranks.check()
+
+    def clear(self) -> None:
+        """Drop every request and the prefix cache. After an exception in `step`, this makes the engine usable again."""
+        self._draw = None
+        self.scheduler.clear()
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Run one batch, and return the sequences that gained a token."""
-        chunks = self.scheduler.schedule()
-        logits = self.runner.run(chunks)
-        if not logits.amax(dim=1).isfinite().all():
-            raise AttnlibError("the model's logits are not finite; if it runs in float16, try bfloat16 or float32")
+        """Run one batch, and return the sequences whose output has changed. With `overlap`, those lag by a step."""
+        with torch.accelerator.device_index(self.runner.device.index):
+            chunks = self.scheduler.schedule()
+            logits = self.runner.run(chunks) if chunks else None
+            changed = self._read()  # penalties and grammars need these tokens, and the forward pass did not
+            if logits is not None:
+                changed += [failed for failed in self._sample(chunks, logits) if failed not in changed]
+            return changed if self.overlap else changed + self._read()
+
+    def _sample(self, chunks: list[Chunk], logits: Tensor) -> list[Sequence]:
+        """Queue the draw and the scores. Returns the sequences that their grammar failed."""
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        last, *scored = logits.split([len(sequences), *(len(chunk.scored) for chunk in chunks)])
-        for (sequence, _, end, positions, _), rows in zip(chunks, scored, strict=True):
-            sequence.computed = end
-            if positions and sequence.request.prompt_logprobs is not None:
-                following = sequence.tokens[positions.start + 1 : positions.stop + 1]
-                sequence.request.prompt_logprobs += self._score(
-                    sequence, rows, following, sequence.params.prompt_logprobs
-                )
-        for row, token in enumerate(sampler.sample(last, sequences, self._generator)):
-            sequence, wanted = sequences[row], sequences[row].params.logprobs
-            sequence.append(
-                token, None if wanted is None else self._score(sequence, last[row, None], [token], wanted)[0]
-            )
-            if sequence.output.finish_reason:
-                self.scheduler.finish(sequence)
-        return sequences
+        masks, failed = {}, []
+        for row, sequence in enumerate(sequences):
+            if sequence.guide and not sequence.output.finish_reason:
+                try:
+                    masks[row] = sequence.guide.mask()
+                except AttnlibError as error:
+                    self._retire(sequence)
+                    sequence.finish("error", str(error))
+                    failed.append(sequence)
+        first, tokens = len(sequences), self.runner.drawn[: len(sequences)]
+        if sequences:
+            sampler.sample(self.runner.kernels, logits[:first], sequences, masks, tokens)
+        self._draw = draw = _Draw(sequences, Download(tokens))
 
-    def _max_len(self, prompt_len: int, params: SamplingParams) -> int:
-        """The length at which the request stops, once it is known to fit."""
-        if not prompt_len:
-            raise InvalidInputError("the prompt is empty")
-        if prompt_len + max(params.min_tokens, 1) > self.max_model_len:
-            raise InvalidInputError(
-                f"the prompt is too long: its {prompt_len} tokens and at least {max(params.min_tokens, 1)} of output "
-                f"exceed max_model_len={self.max_model_len}"
-            )
-        pool = self.scheduler.pool
-        room = pool.capacity + 1  # the last token's keys are never stored
-        wanted = params.max_tokens or max(room - prompt_len, params.min_tokens, 1)
-        max_len = min(prompt_len + wanted, self.max_model_len)
-        if max_len > room:
-            raise InvalidInputError(
-                f"the request is too large for the pool: {prompt_len} prompt and {max_len - prompt_len} output tokens, "
-                f"but {pool.num_pages} pages hold {pool.capacity}; raise num_pages or lower max_tokens"
-            )
-        return max_len
+        alike = defaultdict(list)
+        for row, sequence in enumerate(sequences):
+            if sequence.params.logprobs is not None:
+                alike[sequence.params.logprobs, sequence.params.detokenize].append(row)
+        for (alternatives, decoded), rows in alike.items():
+            where = upload(rows, logits.device)
+            draw.scores.append((rows, decoded, Scores(logits[where], tokens[where], alternatives)))
+        for chunk in chunks:
+            sequence, scored = chunk.sequence, chunk.scored
+            if scored:
+                following = upload(sequence.tokens[scored.start + 1 : scored.stop + 1], logits.device)
+                scores = Scores(logits[first : first + len(scored)], following, sequence.params.prompt_logprobs or 0)
+                draw.prompt_scores.append((sequence, scores))
+                first += len(scored)
+            if sequence.tables:  # it may have ended since it was scheduled, on the token that was just read
+                self.scheduler.advance(chunk)
+        for row, sequence in enumerate(sequences):
+            if sequence.tables and len(sequence.tokens) + 1 >= sequence.max_len:
+                self.scheduler.remove(sequence)  # whatever it drew is its last token
+            sequence.draw = row
+        return failed
 
-    def _end_tokens(self, params: SamplingParams) -> frozenset[int]:
-        tokens = frozenset(arguments.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size))
-        tokens |= frozenset() if params.ignore_eos else self.end_tokens
-        if params.min_tokens and len(tokens) == self.vocab_size:
-            raise InvalidInputError("min_tokens cannot be met, since every token of the vocabulary is a stop token")
-        return tokens
+    def _read(self) -> list[Sequence]:
+        """Wait for the latest draw, and give its tokens to their sequences."""
+        draw, self._draw = self._draw, None
+        if draw is None:
+            return []
+        [tokens], logprobs, changed = draw.tokens.wait(), {}, []
+        for rows, decoded, scores in draw.scores:
+            logprobs.update(zip(rows, scores.wait(self.tokenizer if decoded else None), strict=True))
+        for sequence, scores in draw.prompt_scores:
+            assert sequence.request.prompt_logprobs is not None
+            sequence.request.prompt_logprobs += scores.wait(self.tokenizer if sequence.params.detokenize else None)
+        for row, (sequence, token) in enumerate(zip(draw.sequences, tokens, strict=True)):
+            if not sequence.output.finish_reason:
+                scheduled = len(sequence.tokens) + 1 < sequence.max_len
+                try:
+                    if token < 0:
+                        raise AttnlibError(NOT_FINITE)
+                    if sequence.guide:
+                        sequence.guide.accept(token)
+                    sequence.append(token, logprobs.get(row))
+                except AttnlibError as error:
+                    sequence.finish("error", str(error))
+                if scheduled and sequence.output.finish_reason:
+                    self.scheduler.remove(sequence)
+                changed.append(sequence)
+            sequence.draw = None
+        return changed
 
-    def _score(self, sequence: Sequence, logits: Tensor, tokens: list[int], alternatives: int | None) -> list[Logprobs]:
-        positions = sampler.score(logits, tokens, alternatives or 0)
-        if self.tokenizer is not None and sequence.params.detokenize:
-            for position in positions:
-                for token, entry in position.items():
-                    entry.decoded_token = self.tokenizer.decode([token], skip_special_tokens=False)
-        return positions
-
-    def _seeded(self, seed: int) -> torch.Generator:
-        return torch.Generator(self.runner.device).manual_seed(seed)
+    def _retire(self, sequence: Sequence) -> None:
+        """Take an unfinished sequence from the scheduler, unless it left when it drew its last token."""
+        if sequence.draw is None or len(sequence.tokens) + 1 < sequence.max_len:
+            self.scheduler.remove(sequence)

@@ -10,16 +10,17 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from attnlib import Backend, Explanation, InvalidInputError, Spec, UnsupportedError
-from attnlib.reference_engine import arguments, inspection, prompting
-from attnlib.reference_engine.attention import PagedAttention
-from attnlib.reference_engine.checkpoint import Checkpoint
-from attnlib.reference_engine.engine import Engine
+from attnlib import AttnlibError, Backend, Explanation, InvalidInputError, Spec
+from attnlib.reference_engine import arguments, prompting, workers
+from attnlib.reference_engine.admission import Admission
+from attnlib.reference_engine.engine import NOT_FINITE, Engine
+from attnlib.reference_engine.loading import Blueprint
 from attnlib.reference_engine.outputs import RequestOutput
 from attnlib.reference_engine.pages import PagePool
 from attnlib.reference_engine.params import SamplingParams
-from attnlib.reference_engine.runner import Runner
 from attnlib.reference_engine.scheduler import Scheduler
+from attnlib.reference_engine.settings import Settings
+from attnlib.reference_engine.tables import PageTables
 
 Prompt: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -62,49 +63,66 @@ class LLM:
         seed: int | None = None,
         trust_remote_code: bool = False,
         device: str | torch.device | None = None,
+        enable_prefix_caching: bool = True,
     ) -> None:
-        if arguments.integer("tensor_parallel_size", tensor_parallel_size) != 1:
-            raise UnsupportedError(f"tensor_parallel_size={tensor_parallel_size} is not supported: it must be 1")
-        arguments.flag("enforce_eager", enforce_eager)  # every step is eager, which both values allow
-        arguments.flag("skip_tokenizer_init", skip_tokenizer_init)
-        wanted_dtype = arguments.choice("dtype", dtype, _DTYPES)
-        kv_dtype = arguments.choice("kv_cache_dtype", kv_cache_dtype, _KV_DTYPES)
-        dummy = arguments.choice("load_format", load_format, {"auto": False, "dummy": True})
-        utilization = arguments.number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, open_below=True)
-        max_model_len, num_pages = _optional("max_model_len", max_model_len, 2), _optional("num_pages", num_pages)
-        seed = _optional("seed", seed, least=-(2**63))
+        ranks = arguments.integer("tensor_parallel_size", tensor_parallel_size)
+        if workers.under_torchrun(ranks) and str(device) in ("None", "cuda") and torch.cuda.is_available():
+            device = f"cuda:{os.environ['LOCAL_RANK']}"
         self.device = Spec(1, 1, device=device, page_size=page_size).device
         max_tokens = _optional("max_num_batched_tokens", max_num_batched_tokens)
         max_tokens = max_tokens or (2048 if self.device.type == "cpu" else 8192)
-        max_seqs = min(arguments.integer("max_num_seqs", max_num_seqs), max_tokens)
-
-        checkpoint = Checkpoint(model, arguments.flag("trust_remote_code", trust_remote_code))
-        self.dtype = wanted_dtype or checkpoint.usual_dtype(self.device)
-        layers = inspection.layer_specs(
-            checkpoint, self.dtype, kv_dtype=kv_dtype, device=self.device, page_size=page_size
+        settings = Settings(
+            model=model,
+            trust_remote_code=arguments.flag("trust_remote_code", trust_remote_code),
+            dummy=arguments.choice("load_format", load_format, {"auto": False, "dummy": True}),
+            seed=_optional("seed", seed, least=-(2**63)),
+            device=self.device,
+            dtype=arguments.choice("dtype", dtype, _DTYPES),
+            kv_dtype=arguments.choice("kv_cache_dtype", kv_cache_dtype, _KV_DTYPES),
+            backend=backend,
+            page_size=page_size,
+            num_pages=_optional("num_pages", num_pages),
+            utilization=arguments.number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, open_below=True),
+            max_model_len=_optional("max_model_len", max_model_len, 2),
+            max_seqs=min(arguments.integer("max_num_seqs", max_num_seqs), max_tokens),
+            max_tokens=max_tokens,
+            eager=arguments.flag("enforce_eager", enforce_eager),
+            ranks=ranks,
         )
-        self.max_model_len = inspection.context_length(checkpoint, max_model_len)
-        attention = PagedAttention(layers, backend)
+        arguments.flag("skip_tokenizer_init", skip_tokenizer_init)
+        arguments.flag("enable_prefix_caching", enable_prefix_caching)
+
+        blueprint = Blueprint(settings)
+        checkpoint, attention = blueprint.checkpoint, blueprint.attention
+        self.dtype, self.max_model_len, self.page_size = blueprint.dtype, blueprint.max_model_len, attention.page_size
         self.backends: dict[Spec, Backend] = attention.backends
         """The backend that runs each kind of layer."""
         self._tokenizer = None if skip_tokenizer_init else checkpoint.tokenizer()
+        self._lock, self._closed = threading.Lock(), False
+        self._peers = workers.join(settings) if workers.under_torchrun(ranks) else None
+        self._workers = workers.Workers(settings) if ranks > 1 and not self._peers else None
+        runner, self.num_pages = blueprint.load(self._workers.meet() if self._workers else self._peers)
 
-        attention.build(max_seqs, max_tokens, self.max_model_len)
-        load = partial(checkpoint.random_model, seed=seed or 0) if dummy else checkpoint.model
-        runner = Runner(load(self.dtype, self.device), attention, self.device)
-        self.page_size = attention.page_size
-        self.num_pages = num_pages or runner.default_pages(max_seqs, max_tokens, self.max_model_len, utilization)
-        attention.allocate(self.num_pages)
-        self.engine = Engine(
-            runner,
-            Scheduler(PagePool(self.num_pages, self.page_size), max_seqs, max_tokens),
-            None if self._tokenizer is None else self._tokenizer.backend_tokenizer,
-            vocab_size=checkpoint.text_config.vocab_size,
+        pool = PagePool(self.num_pages * len(attention.windows), self.page_size)
+        tables = PageTables(pool, attention.windows, max_tokens, enable_prefix_caching)
+        admission = Admission(
+            self._tokenizer,
+            vocab_size=runner.vocab_size,
             max_model_len=self.max_model_len,
+            capacity=tables.capacity,
             end_tokens=checkpoint.end_tokens(self._tokenizer),
-            seed=seed,
+            seed=settings.seed,
         )
-        self._lock = threading.Lock()
+        self.engine = Engine(runner, Scheduler(tables, settings.max_seqs), admission)
+
+    def close(self) -> None:
+        """Stop the workers and give up the KV cache. The engine takes no more requests."""
+        with self._lock:
+            self._closed = True
+            if self._workers:
+                self._workers.stop()
+            self.engine.runner.graphs = None
+            self.engine.runner.attention.caches.clear()
 
     @cached_property
     def explanations(self) -> list[Explanation]:
@@ -155,25 +173,40 @@ class LLM:
     ) -> list[RequestOutput]:
         each = _per_prompt(params, len(prompts))
         with self._lock:
-            try:
-                requests = []
-                for i, prompt in enumerate(prompts):
-                    try:
-                        text, tokens = encode(prompt)
-                        requests.append(self.engine.add(tokens, each[i], text))
-                    except InvalidInputError as error:
-                        raise InvalidInputError(f"request {i}: {error}" if len(prompts) > 1 else str(error)) from None
-                self._drain(sum(len(request.outputs) for request in requests), show)
-                return requests
-            finally:
-                self.engine.scheduler.clear()
+            if self._closed:
+                raise InvalidInputError("this LLM has been closed")
+            if self._peers is None:
+                return self._complete(prompts, encode, each, show)
+            # Under torchrun every rank makes this call, and gets rank 0's outcome.
+            work = partial(self._complete, prompts, encode, each, show)
+            return workers.lead_or_follow(self._peers, self.engine.runner, work)
+
+    def _complete(
+        self, prompts: list[Any], encode: Callable[[Any], prompting.Encoded], each: list[SamplingParams], show: bool
+    ) -> list[RequestOutput]:
+        try:
+            requests = []
+            for i, prompt in enumerate(prompts):
+                try:
+                    text, tokens = encode(prompt)
+                    requests.append(self.engine.add(tokens, each[i], text))
+                except InvalidInputError as error:
+                    raise InvalidInputError(f"request {i}: {error}" if len(prompts) > 1 else str(error)) from None
+            self._drain(sum(len(request.outputs) for request in requests), show)
+        except BaseException:
+            self.engine.clear()
+            raise
+        return requests
 
     def _drain(self, completions: int, show: bool) -> None:
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=not show) as progress:
             task = progress.add_task("Generating", total=completions)
             while self.engine.busy:
-                progress.advance(task, sum(bool(sequence.output.finish_reason) for sequence in self.engine.step()))
+                if ended := [sequence.output for sequence in self.engine.step() if sequence.output.finish_reason]:
+                    progress.advance(task, len(ended))
+                    if any(output.stop_reason is NOT_FINITE for output in ended):
+                        raise AttnlibError(NOT_FINITE)
 
 
 def _optional(name: str, value: int | None, least: int = 1) -> int | None:

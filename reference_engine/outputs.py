@@ -14,6 +14,7 @@ class Logprob:
     decoded_token: str | None = None
 
 
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 Logprobs: TypeAlias = dict[int, Logprob]
 """One position: the token that stands there, then the likeliest ones."""
 
@@ -25,9 +26,9 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     cumulative_logprob: float | None = None
     logprobs: list[Logprobs] | None = None
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    """The stop string or stop token that ended it; `None` for the model's own end token."""
+    """The stop string or stop token that ended it, or an error's cause; `None` for the model's own end token."""
 
 
 @dataclass
@@ -38,6 +39,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     prompt_logprobs: list[Logprobs | None] | None = None
     """One entry per prompt token. The first is `None`, since nothing predicts it."""
+    num_cached_tokens: int | None = field(default=None, compare=False)
+    """How much of the prompt came from the prefix cache."""
 
     @property
     def finished(self) -> bool:

@@ -1,73 +1,73 @@
-"""One forward pass over a step's chunks, and the memory that is left for pages."""
-
-from typing import Any
+"""One forward pass over a step, from its tokens to the logits that it wants."""
 
 import torch
 from torch import Tensor
 
-from attnlib import Batch, InvalidInputError
-from attnlib.reference_engine import bridge
 from attnlib.reference_engine.attention import PagedAttention
-from attnlib.reference_engine.scheduler import MAX_SCORED, Chunk
-
-_CPU_POOL_BYTES = 2**30
-_SAMPLER_COPIES = 12  # of a step's logits; a sort alone holds values, int64 indices and scratch for both
+from attnlib.reference_engine.bridge import Bridged
+from attnlib.reference_engine.decoder import Decoder
+from attnlib.reference_engine.graphs import DecodeGraphs
+from attnlib.reference_engine.kernels import kernels_for
+from attnlib.reference_engine.ranks import Ranks
+from attnlib.reference_engine.scheduler import Chunk
+from attnlib.reference_engine.step import Step
+from attnlib.reference_engine.transfer import upload
 
 
 class Runner:
-    def __init__(self, model: Any, attention: PagedAttention, device: torch.device) -> None:
-        self.model, self.attention, self.device = model, attention, device
+    def __init__(
+        self, model: Decoder | Bridged, attention: PagedAttention, vocab_size: int, max_seqs: int, ranks: Ranks | None
+    ) -> None:
+        self.model, self.attention, self.vocab_size, self.ranks = model, attention, vocab_size, ranks
+        self.device = attention.layers[0].device
+        self.kernels = kernels_for(self.device)
+        self.graphs: DecodeGraphs | None = None
+        # A step's ids index this, so that it can name a token that only the device knows yet.
+        self._tokens = torch.arange(vocab_size + max_seqs, device=self.device).clamp_(max=vocab_size - 1)
+        self.drawn = self._tokens[vocab_size:]
+        """Where the sampler puts its tokens."""
+
+    @torch.inference_mode()
+    def capture(self) -> None:
+        """Replay decode steps from CUDA graphs, where the model and the backends allow."""
+        model = self.model
+        if isinstance(model, Decoder) and self.device.type == "cuda" and self.attention.suits_graphs and not self.ranks:
+
+            def forward(inputs: Tensor) -> Tensor:
+                return model.hidden(self._tokens[inputs[0]], inputs[1], self.attention.attend(inputs[2:]))
+
+            self.graphs = DecodeGraphs(forward, self.attention, len(self.drawn), self.device)
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Logits for every chunk that samples, in order, and then for every scored position."""
-        size = self.attention.page_size
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        sampled: list[int] = []
-        scored: list[int] = []
-        for sequence, start, end, wanted, samples in chunks:
-            scored += [len(tokens) + position - start for position in wanted]
-            tokens += sequence.tokens[start:end]
-            positions += range(start, end)
-            slots += [sequence.pages[position // size] * size + position % size for position in range(start, end)]
-            if samples:
-                sampled.append(len(tokens) - 1)
-        batch = Batch(
-            query_lens=[chunk.end - chunk.start for chunk in chunks],
-            kv_lens=[chunk.end for chunk in chunks],
-            page_table=[chunk.sequence.pages for chunk in chunks],
-        )
-        attend = self.attention.plan(batch, self._upload(slots))
-        rows = self._upload(sampled + scored)
-        return bridge.forward(self.model, self._upload(tokens), self._upload(positions), rows, attend)
-
-    def default_pages(self, max_seqs: int, max_tokens: int, max_model_len: int, utilization: float) -> int:
-        """The pool's size where the user names none."""
-        page_bytes, longest = self.attention.page_bytes, -(-max_model_len // self.attention.page_size)
-        if self.device.type != "cuda":
-            return max(_CPU_POOL_BYTES // page_bytes, longest)
-        step = self._step_bytes(max_tokens, min(max_seqs + MAX_SCORED, max_tokens))
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(self.device)
-        held = self.model.get_memory_footprint() + sum(len(a.workspace) for a in self.attention.attentions.values())
-        # The share is of the whole card, but other engines and processes may already hold some of it.
-        spare = int(min(utilization * total - held, utilization * free)) - step
-        if spare < page_bytes:
-            raise InvalidInputError(
-                f"gpu_memory_utilization={utilization} leaves no room for a KV cache: the model holds "
-                f"{held / 2**30:.1f} GiB, a step needs {step / 2**30:.1f}, and {free / 2**30:.1f} of "
-                f"{total / 2**30:.1f} are free; raise it, or lower max_num_batched_tokens or max_num_seqs"
-            )
-        return min(spare // page_bytes, max_seqs * longest)
+        step = Step.of(chunks, self.attention.page_size, self.vocab_size)
+        if self.ranks:
+            with self.ranks.together():
+                self.ranks.share(step._replace(rows=[]))  # only this rank samples
+                return self._run_eagerly(step)
+        if self.graphs and self.graphs.takes(step):
+            assert isinstance(self.model, Decoder)
+            hidden = self.graphs.run(step)
+            every = step.rows == list(range(len(hidden)))
+            return self.model.logits(hidden if every else hidden[self._rows(step)])
+        return self._run_eagerly(step)
 
     @torch.inference_mode()
-    def _step_bytes(self, tokens: int, rows: int) -> int:
-        """The GPU memory that the largest step needs, measured on a pass that skips attention."""
-        torch.cuda.reset_peak_memory_stats(self.device)
-        before, zeros = torch.cuda.memory_allocated(self.device), self._upload([0] * tokens)
-        logits = bridge.forward(self.model, zeros, zeros, zeros[:rows], lambda call: call.q.to(call.v.dtype, copy=True))
-        return max(torch.cuda.max_memory_allocated(self.device) - before, _SAMPLER_COPIES * logits.nbytes)
+    def follow(self) -> object:
+        """On a rank other than 0: run the steps that rank 0 shares, and return the first thing that is not one."""
+        assert self.ranks
+        with torch.accelerator.device_index(self.device.index):
+            while isinstance(message := self.ranks.share(), Step):
+                self._run_eagerly(message)
+        return message
 
-    def _upload(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.device)
+    def _run_eagerly(self, step: Step) -> Tensor:
+        self.attention.plan(step)
+        inputs = upload(step.inputs, self.device)
+        tokens = self._tokens[inputs[0]].clamp_(min=0)  # a failed draw is -1
+        if self.ranks:
+            self.ranks.copy(tokens)
+        return self.model.forward(tokens, inputs[1], self._rows(step), self.attention.attend(inputs[2:]))
+
+    def _rows(self, step: Step) -> Tensor:
+        return upload(step.rows, self.device).long()  # an empty list has no type

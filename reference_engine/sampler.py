@@ -1,70 +1,81 @@
-"""From logits, `[rows, vocabulary]` in float32, to tokens and their log-probabilities."""
+"""From logits, `[rows, vocabulary]`, to tokens. Nothing here waits for the device."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from attnlib.reference_engine.outputs import Logprob, Logprobs
+from attnlib.reference_engine.kernels import Kernels
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.sequence import Sequence
+from attnlib.reference_engine.transfer import upload
 
 
-def sample(logits: Tensor, sequences: list[Sequence], generator: torch.Generator) -> list[int]:
-    """One token per row, in vLLM's order: penalties, temperature, min-p, top-k, top-p."""
-    logits = logits.clone()
-    for row, sequence in enumerate(sequences):
-        _penalise(logits[row], sequence)
-    tokens = logits.argmax(dim=1)
-    if rows := [row for row, sequence in enumerate(sequences) if not sequence.params.greedy]:
-        weights = _weights(logits[rows], [sequences[row].params for row in rows])
-        # The first of several exponential clocks to ring is a draw in proportion to their rates.
-        clocks = torch.empty_like(weights).exponential_(generator=generator)
-        for i, row in enumerate(rows):
-            if sequences[row].generator is not None:
-                clocks[i].exponential_(generator=sequences[row].generator)
-        tokens[rows] = (weights / clocks.clamp_(min=1e-30)).argmax(dim=1)
-    return tokens.tolist()
+def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence], masks: dict[int, bytes], out: Tensor) -> None:
+    """Draw one token per row into `out`, in vLLM's order: penalties, temperature, min-p, top-k, top-p.
 
-
-def score(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprobs]:
-    """Each row's token, and its likeliest `alternatives`; -1 is all of them."""
-    logprobs = logits.log_softmax(dim=1)
-    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
-    ranks = (logprobs > own).sum(dim=1) + 1
-    best = logprobs.topk(logits.shape[1] if alternatives < 0 else alternatives)
-    columns = tokens, own[:, 0].tolist(), ranks.tolist(), best.indices.tolist(), best.values.tolist()
-    return [
-        {token: Logprob(value, rank)} | {ids[i]: Logprob(each, i + 1) for i, each in enumerate(values)}
-        for token, value, rank, ids, values in zip(*columns, strict=True)
+    `masks` holds a bit for each allowed token of the guided rows. A row whose logits are not finite draws -1.
+    """
+    params = [sequence.params for sequence in sequences]
+    early = [row for row, each in enumerate(sequences) if len(each.output.token_ids) < each.params.min_tokens]
+    penalised = [
+        r for r, p in enumerate(params) if p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty
     ]
+    filtered = [r for r, p in enumerate(params) if (p.top_k > 1 or p.top_p < 1 or p.min_p) and not p.greedy]
+    if early or penalised or filtered or masks:
+        logits, size = logits.to(torch.float32, copy=True), logits.shape[1]
+        if penalised:
+            _penalise(logits, penalised, [sequences[row] for row in penalised])
+        if banned := [row * size + token for row in early for token in sequences[row].end_tokens]:
+            logits.view(-1).index_fill_(0, upload(banned, logits.device), -torch.inf)
+        if masks:
+            _constrain(logits, masks)
+        if filtered:
+            rows = upload(filtered, logits.device)
+            logits[rows] = _filter(logits[rows], [params[row] for row in filtered])
+    temperatures = [0.0 if each.greedy or each.top_k == 1 else each.temperature for each in params]
+    kernels.draw(logits, temperatures, [sequence.random.getrandbits(53) for sequence in sequences], out)
 
 
-def _penalise(logits: Tensor, sequence: Sequence) -> None:
-    params = sequence.params
-    if (penalty := params.repetition_penalty) != 1:
-        seen = torch.tensor(list(set(sequence.tokens)), device=logits.device)
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if (params.presence_penalty or params.frequency_penalty) and sequence.output.token_ids:
-        written, counts = (
-            x.to(logits.device) for x in torch.tensor(sequence.output.token_ids).unique(return_counts=True)
-        )
-        logits[written] -= params.presence_penalty + params.frequency_penalty * counts
-    if banned := sequence.banned:
-        logits[list(banned)] = -torch.inf
+def _penalise(logits: Tensor, rows: list[int], sequences: list[Sequence]) -> None:
+    flat, size = logits.view(-1), logits.shape[1]
+    settings = [(s.params.repetition_penalty, s.params.presence_penalty, s.params.frequency_penalty) for s in sequences]
+    repetition, presence, frequency = upload(np.array(settings, np.float32).T.copy(), logits.device)
+
+    def occurrences(starts: list[int]) -> Tensor:
+        """Where in `flat` each token from its sequence's start on has its logit, and whose it is."""
+        places = [
+            np.array(s.tokens[start:], np.int64) + row * size
+            for row, s, start in zip(rows, sequences, starts, strict=True)
+        ]
+        owners = np.arange(len(rows)).repeat([len(each) for each in places])
+        return upload([np.concatenate(places), owners], logits.device)
+
+    # A token that repeats is assigned the same value each time, so only `index_add_` counts it more than once.
+    seen, owners = occurrences([0 if s.params.repetition_penalty != 1 else len(s.tokens) for s in sequences])
+    values, factors = flat[seen], repetition[owners]
+    flat[seen] = torch.where(values > 0, values / factors, values * factors)
+    written, owners = occurrences([len(s.request.prompt_token_ids) for s in sequences])
+    flat[written] = flat[written] - presence[owners]
+    flat.index_add_(0, written, frequency[owners], alpha=-1)
 
 
-def _weights(logits: Tensor, params: list[SamplingParams]) -> Tensor:
-    """Probabilities up to a factor: 1 for the likeliest token, and 0 for those that a filter drops."""
-    vocab_size = logits.shape[1]
-    settings = [(p.temperature, p.min_p, p.top_p, p.top_k if 0 < p.top_k < vocab_size else vocab_size) for p in params]
-    temperature, min_p, top_p, top_k = logits.new_tensor(settings).T[:, :, None]
-    weights: Tensor = ((logits - logits.amax(dim=1, keepdim=True)) / temperature).exp_()
-    weights.masked_fill_(weights < min_p, 0)
-    if all(p.top_p == 1 and p.top_k <= 0 for p in params):
-        return weights
-    # Stable, so that top_k=1 breaks a tie as greedy decoding does.
-    order = logits.argsort(dim=1, descending=True, stable=True)
-    ranked = weights.gather(1, order).masked_fill_(torch.arange(vocab_size, device=logits.device) >= top_k, 0)
-    mass = ranked.cumsum(dim=1)
-    ranked[:, 1:].masked_fill_((mass[:, :-1] >= top_p * mass[:, -1:]) & (top_p < 1), 0)
-    return weights.scatter_(1, order, ranked)
+def _constrain(logits: Tensor, masks: dict[int, bytes]) -> None:
+    rows, device = upload(list(masks), logits.device), logits.device
+    packed = upload([np.frombuffer(mask, np.uint8) for mask in masks.values()], device)
+    bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=device) & 1
+    logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+
+def _filter(logits: Tensor, params: list[SamplingParams]) -> Tensor:
+    """Drop what min-p, top-k and top-p leave out. A token that ties with the last one kept stays too."""
+    size = logits.shape[1]
+    counts = [each.top_k if 0 < each.top_k < size else size for each in params]
+    settings = [(each.temperature, each.min_p, each.top_p, count) for each, count in zip(params, counts, strict=True)]
+    temperature, min_p, top_p, top_k = upload(np.array(settings, np.float32), logits.device).T[:, :, None]
+    ranked = logits.topk(max(counts)).values if max(counts) < size else logits.sort(descending=True).values
+    weights = ((ranked - ranked[:, :1]) / temperature).exp_()
+    kept = (weights >= min_p) & (torch.arange(ranked.shape[1], device=logits.device) < top_k)
+    mass = weights.mul_(kept).cumsum(dim=1)
+    kept[:, 1:] &= (mass[:, :-1] < top_p * mass[:, -1:]) | (top_p == 1)
+    least = ranked.gather(1, (kept.sum(dim=1, keepdim=True) - 1).clamp_(min=0))
+    return logits.masked_fill_(logits < least, -torch.inf)

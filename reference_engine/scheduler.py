@@ -3,8 +3,8 @@
 from collections import deque
 from typing import NamedTuple
 
-from attnlib.reference_engine.pages import PagePool
 from attnlib.reference_engine.sequence import Sequence
+from attnlib.reference_engine.tables import PageTables
 
 MAX_SCORED = 256
 """Prompt positions scored in one step. Each costs a row of logits as wide as the vocabulary."""
@@ -25,8 +25,8 @@ class Chunk(NamedTuple):
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence gives up its own and starts over later."""
 
-    def __init__(self, pool: PagePool, max_seqs: int, max_tokens: int) -> None:
-        self.pool, self.max_seqs, self.max_tokens = pool, max_seqs, max_tokens
+    def __init__(self, tables: PageTables, max_seqs: int) -> None:
+        self.tables, self.pool, self.max_seqs, self.max_tokens = tables, tables.pool, max_seqs, tables.max_chunk
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -35,19 +35,41 @@ class Scheduler:
         """The next step. Only its last chunk can stop short, so a long prompt never holds up a running decode."""
         chunks: list[Chunk] = []
         tokens, scores = self.max_tokens, MAX_SCORED
-        while tokens and scores and (sequence := self._next(len(chunks))):
-            start, unscored = sequence.computed, sequence.unscored
-            end = min(len(sequence.tokens), start + tokens)
-            if len(unscored) > scores:
-                end = min(end, unscored.start + scores)
-            scored = range(unscored.start, min(unscored.stop, end))
-            chunks.append(Chunk(sequence, start, end, scored, samples=end == len(sequence.tokens)))
-            tokens, scores = tokens - (end - start), scores - len(scored)
+        while tokens and scores and (len(chunks) < len(self.running) or self._admit()):
+            sequence = self.running[len(chunks)]
+            start, scored = sequence.computed, sequence.unscored
+            length = len(sequence.tokens) + (sequence.draw is not None)
+            end = min(length, start + tokens)
+            if scored:
+                end = min(end, scored.start + scores) if len(scored) > scores else end
+                scored = range(scored.start, min(scored.stop, end))
+            if self.tables.grow(sequence, end):
+                chunks.append(Chunk(sequence, start, end, scored, end == length))
+                tokens, scores = tokens - (end - start), scores - len(scored)
+            elif self.preempt() is sequence:
+                break
         return chunks
 
-    def finish(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self.pool.release(sequence.pages)
+    def advance(self, chunk: Chunk) -> None:
+        """Record a chunk that has been sent to the device. Whatever reads its pages later is queued behind it."""
+        self.tables.advance(chunk.sequence, chunk.end)
+        if chunk.scored:
+            chunk.sequence.unscored = chunk.sequence.unscored[len(chunk.scored) :]
+
+    def preempt(self) -> Sequence:
+        """Send the youngest running sequence back to the head of the queue."""
+        sequence = self.running.pop()
+        self.tables.release(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+        return sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.tables:
+            self.running.remove(sequence)
+            self.tables.release(sequence)
+        else:
+            self.waiting.remove(sequence)
 
     def clear(self) -> None:
         """Drop every sequence. It trusts no bookkeeping, which an interrupt may have left half done."""
@@ -55,23 +77,13 @@ class Scheduler:
         self.running.clear()
         self.pool.reset()
 
-    def _next(self, index: int) -> Sequence | None:
-        """The sequence at this place in the batch, with pages for all of its tokens."""
-        while index < len(self.running):
-            sequence = self.running[index]
-            if self.pool.grow(sequence.pages, len(sequence.tokens)):
-                return sequence
-            self._preempt()
-        if not self.waiting or index == self.max_seqs:
-            return None
-        if not self.pool.grow(self.waiting[0].pages, len(self.waiting[0].tokens)):
-            return None
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) == self.max_seqs:
+            return False
+        sequence = self.waiting[0]
+        if sequence.draw is not None or not self.tables.admit(sequence):  # just preempted, or too large for now
+            return False
+        if sequence.request.num_cached_tokens is None:
+            sequence.request.num_cached_tokens = sequence.computed
         self.running.append(self.waiting.popleft())
-        return self.running[-1]
-
-    def _preempt(self) -> None:
-        sequence = self.running.pop()
-        self.pool.release(sequence.pages)
-        sequence.computed = 0
-        self.waiting.appendleft(sequence)
-        self.preemptions += 1
+        return True

@@ -6,7 +6,7 @@ A head vector is held as a `main` part and, where padding to a power of two woul
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnlib.backends.triton.numerics import decode_fp8, decode_of_pair, recast
 from attnlib.backends.triton.output import finish_split, normalise, store_rows
@@ -90,7 +90,8 @@ def attend(
     """
     q, k, v, page_table = tensors[0], tensors[1], tensors[2], tensors[4]
     items, count, arrivals, partials = work
-    if S.early_launch:  # noqa: SIM102 (the outer test is made at compile time)
+    if S.early_launch:
+        gdc_launch_dependents()  # the next kernel, if it asks to, may fetch its weights meanwhile
         # Beside the Hopper kernel, only a spare program waits for it, so that this grid cannot end before that one.
         if (beside == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
             gdc_wait()

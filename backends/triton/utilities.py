@@ -4,9 +4,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnlib.backends.triton.numerics import encode_fp8, finite
 from attnlib.cache import KVCache
+from attnlib.hardware import hardware_of
 
 MANTISSA = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 _ELEMENTS = 2048  # per program
@@ -20,7 +22,7 @@ def _block(heads: tl.constexpr, head_dim: tl.constexpr, width: tl.constexpr, ste
     return tl.program_id(0).to(tl.int64), head, dims, (head < heads) & (dims < head_dim)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _write(
     values: tl.tuple,
     pages: tl.tuple,
@@ -35,8 +37,12 @@ def _write(
     head_dim: tl.constexpr,
     width: tl.constexpr,
     step: tl.constexpr,
+    early: tl.constexpr = False,
 ) -> None:
-    """Each tuple holds K's, then V's."""
+    """Each tuple holds K's, then V's. An `early` launch overlaps the kernel before it, and the one after."""
+    if early:
+        gdc_launch_dependents()
+        gdc_wait()
     token, head, dims, real = _block(heads, head_dim, width, step)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
     if slot >= 0:
@@ -93,9 +99,10 @@ def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
     pages = (cache.k, cache.v) if cache.scales is None else (cache.k.view(torch.uint8), cache.v.view(torch.uint8))
     strides = (k.stride()[:2], v.stride()[:2]), (cache.k.stride()[:3], cache.v.stride()[:3])
     grid, block = _blocks(k)
+    sizes = cache.page_size, MANTISSA.get(cache.dtype, 0), *block
+    early = {"early": True, "launch_pdl": True} if hardware_of(k.device).arch == "sm90" else {}
     with torch.accelerator.device_index(k.device.index):
-        mantissa = MANTISSA.get(cache.dtype, 0)
-        _write[grid]((k, v), pages, *strides, slots, slots.stride(0), cache.scales, cache.page_size, mantissa, *block)
+        _write[grid]((k, v), pages, *strides, slots, slots.stride(0), cache.scales, *sizes, **early)
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:

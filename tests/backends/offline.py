@@ -36,7 +36,7 @@ def compiling_for(arch):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(triton.JITFunction, "run", compile_only))
-        for module in (launch, tiles):
+        for module in (launch, tiles, utilities):
             stack.enter_context(patch.object(module, "hardware_of", lambda _: Hardware(arch, "cuda", arch)))
         yield built
 

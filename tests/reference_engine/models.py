@@ -1,13 +1,15 @@
 """Tiny random checkpoints, and transformers as the judge of what they should say."""
 
 from contextlib import contextmanager
+from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import attnlib
-from attnlib.reference_engine import LLM, CompletionOutput, RequestOutput, SamplingParams
+from attnlib.reference_engine import LLM, CompletionOutput, RequestOutput, SamplingParams, fusing
 from attnlib.reference_engine.sequence import Sequence
 
 VOCAB = 300
@@ -50,8 +52,17 @@ def config(family, **settings):
 def save(folder, family, **settings):
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        AutoModelForCausalLM.from_config(config(family, **settings)).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config(family, **settings))
+        for vector in (each for each in model.parameters() if each.dim() == 1):  # biases and norms start out as no-ops
+            vector.data += 0.1 * torch.randn_like(vector)
+        model.save_pretrained(folder)
     return folder
+
+
+def through_transformers(folder, **options):
+    """An engine on transformers' classes, whatever the family."""
+    with patch.object(fusing, "FAMILIES", ()):
+        return load(folder, **options)
 
 
 def load(folder, **options):
@@ -102,4 +113,4 @@ def sequence(prompt, **options):
     """A sequence outside any engine."""
     params, output = SamplingParams(**options), CompletionOutput(0)
     request = RequestOutput("0", None, prompt, [output], None if params.prompt_logprobs is None else [None])
-    return Sequence(request, output, params, max_len=len(prompt) + params.max_tokens)
+    return Sequence(request, output, params, len(prompt) + params.max_tokens, Random(len(prompt)))

@@ -32,7 +32,7 @@ def run_and_record(llm, prompts, max_tokens):
         logits = run(chunks)
         rows = [(chunk, chunk.end - 1) for chunk in chunks if chunk.samples]
         rows += [(chunk, position) for chunk in chunks for position in chunk.scored]
-        for (chunk, position), row in zip(rows, logits.cpu(), strict=True):
+        for (chunk, position), row in zip(rows, logits.float().cpu(), strict=True):
             found[chunk.sequence.request.request_id, position] = row
         step = {"decode" if c.end - c.start == 1 else "chunk" if c.start else "prefill" for c in chunks}
         kinds.update(step, ["mixed"] if "decode" in step and len(step) > 1 else [])
@@ -45,11 +45,12 @@ def run_and_record(llm, prompts, max_tokens):
     return results, torch.stack([found[place] for place in places])
 
 
-def errors(llm, name, results, logits, view=lambda logits: logits):
+def errors(llm, name, results, logits):
     """Our RMS error against float32, and that of transformers in our dtype on our device."""
-    judges = models.judge(name).to(llm.device), models.judge(name, llm.dtype, "sdpa").to(llm.device)
+    attention = "eager" if any(spec.soft_cap for spec in llm.backends) else "sdpa"  # which drops a soft-cap
+    judges = models.judge(name).to(llm.device), models.judge(name, llm.dtype, attention).to(llm.device)
     exact, theirs = (torch.cat([models.forced_logits(judge, result) for result in results]) for judge in judges)
-    return [(view(each) - view(exact)).square().mean().sqrt().item() for each in (logits, theirs)]
+    return [(each - exact).square().mean().sqrt().item() for each in (logits, theirs)]
 
 
 @pytest.mark.hub
@@ -73,21 +74,28 @@ def test_real_weights_are_as_accurate_as_in_transformers(device, backend, dtype)
     assert ours <= RATIO * theirs
 
 
-@pytest.fixture(scope="module")
-def wide_llama(tmp_path_factory):
+def save_wide(folder, family):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "initializer_range": 0.1}
-    folder = models.save(tmp_path_factory.mktemp("wide"), "llama", num_attention_heads=8, **sizes)
+    sizes |= {"query_pre_attn_scalar": 128} if family == "gemma2" else {}
+    models.save(folder, family, num_attention_heads=8, **sizes)
     models.judge(folder, torch.bfloat16).save_pretrained(folder)  # so that float32 starts from the same weights
     return folder
 
 
-def logprob_errors(folder, device, backend):
-    llm = models.load(folder, backend=backend, dtype="bfloat16", device=device, max_num_batched_tokens=96)
-    # The longest prompt crosses a page of 256 while it decodes.
+@pytest.fixture(scope="module")
+def wide_llama(tmp_path_factory):
+    return save_wide(tmp_path_factory.mktemp("wide"), "llama")
+
+
+def logit_errors(folder, device, backend):
+    llm = models.load(
+        folder, backend=backend, dtype="bfloat16", device=device, max_num_batched_tokens=96, max_num_seqs=8
+    )
+    # The longest prompt crosses a page of 256 while it decodes, and the last one ends alone.
     results, logits = run_and_record(llm, models.prompts(5, 33, 250, 1, 70), 12)
-    ours, theirs = errors(llm, folder, results, logits, lambda logits: logits.log_softmax(dim=1))
+    ours, theirs = errors(llm, folder, results, logits)
     [name] = {each.name for each in llm.backends.values()}
-    print(f"\n{name}, pages of {llm.page_size}: log-probabilities' RMS error {ours:.4f}, transformers' {theirs:.4f}")
+    print(f"\n{name}, pages of {llm.page_size}: logits' RMS error {ours:.4f}, transformers' {theirs:.4f}")
     return ours, theirs
 
 
@@ -101,12 +109,12 @@ def logprob_errors(folder, device, backend):
         ),
     ],
 )
-def test_every_backend_runs_the_engine(wide_llama, device, backend):
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2"])
+def test_every_backend_runs_the_engine(tmp_path, device, backend, family):
     try:
-        attnlib.get_backend(backend)
-    except attnlib.BackendUnavailableError as error:
+        ours, theirs = logit_errors(save_wide(tmp_path, family), device, backend)
+    except (attnlib.BackendUnavailableError, attnlib.NoBackendError) as error:
         pytest.skip(str(error))
-    ours, theirs = logprob_errors(wide_llama, device, backend)
     assert ours <= RATIO * theirs
 
 
@@ -128,7 +136,7 @@ def test_a_wrong_mask_breaks_the_bound(wide_llama, fault):
         return attnlib.get_backend("torch").decode(q, cache, page_table, kv_lens, query_lens, **options | changes)
 
     wrong = attnlib.wrap(fault, decode=decode, device="cpu", dtype=torch.bfloat16)
-    ours, theirs = logprob_errors(wide_llama, "cpu", wrong)
+    ours, theirs = logit_errors(wide_llama, "cpu", wrong)
     assert ours > RATIO * theirs
 
 

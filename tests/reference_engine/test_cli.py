@@ -4,13 +4,13 @@ import sys
 import pytest
 
 from attnlib import cli
-from attnlib.reference_engine import runner
+from attnlib.reference_engine import sizing
 from tests.reference_engine import models
 
 
 @pytest.fixture
 def generate(monkeypatch, capsys):
-    monkeypatch.setattr(runner, "_CPU_POOL_BYTES", 0)  # one sequence's worth, which is quick to clear
+    monkeypatch.setattr(sizing, "_CPU_POOL_BYTES", 0)  # one sequence's worth, which is quick to clear
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["attnlib", "generate", *map(str, arguments)])

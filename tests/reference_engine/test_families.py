@@ -1,10 +1,13 @@
 """Float32 output equals transformers', for real checkpoints and for a tiny one of each family."""
 
+import json
+
 import pytest
 import torch
 
 import attnlib
 from attnlib.reference_engine import LLM
+from attnlib.reference_engine.decoder import Decoder
 from tests.reference_engine import models
 
 
@@ -27,7 +30,9 @@ def scored(max_tokens):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-14m"]
+)
 def test_real_models_equal_transformers(name):
     prompts = [
         "Hello",
@@ -48,11 +53,43 @@ def test_real_models_equal_transformers(name):
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
-def test_each_family_equals_transformers_through_chunking_and_preemption(checkpoint, family):
-    llm = models.load(checkpoint(family), page_size=4, num_pages=11, max_num_batched_tokens=7)
-    results = llm.generate(models.prompts(3, 19, 1, 11), scored(10), use_tqdm=False)
+def test_each_family_equals_transformers_through_chunking_preemption_and_prefix_hits(checkpoint, family):
+    llm = models.load(checkpoint(family), page_size=4, num_pages=8, max_num_batched_tokens=7)
+    assert isinstance(llm.engine.runner.model, Decoder) == (family in ("llama", "mistral", "qwen2", "qwen3", "gemma2"))
+    prompts = models.prompts(3, 2, 4, 1, 19, 11)
+    results = llm.generate(prompts, scored(10), use_tqdm=False)
     assert llm.engine.scheduler.preemptions
     assert_equals_transformers(checkpoint(family), results, 10)
+    llm.engine.overlap = True  # as on a GPU
+    again = llm.generate(prompts[-1:] * 2 + prompts, models.greedy(10), use_tqdm=False)
+    assert again[1].num_cached_tokens in (4, 8)  # a window's pages are evicted sooner
+    assert models.tokens_of(again) == models.tokens_of(results[-1:] * 2 + results)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "num_key_value_heads": 4}),
+        ("llama", {"hidden_act": "relu"}),
+        ("qwen2", {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}),
+        ("gemma2", {"final_logit_softcapping": None, "attn_logit_softcapping": None}),
+    ],
+)
+def test_less_common_settings(tmp_path, family, settings):
+    llm = models.load(models.save(tmp_path, family, **settings), page_size=2)
+    assert_equals_transformers(tmp_path, llm.generate(models.prompts(14, 2), scored(5), use_tqdm=False), 5)
+
+
+def test_the_old_spelling_of_scaled_rope_means_the_same(tmp_path):
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    rope["original_max_position_embeddings"] = 32
+    path = models.save(tmp_path, "llama", rope_parameters={**rope, "rope_theta": 500.0}) / "config.json"
+    config, found = json.loads(path.read_text()), []
+    old = {name: value for name, value in config.items() if name != "rope_parameters"} | {"rope_theta": 500.0}
+    for each in (config, old | {"rope_scaling": rope}, old):
+        path.write_text(json.dumps(each))
+        found.append(models.tokens_of(models.load(tmp_path).generate(models.prompts(40), models.greedy())))
+    assert found[0] == found[1] != found[2]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 import attnlib
-from attnlib.reference_engine import LLM
+from attnlib.reference_engine import LLM, sizing
 from tests.reference_engine import models
 from tests.reference_engine.models import refused
 
@@ -61,7 +61,7 @@ def test_rope_that_follows_the_batch_is_refused(tmp_path, rope, limit):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("tensor_parallel_size", 2),
+        ("tensor_parallel_size", 3),
         ("dtype", "int8"),
         ("kv_cache_dtype", "fp4"),
         ("load_format", "gguf"),
@@ -152,10 +152,32 @@ def test_an_fp8_cache_equals_attention_over_rounded_keys(checkpoint, name, dtype
     assert logprob() != pytest.approx(expected, abs=1e-2)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("k_proj.output_scale", "v_proj.output_scale")],
+)
+@pytest.mark.parametrize("shard", ["1GB", "20KB"])
+def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path, checkpoint, names, shard):
+    model = models.judge(checkpoint("gemma2"))
+    model.config.quantization_config = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}
+    scales = {
+        f"model.layers.{layer}.self_attn.{name}": torch.tensor(value) * (layer + 1)
+        for layer in range(2)
+        for name, value in zip(names, (0.25, [0.5, 2.0]), strict=True)
+    }
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | scales, max_shard_size=shard)
+    caches = models.load(tmp_path, kv_cache_dtype="fp8").engine.runner.attention.caches
+    assert [cache.scales.tolist() for cache in caches] == [[[0.25, 0.25], [0.5, 2]], [[0.5, 0.5], [1, 4]]]
+    plain, same = (
+        models.load(x).generate(models.prompts(9), models.greedy()) for x in (checkpoint("gemma2"), tmp_path)
+    )
+    assert plain == same
+
+
 def test_the_default_pool_on_a_cpu_is_a_gibibyte_or_one_sequence(llm):
     runner, page_bytes = llm.engine.runner, 2 * 2 * 16 * 2 * 16 * 4
-    assert runner.default_pages(256, 2048, 512, 0.9) == 2**30 // page_bytes
-    assert runner.default_pages(256, 2048, 2**24, 0.9) == 2**24 // 16
+    assert sizing.default_pages(runner, None, 512, 0) == 2**30 // page_bytes
+    assert sizing.default_pages(runner, None, 2**24, 0) == 2**24 // 16
 
 
 def test_sharded_16_bit_weights_run_in_float32_on_a_cpu(tmp_path, checkpoint):

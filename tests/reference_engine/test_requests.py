@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import DEFAULT, patch
 
 import pytest
 from transformers import GenerationConfig
@@ -110,9 +111,11 @@ def test_logprobs_equal_transformers(llm, chat_model):
     assert output.cumulative_logprob == pytest.approx(exact[-3:].amax(dim=1).sum().item(), abs=1e-3)
 
 
-def test_logits_are_computed_only_where_they_are_used(chat_model):
-    llm, rows = models.load(chat_model, max_num_batched_tokens=16), []
-    llm.engine.runner.model.lm_head.register_forward_hook(lambda _, inputs, logits: rows.append(logits.shape[1]))
+@pytest.mark.parametrize("load", [models.load, models.through_transformers])
+def test_logits_are_computed_only_where_they_are_used(chat_model, load):
+    llm, rows = load(chat_model, max_num_batched_tokens=16), []
+    run = llm.engine.runner.run
+    llm.engine.runner.run = lambda chunks: rows.append(len(logits := run(chunks))) or logits
     llm.generate(models.prompts(40, 3), greedy(2))
     assert rows == [0, 0, 2, 2]
 
@@ -184,19 +187,22 @@ def test_text_needs_a_tokenizer(chat_model):
         llm.generate(models.prompts(3), greedy(stop="."))
 
 
-def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(llm, plain):
-    def interrupt(module, inputs):
-        if inputs[0].shape[1] == 2:  # the first decode step, with one layer's keys written
-            raise KeyboardInterrupt
-
-    with llm.engine.runner.model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        llm.generate(["first", "second"])
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("calls", [1, 2, 3])
+def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(llm, plain, overlap, calls):
+    cache, prompt = llm.engine.runner.attention.caches[1], f"{overlap} {calls}, and long enough to fill a page"
+    interrupt = patch.object(
+        cache, "write", wraps=cache.write, side_effect=[DEFAULT] * (calls - 1) + [KeyboardInterrupt]
+    )
+    with interrupt, patch.object(llm.engine, "overlap", overlap), pytest.raises(KeyboardInterrupt):
+        llm.generate([prompt, "second"])  # stops with one layer's keys written
     assert_usable(llm, plain)
+    assert llm.generate(prompt)[0].num_cached_tokens == 0
 
 
 def test_logits_that_overflow_are_an_error(chat_model):
     llm = models.load(chat_model, dtype="float16")
-    llm.engine.runner.model.model.norm.weight.data.fill_(6e4)
+    llm.engine.runner.model.final_norm.weight.fill_(6e4)
     with pytest.raises(attnlib.AttnlibError, match="not finite"):
         llm.generate(models.prompts(4))
 

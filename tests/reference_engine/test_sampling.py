@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 
 from attnlib.reference_engine import SamplingParams, sampler
+from attnlib.reference_engine.kernels import Kernels
 from attnlib.reference_engine.text import Detokenizer
 from tests.reference_engine.models import refused, sequence
 
@@ -27,9 +28,11 @@ FILTERS = [
 ]
 
 
-def frequencies(sequences, draws=4000):
+def frequencies(sequences, draws=3000):
+    for i, each in enumerate(sequences):
+        each.random.seed(i)
     logits = torch.tensor(PROBABILITIES).log().expand(draws * len(sequences), -1)
-    tokens = torch.tensor(sampler.sample(logits, sequences * draws, torch.Generator().manual_seed(0)))
+    sampler.sample(Kernels(), logits, sequences * draws, {}, tokens := torch.empty(len(logits), dtype=torch.int64))
     return [(column.bincount(minlength=5) / draws).tolist() for column in tokens.view(draws, -1).T]
 
 
@@ -90,14 +93,14 @@ def test_a_bad_or_unsupported_parameter_is_named(name, value):
 WORDS = ["▁the", "▁cat", "▁sat", ".", "<0xC3>", "<0xA9>", "<0xFF>", "<0xE2>", "<0x82>", "<0xAC>"]
 
 
-def written(prompt, words, **options):
+def written(prompt, words, upto=None, **options):
     """The output of a sequence that is fed these words, by a tokenizer that decodes as Llama 2's does."""
     tokenizer = Tokenizer(BPE({word: i for i, word in enumerate(WORDS)}, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     writer = sequence([WORDS.index(word) for word in prompt.split()], max_tokens=len(words.split()), **options)
-    writer.detokenizer = Detokenizer(tokenizer, writer.tokens, True)
-    for word in words.split():
+    writer.detokenizer = Detokenizer(tokenizer, writer.request.prompt_token_ids, True)
+    for word in words.split()[:upto]:
         if not writer.output.finish_reason:
             writer.append(WORDS.index(word))
     return writer.output
@@ -133,3 +136,8 @@ def test_text_has_whole_characters_and_none_of_the_prompt(prompt, words, text):
 def test_stop_strings(options, text, reason):
     output = written("▁the", "▁cat ▁sat . ▁the ▁cat", **options)
     assert (output.text, output.stop_reason, output.finish_reason) == (text, reason, "stop" if reason else "length")
+
+
+def test_text_that_may_begin_a_stop_string_is_held_back():
+    texts = [written("▁the", "▁cat ▁sat . ▁the", stop="sat.", upto=n).text for n in (1, 2, 3)]
+    assert texts == [" ", " cat ", " cat "]

@@ -1,0 +1,26 @@
+"""Everything that a step computes but attention: in plain torch, and as fused Triton kernels with the same meaning."""
+
+import logging
+from functools import cache
+
+import torch
+
+from attnlib.reference_engine.kernels.plain import Activation, Kernels, Linear, Norm
+
+__all__ = ["Activation", "Kernels", "Linear", "Norm", "kernels_for"]
+
+
+@cache
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type != "cuda":
+        return Kernels()
+    try:
+        from attnlib.reference_engine.kernels.fused import FusedKernels
+
+        kernels = FusedKernels(early=torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0))
+        with torch.cuda.device(device):
+            kernels.draw(torch.zeros(1, 1, device=device), [0.0], [0], torch.zeros(1, dtype=torch.int64, device=device))
+    except Exception as error:  # it may be absent, too old, or without a C compiler
+        logging.getLogger("attnlib").warning("Triton cannot run here, so the engine's layers are not fused: %s", error)
+        return Kernels()
+    return kernels

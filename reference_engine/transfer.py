@@ -1,0 +1,31 @@
+"""Copies between host and device that do not wait for the work queued before them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def staged(values: Any, device: torch.device) -> Tensor:
+    """Host values in memory that `device` can copy from later. Torch keeps a pinned block until its copy is done."""
+    x = torch.from_numpy(np.asarray(values))
+    return x.pin_memory() if device.type == "cuda" else x
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    return staged(values, device).to(device, non_blocking=device.type == "cuda")
+
+
+class Download:
+    """Tensors on their way to the host."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        device = tensors[0].device
+        self._copies = [x.to("cpu", non_blocking=x.is_cuda, copy=True) for x in tensors]
+        self._done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait(self) -> list[list[Any]]:
+        if self._done is not None:
+            self._done.synchronize()
+        return [x.tolist() for x in self._copies]

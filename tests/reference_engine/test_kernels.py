@@ -1,0 +1,94 @@
+"""The fused kernels against their plain twins: on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import math
+from random import Random
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from attnlib.reference_engine import fusing, runner
+from attnlib.reference_engine.kernels import Kernels, Linear, Norm, kernels_for
+from tests.reference_engine import models
+
+fused = pytest.importorskip("attnlib.reference_engine.kernels.fused")
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def kernels():
+    torch.manual_seed(0)
+    found = kernels_for(DEVICE) if DEVICE.type == "cuda" else fused.FusedKernels(early=False)
+    assert isinstance(found, fused.FusedKernels)
+    return found
+
+
+def normal(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 3])
+@pytest.mark.parametrize(("inputs", "outputs"), [(24, 10), (4500, 38)])
+@pytest.mark.parametrize("ending", ["plain", "silu", "gelu_pytorch_tanh", "add"])
+def test_project(kernels, tokens, inputs, outputs, ending):
+    x, residual = normal(tokens, inputs), normal(tokens, outputs)
+    linear = Linear(normal(outputs, inputs) / inputs**0.5, None if ending == "silu" else normal(outputs))
+    norm = Norm(normal(inputs), 0.1, float(ending == "plain"))
+
+    def run(each):
+        if ending == "add":
+            return each.project(x, linear, add_to=residual.clone())
+        return each.project(x, linear, norm=norm, activation=None if ending == "plain" else ending)
+
+    torch.testing.assert_close(run(kernels), run(Kernels()), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("heads", "head_dim", "normed"), [(3, 16, False), (10, 80, True)])
+def test_rotate_changes_only_the_heads_that_it_is_given(kernels, heads, head_dim, normed):
+    found, angles, positions = (
+        normal(4, heads + 2, head_dim),
+        normal(9, head_dim),
+        torch.tensor([8, 0, 3, 3]).to(DEVICE),
+    )
+    expected, norm = found.clone(), Norm(normal(heads, head_dim), 0.1) if normed else None
+    kernels.rotate(found[:, :heads], angles, positions, norm)
+    Kernels().rotate(expected[:, :heads], angles, positions, norm)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
+def draw(kernels, logits, temperatures, seeds):
+    kernels.draw(logits, temperatures, seeds, out := torch.empty(len(logits), dtype=torch.int64, device=DEVICE))
+    return out.tolist()
+
+
+def test_draws_follow_the_softmax_across_blocks(kernels):
+    rows, shares = 40_000 if DEVICE.type == "cuda" else 400, {0: 0.1, 7: 0.3, 4095: 0.1, 4096: 0.15, 8200: 0.35}
+    logits, random = torch.full((8201,), -torch.inf, device=DEVICE), Random(0)
+    logits[list(shares)] = torch.tensor(list(shares.values()), device=DEVICE).log() * 0.5 + 30
+    seeds = [random.getrandbits(53) for _ in range(rows)]
+    tokens = draw(kernels, logits.expand(rows, -1), [0.5] * rows, seeds)
+    assert set(tokens) == set(shares)
+    for token, share in shares.items():
+        assert tokens.count(token) / rows == pytest.approx(share, abs=4 * math.sqrt(share * (1 - share) / rows))
+    assert draw(kernels, logits.expand(9, -1), [0.5] * 9, seeds[20:29]) == tokens[20:29]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1e-5])
+def test_the_likeliest_token_wins_and_bad_rows_are_marked(kernels, temperature):
+    logits = normal(5, 9000)
+    logits[0, 8999], logits[1, 4100], logits[2, 5], logits[3], logits[4, 17] = 9, torch.nan, torch.inf, -torch.inf, 9
+    logits[4, [18, 5000]] = 8.0 if temperature else 9.0  # the first of a tie, as in torch
+    for each in (kernels, Kernels()):
+        assert draw(each, logits, [temperature] * 5, [1, 2, 3, 4, 5]) == [8999, -1, -1, -1, 17]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_fused_model_equals_transformers(kernels, checkpoint, family):
+    with patch.object(fusing, "kernels_for", lambda _: kernels), patch.object(runner, "kernels_for", lambda _: kernels):
+        llm = models.load(checkpoint(family), device=DEVICE, dtype="float32", max_num_seqs=4)
+    assert bool(llm.engine.runner.graphs) == (DEVICE.type == "cuda")
+    lengths, judge = (3, 9, 5), models.judge(checkpoint(family))
+    results = llm.generate(models.prompts(4, 7, 2), [models.greedy(n) for n in lengths], use_tqdm=False)
+    expected = [models.greedy_tokens(judge, each.prompt_token_ids, n) for each, n in zip(results, lengths, strict=True)]
+    assert models.tokens_of(results) == expected
