@@ -1,0 +1,80 @@
+"""`attnlib serve`: the reference engine behind OpenAI's HTTP API."""
+
+import sys
+from contextlib import closing
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from attnlib.errors import AttnlibError
+
+_NEEDS = ("transformers", "llguidance", "fastapi", "uvicorn", "prometheus_client")
+
+
+def serve(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")],
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 is every one.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="The name that clients use, if not MODEL. Repeat it for several.")
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(envvar=["ATTNLIB_API_KEY", "VLLM_API_KEY"], help="Require this on every route but /health."),
+    ] = None,
+    max_queue: Annotated[int, typer.Option(min=1, help="The most completions that may run or wait at once.")] = 4096,
+    backend: Annotated[str, typer.Option(help="Force an attention backend.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto, fp8, fp8_e4m3 or fp8_e5m2.")] = "auto",
+    max_model_len: Annotated[int | None, typer.Option(help="A shorter context than the model's saves memory.")] = None,
+    tensor_parallel_size: Annotated[
+        int, typer.Option("--tensor-parallel-size", "-tp", help="How many devices share the model.")
+    ] = 1,
+    gpu_memory_utilization: Annotated[float, typer.Option(help="The share of the card to use.")] = 0.9,
+    max_num_seqs: Annotated[int, typer.Option(help="The most sequences in a step.")] = 256,
+    max_num_batched_tokens: Annotated[int | None, typer.Option(help="The most tokens in a step.")] = None,
+    page_size: Annotated[int | None, typer.Option(help="Tokens in a page of the KV cache.")] = None,
+    num_pages: Annotated[int | None, typer.Option(help="Pages in the KV cache.")] = None,
+    enforce_eager: Annotated[bool, typer.Option("--enforce-eager", help="Capture no CUDA graphs.")] = False,
+    seed: Annotated[int | None, typer.Option(help="For requests without a seed of their own.")] = None,
+    load_format: Annotated[str, typer.Option(help="auto, or dummy for random weights.")] = "auto",
+    skip_tokenizer_init: Annotated[
+        bool, typer.Option("--skip-tokenizer-init", help="Take and return token ids only.")
+    ] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the checkpoint's own Python run.")
+    ] = False,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    if not all(map(find_spec, _NEEDS)):
+        raise AttnlibError("serve needs the server extra: pip install 'attnlib[server]'")
+    if not host:  # to a socket, that means every address
+        raise AttnlibError("--host is empty")
+    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
+        raise AttnlibError("--api-key must be one or more printable ASCII characters, without spaces")
+    from attnlib.reference_engine import LLM
+    from attnlib.reference_engine.server import process
+
+    with process.listen(host, port) as listener:
+        llm = LLM(
+            model,
+            backend=backend,
+            dtype=dtype,
+            kv_cache_dtype=kv_cache_dtype,
+            max_model_len=max_model_len,
+            tensor_parallel_size=tensor_parallel_size,
+            gpu_memory_utilization=gpu_memory_utilization,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            page_size=page_size,
+            num_pages=num_pages,
+            enforce_eager=enforce_eager,
+            seed=seed,
+            load_format=load_format,
+            skip_tokenizer_init=skip_tokenizer_init,
+            trust_remote_code=trust_remote_code,
+        )
+        with closing(llm):
+            print(*llm.explanations, sep="\n", file=sys.stderr)
+            process.run(llm, listener, served_model_name or [model], api_key, max_queue)

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API over the engine. `attnlib serve` is its interface."""

@@ -1,0 +1,110 @@
+"""The routes, and the checks that come before a request's fields: its key, its type and its size."""
+
+import secrets
+import time
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from attnlib.reference_engine.server.answers import ChatAnswer, CompletionAnswer
+from attnlib.reference_engine.server.dispatcher import Dispatcher
+from attnlib.reference_engine.server.errors import ApiError
+from attnlib.reference_engine.server.exchange import GONE, Exchange
+from attnlib.reference_engine.server.preparation import Preparer
+from attnlib.reference_engine.server.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody
+
+
+def create_app(
+    dispatcher: Dispatcher, preparer: Preparer, names: list[str], max_model_len: int, api_key: str | None
+) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    card = {"object": "model", "created": int(time.time()), "owned_by": "attnlib", "max_model_len": max_model_len}
+    if api_key is not None:
+        app.add_middleware(_RequireKey, api_key)
+
+    def served(name: str | None) -> str:
+        if name is not None and name not in names:
+            message = f"this server has {', '.join(names)}, not the model {name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return name or names[0]
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        body = CompletionBody.parse(await _read(request))
+        return Exchange(dispatcher, CompletionAnswer(body, served(body.model), preparer))
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = ChatBody.parse(await _read(request))
+        return Exchange(dispatcher, ChatAnswer(body, served(body.model), preparer))
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, object]:
+        return {"object": "list", "data": [{"id": name} | card for name in names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, object]:
+        return {"id": served(name)} | card
+
+    @app.get("/health")
+    async def health() -> Response:
+        dispatcher.check_health()
+        return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(dispatcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(ApiError)
+    async def refused(request: Request, error: ApiError) -> Response:
+        if request.method == "POST":
+            dispatcher.metrics.requests.labels(error.status).inc()
+        return error.response()
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        return ApiError(error.status_code, message, headers=error.headers).response()
+
+    @app.exception_handler(Exception)
+    async def broken(request: Request, error: Exception) -> Response:
+        return await refused(request, ApiError(500, "the server failed on this request; its log has the cause"))
+
+    return app
+
+
+async def _read(request: Request) -> bytes:
+    # A web page may post any other type to a server on its visitor's machine without asking first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "the Content-Type must be application/json")
+    too_large = f"the body exceeds the limit of {MAX_BODY_BYTES} bytes"
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise ApiError(413, too_large)
+    body = bytearray()
+    try:
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_BODY_BYTES:
+                raise ApiError(413, too_large)
+    except ClientDisconnect:
+        raise ApiError(GONE, "the client disconnected") from None
+    return bytes(body)
+
+
+class _RequireKey:
+    """Stands before the router, so that no route can be left out."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        if scope["path"] == "/health" or (scheme.lower() == b"bearer" and secrets.compare_digest(key, self._key)):
+            await self._app(scope, receive, send)
+            return
+        message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+        error = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        await error.response()(scope, receive, send)

@@ -1,0 +1,76 @@
+"""The server's life: listen, serve, and end after a signal or the engine's death."""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+import time
+
+import uvicorn
+
+from attnlib import AttnlibError
+from attnlib.reference_engine.llm import LLM
+from attnlib.reference_engine.server.app import create_app
+from attnlib.reference_engine.server.dispatcher import Dispatcher
+from attnlib.reference_engine.server.preparation import Preparer
+
+GRACE_SECONDS = 5
+"""How long clients have to finish sending or reading, once the server is ending and the engine has no more work."""
+
+_BACKLOG = 4096
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port, which is worth doing before the model loads."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
+        raise AttnlibError(f"cannot listen on {host}, port {port}: {error}") from None
+    # Connections inherit this. asyncio sets it only on those of a listener that names its protocol.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def run(llm: LLM, listener: socket.socket, names: list[str], api_key: str | None, max_queue: int) -> None:
+    """Serve until SIGTERM or Ctrl-C, or raise if the engine dies. Call it on the main thread."""
+    asyncio.run(_serve(llm, listener, names, api_key, max_queue))
+
+
+async def _serve(llm: LLM, listener: socket.socket, names: list[str], api_key: str | None, max_queue: int) -> None:
+    preparer = Preparer(llm)
+    dispatcher = Dispatcher(llm.engine, max_queue)
+    try:
+        app = create_app(dispatcher, preparer, names, llm.max_model_len, api_key)
+        config = uvicorn.Config(
+            app, lifespan="off", ws="none", backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_SECONDS
+        )
+        server = uvicorn.Server(config)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            # uvicorn raises its signal again as it returns, and the default handler would skip all cleaning up.
+            signal.signal(number, server.handle_exit)
+        gc.freeze()  # a full collection would otherwise stall every stream while it walks torch and transformers
+        host, port = listener.getsockname()[:2]
+        address = f"[{host}]" if ":" in host else host
+        print(f"serving {names[0]} at http://{address}:{port}", file=sys.stderr, flush=True)
+        await _supervise(server, asyncio.create_task(server.serve([listener])), dispatcher)
+    finally:
+        dispatcher.stop()
+    if dispatcher.death.done():
+        raise AttnlibError(dispatcher.death.result())
+
+
+async def _supervise(server: uvicorn.Server, serving: asyncio.Task[None], dispatcher: Dispatcher) -> None:
+    """uvicorn would wait without end for a stalled client, and its own time limit would cut running requests short."""
+    needed = time.monotonic()
+    while time.monotonic() - needed < GRACE_SECONDS:
+        await asyncio.wait([serving], timeout=0.1)
+        if serving.done():
+            return serving.result()
+        if dispatcher.death.done():
+            server.should_exit = True
+        if not server.should_exit or (dispatcher.queued and not server.force_exit):
+            needed = time.monotonic()
+    return None

@@ -1,0 +1,202 @@
+"""The fields that a request may have, and their limits. `SamplingParams` checks the ranges of its own."""
+
+from dataclasses import fields
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
+
+from attnlib.reference_engine.params import SamplingParams, StructuredOutputsParams
+from attnlib.reference_engine.server.errors import ApiError
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_N = 128
+MAX_PROMPTS = 2048
+MAX_LOGPROBS = 20
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1024
+
+# Options that the server lacks, each with the values that ask for nothing. Clients send these by default.
+_NEUTRAL: dict[str, list[object]] = {
+    "best_of": [1],
+    "include_obfuscation": [False],
+    "logit_bias": [{}],
+    "modalities": [["text"]],
+    "parallel_tool_calls": [False, True],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "use_beam_search": [False],
+}
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, given: object) -> object:
+        """A null stands for the default."""
+        if not isinstance(given, dict):
+            raise ValueError("must be a JSON object")
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for name, value in given.items():
+            if value is not None and name not in known and value not in _NEUTRAL.get(name, ()):
+                raise ApiError(400, f"the field {name!r} is not supported", param=name, code="unsupported_parameter")
+        return {name: given[name] for name in known if given.get(name) is not None}
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class StructuredOutputs(_Object):
+    json_: Any = Field(None, alias="json")
+    regex: Any = None
+    choice: Any = None
+    grammar: Any = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+
+class JsonSchema(_Object):
+    schema_: dict[str, Any] = Field(alias="schema")
+    name: str = ""
+    description: str = ""
+    strict: bool = True
+
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_goes_with_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('the type "json_schema" and the field json_schema need each other')
+        return self
+
+
+class Body(_Object):
+    """What both routes take. A sampling field that is left out has the default of `SamplingParams`."""
+
+    model: str | None = None
+    user: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    n: int = Field(1, ge=1, le=MAX_N)
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    guided_regex: Any = None
+    guided_json: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    structured_outputs: StructuredOutputs | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            given = from_json(data, allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            param, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+            raise ApiError(400, f"{param or 'the body'}: {cause}", param=param or None) from None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _options_need_a_stream(self) -> Self:
+        if not self.stream and (self.stream_options.include_usage or self.stream_options.continuous_usage_stats):
+            raise ApiError(400, "stream_options needs stream=true", param="stream_options")
+        return self
+
+    @property
+    def completions(self) -> int:
+        return self.n
+
+    def params(self, **settled: Any) -> SamplingParams:
+        """`settled` holds the fields whose meaning differs between the routes."""
+        given = {
+            field.name: getattr(self, field.name)
+            for field in fields(SamplingParams)
+            if field.name in self.model_fields_set
+        }
+        given["structured_outputs"] = self._constraint()
+        return SamplingParams(**given | settled)
+
+    def _constraint(self) -> StructuredOutputsParams | None:
+        wanted = self.response_format
+        if self.structured_outputs is not None:
+            if wanted.type != "text":
+                raise ApiError(400, "a request follows one grammar, but it sets response_format and structured_outputs")
+            return StructuredOutputsParams(**self.structured_outputs.model_dump(by_alias=True))
+        if wanted.json_schema is not None:
+            return StructuredOutputsParams(json=wanted.json_schema.schema_)
+        return StructuredOutputsParams(json_object=True) if wanted.type == "json_object" else None
+
+
+class CompletionBody(Body):
+    prompt: list[Any] = Field(max_length=MAX_PROMPTS)
+    """Each is text or a list of token ids, which the engine checks."""
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _one_prompt(cls, prompt: object) -> object:
+        return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+
+    @property
+    def completions(self) -> int:
+        return self.n * len(self.prompt)
+
+    @property
+    def echo_only(self) -> bool:
+        """How evaluation harnesses score a text."""
+        return self.echo and self.max_tokens == 0
+
+
+class ChatBody(Body):
+    messages: list[Any]
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
+        if self.max_completion_tokens is not None:
+            if self.max_tokens not in (None, self.max_completion_tokens):
+                raise ApiError(400, "max_tokens and max_completion_tokens differ", param="max_tokens")
+            self.max_tokens = self.max_completion_tokens
+        return self
