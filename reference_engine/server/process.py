@@ -65,12 +65,12 @@ async def _serve(llm: LLM, listener: socket.socket, names: list[str], api_key: s
 async def _supervise(server: uvicorn.Server, serving: asyncio.Task[None], dispatcher: Dispatcher) -> None:
     """uvicorn would wait without end for a stalled client, and its own time limit would cut running requests short."""
     needed = time.monotonic()
-    while time.monotonic() - needed < GRACE_SECONDS:
+    while not (serving.done() or server.force_exit) and time.monotonic() - needed < GRACE_SECONDS:
         await asyncio.wait([serving], timeout=0.1)
-        if serving.done():
-            return serving.result()
         if dispatcher.death.done():
             server.should_exit = True
-        if not server.should_exit or (dispatcher.queued and not server.force_exit):
+        if dispatcher.queued or not server.should_exit:
             needed = time.monotonic()
-    return None
+    for connection in list(server.server_state.connections):
+        connection.transport.abort()
+    await asyncio.gather(serving, *server.server_state.tasks)
