@@ -87,7 +87,7 @@ class Body(_Object):
     model: str | None = None
     user: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     return_token_ids: bool = False
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = None
@@ -110,7 +110,7 @@ class Body(_Object):
     guided_choice: Any = None
     guided_grammar: Any = None
     structured_outputs: StructuredOutputs | None = None
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
