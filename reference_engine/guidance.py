@@ -131,7 +131,7 @@ def _source(constraint: StructuredOutputsParams) -> tuple[str, str]:
     if constraint.grammar is not None:
         return "grammar", constraint.grammar
     if constraint.choice is not None:
-        choices = "|".join(json.dumps(each, ensure_ascii=False) for each in constraint.choice)
+        choices = json.dumps(constraint.choice, ensure_ascii=False, separators=("|", ":"))[1:-1]
         return "list of choices", choices.replace("\x7f", r"\u007f")  # the one character that Lark needs escaped too
     schema: dict[str, Any]
     schema = {"type": "object"} if constraint.json_object else json_schema("the JSON schema", constraint.json)

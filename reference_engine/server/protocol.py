@@ -12,6 +12,7 @@ from attnlib.reference_engine.server.errors import ApiError
 MAX_BODY_BYTES = 16 * 2**20
 MAX_N = 128
 MAX_PROMPTS = 2048
+MAX_MESSAGES = 16384
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
@@ -183,7 +184,7 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[Any]
+    messages: list[Any] = Field(max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)

@@ -141,6 +141,7 @@ REFUSALS = [
     (CHAT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "one grammar"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "need each other"),
     (CHAT, {"messages": []}, "the conversation is empty"),
+    (CHAT, {"messages": HELLO * (protocol.MAX_MESSAGES + 1)}, "at most 16384"),
     (CHAT, {"messages": ["Hello"]}, "a message must be"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content must be text"),
     (CHAT, {"tools": [{"type": "function"}]}, "'tools' is not supported"),
