@@ -10,7 +10,7 @@ from torch import Tensor
 from attnlib import AttnlibError
 from attnlib.reference_engine import sampler
 from attnlib.reference_engine.admission import Admission
-from attnlib.reference_engine.outputs import RequestOutput
+from attnlib.reference_engine.outputs import Logprobs, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.runner import Runner
 from attnlib.reference_engine.scheduler import Chunk, Scheduler
@@ -135,7 +135,7 @@ class Engine:
         draw, self._draw = self._draw, None
         if draw is None:
             return []
-        [tokens], logprobs, changed = draw.tokens.wait(), {}, []
+        [tokens], logprobs, changed = draw.tokens.wait(), dict[int, Logprobs](), []
         for rows, decoded, scores in draw.scores:
             logprobs.update(zip(rows, scores.wait(self.tokenizer if decoded else None), strict=True))
         for sequence, scores in draw.prompt_scores:

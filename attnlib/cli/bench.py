@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from time import perf_counter
@@ -13,7 +15,7 @@ from typer import Argument, Option
 
 from attnlib import checks, profiles
 from attnlib.errors import AttnlibError, InvalidInputError
-from attnlib.hardware import require_present, resolve_device
+from attnlib.hardware import hardware_of, require_present, resolve_device
 
 if TYPE_CHECKING:
     from attnlib.benchmarks.report import Report
@@ -146,6 +148,57 @@ def compare(
         tables.show(*compare.describe(before, after, changes))
     if check and any(change.verdict == "regression" for change in changes):
         raise typer.Exit(1)
+
+
+@app.command()
+def engine(
+    model: Annotated[str, Argument(help="A Hugging Face model, a folder, or the shape qwen3-0.6b or llama-8b.")],
+    backend: Annotated[
+        list[str] | None,
+        Option("--backend", "-b", help="Backends (auto by default), and the peers vllm and transformers."),
+    ] = None,
+    workload: Annotated[
+        list[str] | None, Option("--workload", "-w", help="batch_1, batch_32, batch_256 or batch_2560.")
+    ] = None,
+    repeats: Annotated[int, Option(min=1, max=100, help="Runs of each workload, on different requests.")] = 2,
+    dtype: Annotated[str, Option(help="auto, float32, float16 or bfloat16.")] = "auto",
+    kv_cache_dtype: Annotated[str, Option(help="auto, fp8, fp8_e4m3 or fp8_e5m2.")] = "auto",
+    load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto",
+    max_model_len: Annotated[int | None, Option(help="By default, the model's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time the reference engine: throughput, time to the first token, and time per token."""
+    if find_spec("transformers") is None:
+        raise AttnlibError("bench engine needs the engine extra: pip install 'attnlib[engine]'")
+    from attnlib.benchmarks import engine, tables
+
+    hardware = hardware_of(resolve_device(None))
+    names = [name.lower() for name in _listed(workload)] or (
+        ["batch_32"] if hardware.device == "cpu" else ["batch_256", "batch_1"]
+    )
+    if unknown := [name for name in names if name not in engine.TRAFFIC]:
+        raise InvalidInputError(f"unknown workload {unknown[0]}; they are {', '.join(engine.TRAFFIC)}")
+    given = {
+        "dtype": dtype,
+        "kv_cache_dtype": kv_cache_dtype,
+        "load_format": load_format,
+        "max_model_len": max_model_len,
+    }
+    entrants, entries = [name.lower() for name in _listed(backend)] or [profiles.AUTO], []
+    with engine.model_of(model, given) as options, _progress(len(entrants)) as advance:
+        for name in entrants:
+            entries.append(engine.measure(name, options, names, repeats))
+            advance(name)
+    if as_json:
+        print(
+            json.dumps(
+                {"version": engine.VERSION, "device": hardware.name, "model": model, "engines": [*map(asdict, entries)]}
+            )
+        )
+    else:
+        tables.show(f"{model} on {hardware.name}", *engine.describe(entries))
+    if not any(entry.runs for entry in entries):
+        raise AttnlibError(f"no engine ran: {entries[0].detail}")
 
 
 @app.command("list")

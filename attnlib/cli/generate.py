@@ -1,18 +1,22 @@
-"""`attnlib generate`: one completion from the reference engine."""
+"""`attnlib generate`: completions from the reference engine."""
 
 import json
+import re
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from attnlib.errors import AttnlibError
+from attnlib.errors import AttnlibError, InvalidInputError
+
+_MAX_FILE_MIB = 64
 
 
 def generate(
     model: Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")],
-    prompt: Annotated[str, typer.Argument(help="The text to continue, or the question to answer.")],
+    prompt: Annotated[str | None, typer.Argument(help="The text to continue, or the question to answer.")] = None,
     backend: Annotated[str, typer.Option(help="Force an attention backend.")] = "auto",
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
     kv_cache_dtype: Annotated[str, typer.Option(help="auto, fp8, fp8_e4m3 or fp8_e5m2.")] = "auto",
@@ -24,38 +28,75 @@ def generate(
         bool | None, typer.Option("--chat/--no-chat", help="Apply the chat template. By default, if there is one.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="A text file with a prompt on each line.")] = None,
 ) -> None:
     """Generate text from a model, and say on stderr which backend ran and why."""
     if find_spec("transformers") is None:
         raise AttnlibError("generate needs the engine extra: pip install 'attnlib[engine]'")
-    if not prompt:
+    if (prompt is None) == (file is None):
+        raise AttnlibError("give either a prompt or --file")
+    if prompt == "":
         raise AttnlibError("the prompt is empty")
+    prompts = _read(file) if file else {1: prompt or ""}
     from attnlib.reference_engine import LLM, SamplingParams
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
+    seqs = min(len(prompts), 256)
     llm = LLM(
-        model, backend=backend, dtype=dtype, kv_cache_dtype=kv_cache_dtype, max_model_len=max_model_len, max_num_seqs=1
+        model,
+        backend=backend,
+        dtype=dtype,
+        kv_cache_dtype=kv_cache_dtype,
+        max_model_len=max_model_len,
+        max_num_seqs=seqs,
     )
     chat = bool(llm.get_tokenizer().chat_template) if chat is None else chat
-    if chat:
-        [result] = llm.chat([{"role": "user", "content": prompt}], params, use_tqdm=False)
-    else:
-        [result] = llm.generate(prompt, params, use_tqdm=False)
-    [output] = result.outputs
+    try:
+        if chat:
+            turns = [[{"role": "user", "content": each}] for each in prompts.values()]
+            results = llm.chat(turns, params, use_tqdm=len(prompts) > 1)
+        else:
+            results = llm.generate(prompts.values(), params, use_tqdm=len(prompts) > 1)
+    except InvalidInputError as error:
+        message = re.sub(r"^request (\d+)", lambda found: f"{file}, line {[*prompts][int(found[1])]}", str(error))
+        raise InvalidInputError(message) from None
     names = list(dict.fromkeys(each.name for each in llm.backends.values()))
     print(f"backend: {', '.join(names)}", *llm.explanations, sep="\n", file=sys.stderr)
-    if output.finish_reason == "length":
-        print(f"stopped at the limit of {len(output.token_ids)} tokens", file=sys.stderr)
-    report = {
-        "version": 1,
-        "model": model,
-        "backends": names,
-        "dtype": str(llm.dtype).removeprefix("torch."),
-        "chat": chat,
-        "prompt": prompt,
-        "prompt_token_ids": result.prompt_token_ids,
-        "text": output.text,
-        "token_ids": output.token_ids,
-        "finish_reason": output.finish_reason,
-    }
-    print(json.dumps(report) if as_json else output.text)
+    for (line, text), result in zip(prompts.items(), results, strict=True):
+        [output] = result.outputs
+        if output.finish_reason == "length":
+            print(
+                f"{f'line {line} ' if file else ''}stopped at the limit of {len(output.token_ids)} tokens",
+                file=sys.stderr,
+            )
+        report = {
+            "version": 1,
+            "model": model,
+            "backends": names,
+            "dtype": str(llm.dtype).removeprefix("torch."),
+            "chat": chat,
+            "prompt": text,
+            "prompt_token_ids": result.prompt_token_ids,
+            "text": output.text,
+            "token_ids": output.token_ids,
+            "finish_reason": output.finish_reason,
+        }
+        print(json.dumps(report) if as_json else f"> {text}\n{output.text}\n" if file else output.text)
+
+
+def _read(file: Path) -> dict[int, str]:
+    """The lines that hold text, by their numbers."""
+    try:
+        with file.expanduser().open("rb") as stream:
+            data = stream.read(_MAX_FILE_MIB * 2**20 + 1)
+        if len(data) > _MAX_FILE_MIB * 2**20:
+            raise AttnlibError(f"{file} is larger than {_MAX_FILE_MIB} MiB; split it")
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise AttnlibError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise AttnlibError(f"{file} is not Unicode text (see byte {error.start}); save it as UTF-8") from None
+    lines = {number: line.strip() for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
+    if not lines:
+        raise AttnlibError(f"{file} holds no prompts")
+    return lines

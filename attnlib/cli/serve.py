@@ -1,7 +1,8 @@
 """`attnlib serve`: the reference engine behind OpenAI's HTTP API."""
 
+import os
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -53,10 +54,11 @@ def serve(
         raise AttnlibError("--host is empty")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise AttnlibError("--api-key must be one or more printable ASCII characters, without spaces")
-    from attnlib.reference_engine import LLM
+    from attnlib.reference_engine import LLM, workers
     from attnlib.reference_engine.server import process
 
-    with process.listen(host, port) as listener:
+    follows = workers.under_torchrun(tensor_parallel_size) and os.environ["RANK"] != "0"
+    with nullcontext() if follows else process.listen(host, port) as listener:
         llm = LLM(
             model,
             backend=backend,
@@ -76,5 +78,8 @@ def serve(
             trust_remote_code=trust_remote_code,
         )
         with closing(llm):
-            print(*llm.explanations, sep="\n", file=sys.stderr)
-            process.run(llm, listener, served_model_name or [model], api_key, max_queue)
+            if listener is None:
+                process.follow(llm)
+            else:
+                print(*llm.explanations, sep="\n", file=sys.stderr)
+                process.run(llm, listener, served_model_name or [model], api_key, max_queue)

@@ -20,9 +20,10 @@ class Tile(NamedTuple):
     elements: int
     most_columns: int
     warps: int
+    unroll: int
 
 
-TILE = Tile(8192, 2048, 4)
+TILE = Tile(8192, 2048, 4, 2)
 
 
 class FusedKernels(Kernels):
@@ -57,7 +58,8 @@ class FusedKernels(Kernels):
         block = min(max(_power_of_two(inputs), 16), TILE.most_columns)
         rows = TILE.elements // block
         layers.project_one[(-(-len(linear.weight) // rows),)](
-            *(x, out, *linear, *(norm or _NO_NORM), outputs, inputs, activation or "", add_to is not None, rows, block),
+            *(x, out, *linear, *(norm or _NO_NORM), outputs, inputs, activation, add_to is not None, rows, block),
+            TILE.unroll,
             num_warps=TILE.warps,
             **self._launch,
         )

@@ -101,16 +101,17 @@ def project_one(
     add: tl.constexpr,
     rows: tl.constexpr,
     block: tl.constexpr,
+    unroll: tl.constexpr,
     early: tl.constexpr,
 ) -> None:
     """`Kernels.project` for one token, which is bound by reading the weights. Each program reads `rows` rows of them.
 
     With an activation, those alternate between a gate's row and its partner's in the second half.
     """
-    share: tl.constexpr = rows // 2 if activation else rows
+    share: tl.constexpr = rows // 2 if activation is not None else rows
     first, index = tl.program_id(0) * share, tl.arange(0, rows)
-    row = tl.minimum(first + (index // 2 if activation else index), outputs - 1)
-    if activation:
+    row = tl.minimum(first + (index // 2 if activation is not None else index), outputs - 1)
+    if activation is not None:
         row += index % 2 * outputs
     columns = tl.arange(0, block)[None, :]
     weight += row.to(tl.int64)[:, None] * inputs + columns
@@ -118,20 +119,19 @@ def project_one(
     _wait(early)
     # Each thread holds 8 columns in a run, so these sums need no other thread's until the end.
     sums, squares = tl.zeros([rows, block // 8], tl.float32), tl.zeros([1, block // 8], tl.float32)
-    for start in tl.static_range(0, inputs, block):
+    for start in tl.range(0, inputs, block, num_stages=1, loop_unroll_factor=unroll):
         values, current = tl.load(x + start + columns, start + columns < inputs, 0).to(tl.float32), tile
         if norm_weight is not None:
             squares += tl.sum(tl.reshape(values * values, [1, block // 8, 8]), 2)
             values *= tl.load(norm_weight + start + columns, start + columns < inputs, 0).to(tl.float32) + offset
-        if start + block < inputs:
-            tile = tl.load(weight + start + block, start + block + columns < inputs, 0, eviction_policy="evict_first")
+        tile = tl.load(weight + start + block, start + block + columns < inputs, 0, eviction_policy="evict_first")
         sums += tl.sum(tl.reshape(current.to(tl.float32) * values, [rows, block // 8, 8]), 2)
     results = tl.sum(sums, 1)
     if norm_weight is not None:
         results *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)
     if bias is not None:
         results += tl.load(bias + row).to(tl.float32)
-    if activation:
+    if activation is not None:
         gates, ups = tl.split(tl.reshape(results, [share, 2]))
         results = _gated(gates, ups, activation)
     places = first + tl.arange(0, share)

@@ -37,6 +37,15 @@ def listen(host: str, port: int) -> socket.socket:
 def run(llm: LLM, listener: socket.socket, names: list[str], api_key: str | None, max_queue: int) -> None:
     """Serve until SIGTERM or Ctrl-C, or raise if the engine dies. Call it on the main thread."""
     asyncio.run(_serve(llm, listener, names, api_key, max_queue))
+    if ranks := llm.engine.runner.ranks:
+        ranks.share(None)
+
+
+def follow(llm: LLM) -> None:
+    """Under torchrun, run rank 0's steps until it ends. All ranks get the signal, and requests must still finish."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    llm.engine.runner.follow()
 
 
 async def _serve(llm: LLM, listener: socket.socket, names: list[str], api_key: str | None, max_queue: int) -> None:

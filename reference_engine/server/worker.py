@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeAlias
 
 from attnlib.reference_engine.engine import Engine
@@ -18,6 +18,8 @@ _log = logging.getLogger("attnlib")
 
 CHUNKS_PER_SECOND = 1000
 """Over all streams. Each chunk takes the GIL from the engine, so past this rate a chunk carries several tokens."""
+
+_IDLE_SECONDS = 0.5  # between looks at the other ranks
 
 Report: TypeAlias = dict[Job, list[Mark] | ApiError]
 
@@ -64,7 +66,11 @@ class Worker:
     def _take_orders(self) -> bool:
         """Carry out those that are waiting, or wait for one if the engine is idle. `False` means stop."""
         for _ in range(self._orders.qsize() or not self._engine.busy):
-            if (order := self._orders.get()) is None:
+            try:
+                order = self._orders.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                order = self._engine.check
+            if order is None:
                 return False
             order()
         return True

@@ -40,6 +40,7 @@ def test_json_with_the_chat_template_and_a_seed(generate, chat_model, llm):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        ([], "either a prompt or --file"),
         ([""], "the prompt is empty"),
         (["x" * 600], "too long"),
         (["Hi", "--backend", "nonesuch"], "unknown backend"),
@@ -51,6 +52,44 @@ def test_a_mistake_ends_with_one_message(generate, chat_model, arguments, cause)
     status, out, err = generate(chat_model, *arguments)
     assert (status, out) == (1, "")
     assert cause in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("utf-8", "Café au lait\nHi\n"),
+        ("utf-8-sig", "Café au lait\r\nHi"),
+        ("utf-16", "Café au lait \r\n\r\nHi\r\n"),
+        ("utf-8", "\r  Café au lait\rHi\r\r"),
+    ],
+)
+def test_a_file_of_prompts_reads_the_same_however_it_was_saved(generate, chat_model, llm, tmp_path, encoding, text):
+    (file := tmp_path / "prompts.txt").write_bytes(text.encode(encoding))
+    reports = map(
+        json.loads, generate(chat_model, "--file", file, "--no-chat", "--json", "--max-tokens", 4)[1].splitlines()
+    )
+    expected = llm.generate(["Café au lait", "Hi"], models.greedy(4))
+    assert [(each["prompt"], each["text"]) for each in reports] == [(x.prompt, x.outputs[0].text) for x in expected]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("Café".encode("cp1252"), "save it as UTF-8"),
+        (b" \n", "holds no prompts"),
+        (b"Hi\n\n" + b"x" * 600, "line 3: the prompt is too long"),
+        (None, "cannot read"),
+    ],
+    ids=range(4),
+)
+def test_a_bad_file_is_named(generate, chat_model, tmp_path, data, cause):
+    file = tmp_path / "prompts.txt"
+    if data:
+        file.write_bytes(data)
+    status, out, err = generate(chat_model, "--file", file)
+    assert (status, out) == (1, "")
+    assert cause in err.splitlines()[-1]
+    assert str(file) in err
 
 
 def test_a_missing_extra_is_named(generate, monkeypatch):

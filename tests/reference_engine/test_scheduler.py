@@ -1,8 +1,8 @@
 """The engine's bookkeeping, over a stand-in model that checks what each step would read and write."""
 
-import tracemalloc
 from collections import Counter
-from gc import collect
+from collections.abc import Sized
+from weakref import ref
 from zlib import crc32
 
 import torch
@@ -206,16 +206,9 @@ def test_pages_behind_a_window_are_freed():
     assert (len(request.outputs[0].token_ids), most, engine.scheduler.preemptions) == (13, 2, 0)
 
 
-def test_nothing_is_kept_of_finished_requests():
-    engine, sizes = engine_of(pages=12, max_tokens=64), []
-    tracemalloc.start()
-    try:
-        for wave in range(5):
-            for i in range(100):
-                engine.add([(100 * wave + i) >> 2 * digit & 3 for digit in range(9)], greedy(2))
-            drain(engine)
-            collect()
-            sizes.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert sizes[-1] - sizes[1] < 300 * 32  # less than any object for each request
+def test_nothing_is_kept_of_finished_requests_but_the_pages_that_fit():
+    engine = engine_of(pages=12, max_tokens=64, overlap=True)
+    requests = [ref(engine.add([i >> 2 * digit & 3 for digit in range(9)], greedy(2))) for i in range(200)]
+    drain(engine)
+    assert not any(request() for request in requests)
+    assert max(len(each) for each in vars(engine.scheduler.pool).values() if isinstance(each, Sized)) <= 12

@@ -1,0 +1,42 @@
+"""`attnlib bench engine`, on a tiny model."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from attnlib.benchmarks import engine
+from tests import commands
+from tests.reference_engine import models
+
+
+def test_each_entrant_is_timed_or_says_why_not(tmp_path):
+    models.config("llama").save_pretrained(tmp_path)
+    options = "-b", "torch,transformers,nonesuch", "-w", "batch_32", "--repeats", 1, "--load-format", "dummy", "--json"
+    status, out, _ = commands.run("bench", "engine", tmp_path, *options)
+    ours, peer, unknown = json.loads(out)["engines"]
+    assert (status, ours["detail"], unknown["runs"]) == (0, "torch", [])
+    assert "unknown backend" in unknown["detail"]
+    assert min(ours["runs"][0][name] for name in ("tokens_per_s", "first_token_ms", "per_token_ms", "host_mib")) > 0
+    assert (peer["runs"][0]["tokens_per_s"] > 0, peer["runs"][0]["first_token_ms"]) == (True, None)
+
+
+def test_the_table_names_what_did_not_run():
+    ran = engine.Entry("auto", "triton", 20.0, [engine.Run("batch_1", 1234.5, 12.0, None, 900.0)])
+    table, *notes = engine.describe([ran, engine.Entry("fa3", "not installed")])
+    assert table.rows == [["auto", "batch_1", "1,234", "12.0", "", "900"]]
+    assert notes[1] == "fa3: did not run (not installed)"
+
+
+def test_an_unknown_workload_is_refused():
+    assert "unknown workload batch_3;" in commands.run("bench", "engine", "llama-8b", "-w", "batch_3").err
+
+
+@pytest.mark.parametrize(("shape", "parameters"), [("qwen3-0.6b", 596_049_920), ("Llama-8B", 8_030_261_248)])
+def test_the_shapes_have_the_sizes_of_their_models(shape, parameters):
+    with engine.model_of(shape, {}) as options, torch.device("meta"):
+        assert (
+            AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options["model"])).num_parameters()
+            == parameters
+        )
