@@ -1,6 +1,6 @@
 """From a `Batch` to a `Plan`: validation against the limits, padding to a bucket, and the upload."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -50,6 +50,8 @@ def check(batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] 
 def upload(step: Step, spec: Spec, limits: Limits, previous: Plan | None) -> Plan:
     """The step on the device. A bucket's `previous` plan gives up its tensors, which are refilled in place."""
     batch, bucket, seqs = step.batch, step.bucket, len(step.query_lens)
+    if bucket and previous and isinstance(batch.kv_lens, Tensor) and previous.host_query_lens == step.query_lens:
+        return _refresh(previous, batch.kv_lens, step.page_table)
     host_kv_lens = None if isinstance(batch.kv_lens, Tensor) else batch.kv_lens + [0] * (seqs - len(batch))
     kv_lens = host_kv_lens or [0] * seqs
     rows = [*accumulate(step.query_lens, initial=0)], kv_lens, [*accumulate(kv_lens, initial=0)]
@@ -73,6 +75,16 @@ def upload(step: Step, spec: Spec, limits: Limits, previous: Plan | None) -> Pla
     return Plan(
         bucket is not None, *sizes, query_starts, device_kv_lens, kv_starts, table, step.query_lens, host_kv_lens
     )
+
+
+def _refresh(plan: Plan, kv_lens: Tensor, table: Tensor | None) -> Plan:
+    """A bucket's next plan, when only device values have changed. Nothing is staged, so a graph can capture this."""
+    plan.kv_lens[: len(kv_lens)] = kv_lens
+    plan.kv_lens[len(kv_lens) :].zero_()
+    torch.cumsum(plan.kv_lens, 0, dtype=torch.int32, out=plan.kv_starts[1:])
+    if table is not None and plan.page_table is not None:
+        plan.page_table[: table.shape[0], : table.shape[1]] = memory.upload(table, kv_lens.device)
+    return replace(plan, host_kv_lens=None)
 
 
 def _refill(
@@ -136,7 +148,9 @@ def _reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Tensor, i
     first_keys = torch.arange(0, table.shape[1] * page_size, page_size, device=device)
     reached = first_keys < kv_lens
     if spec.sliding_window:
-        query_lens = memory.upload(checks.integers("query_lens", batch.query_lens), device)[:, None]
+        query_lens: Tensor | int = batch.query_lens[0]
+        if len(set(batch.query_lens)) > 1:  # a uniform batch stages nothing, so that its plan can be captured
+            query_lens = memory.upload(checks.integers("query_lens", batch.query_lens), device)[:, None]
         reached &= first_keys + page_size > kv_lens - query_lens - (spec.sliding_window - 1)
     table = torch.where(reached, table, 0)
     if not table.is_cpu:

@@ -112,6 +112,39 @@ def test_a_plain_plan_may_be_captured(backend, phase):
     assert_close(replay(), case.want(phase))
 
 
+@every_backend
+@pytest.mark.parametrize("window", [None, 20])
+def test_a_uniform_plan_of_device_values_may_be_captured_with_its_run(backend, window):
+    case = case_for(backend, [(2, 70)] * 3, sliding_window=window)
+    if not declares(backend, case, "decode", device_lengths=True, any_lengths=True):
+        pytest.skip("it needs lengths on the host")
+    attention, batch = build(backend, case), device_batch(case, "decode", max_kv_len=70)
+
+    def step():
+        attention.plan(batch, graph=(3, 6, 2))
+        return attention.run(case.q, case.cache)
+
+    replay = capture(step)
+    for case.kv_lens in ([70, 70, 70], [5, 0, 64], [33, 70, 2]):
+        case.table = case.table[1:] + case.table[:1]
+        batch.kv_lens.copy_(torch.tensor(case.kv_lens))
+        batch.page_table.copy_(torch.tensor(case.table))
+        assert_close(replay(), case.want("decode"))
+
+
+@our_backends
+def test_a_bucket_of_device_lengths_forgets_the_sequences_that_have_left(backend):
+    case = case_for(backend, LENGTHS["decode"])
+    attention = build(backend, case)
+    attention.plan(case.batch(), graph=(3, 3, 1))
+    want = case.want("decode")
+    case.query_lens, case.kv_lens, case.table = case.query_lens[:2], case.kv_lens[:2], case.table[:2]
+    attention.plan(device_batch(case, "decode", max_kv_len=70), graph=(3, 3, 1))
+    out = attention.run(case.q, case.cache)
+    assert_close(out[:2], want[:2])
+    assert not out[2].any()
+
+
 @our_backends
 def test_a_bucket_made_in_inference_mode_is_refilled_outside_it(backend):
     case = case_for(backend, LENGTHS["decode"])
