@@ -1,0 +1,105 @@
+"""Small random models, and the comparison of attnlib with transformers' eager attention on the same weights."""
+
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from attnlib.integrations.transformers import register
+from tests.reference_engine.models import VOCAB, config
+
+FAMILIES = ["llama", "gemma2", "mistral", "opt", "phi", "gpt_oss"]
+IMAGE, VISION_START = VOCAB - 1, VOCAB - 2
+# Float32 logits of up to about 10. A window that is one key too wide moves them by more than 0.1.
+TOLERANCE = {"atol": 2e-4, "rtol": 0}
+
+
+def seeded(kind, settings):
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        return kind.from_config(settings, attn_implementation="eager").eval()
+
+
+@cache
+def decoder(family):
+    return seeded(AutoModelForCausalLM, config(family))
+
+
+@cache
+def qwen_vl():
+    """With the real head dims: 80 in the tower, and 128 in the language model."""
+    text = {
+        "vocab_size": VOCAB,
+        "hidden_size": 256,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "initializer_range": 0.1,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "rope_parameters": {"rope_type": "default", "mrope_section": [16, 24, 24]},
+    }
+    tower = {
+        "depth": 2,
+        "hidden_size": 160,
+        "intermediate_size": 64,
+        "num_heads": 2,
+        "out_hidden_size": 256,
+        "patch_size": 2,
+        "window_size": 8,
+        "fullatt_block_indexes": [1],
+        "initializer_range": 0.1,
+    }
+    tokens = {"image_token_id": IMAGE, "vision_start_token_id": VISION_START}
+    settings = AutoConfig.for_model("qwen2_5_vl", text_config=text, vision_config=tower, **tokens)
+    return seeded(AutoModelForImageTextToText, settings)
+
+
+def tokens(*shape):
+    return torch.randint(2, VOCAB - 2, shape, generator=torch.Generator().manual_seed(1))
+
+
+def padded(side, lengths=(19, 4, 11)):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": tokens(*mask.shape), "attention_mask": mask.flip(1) if side == "left" else mask}
+
+
+def with_an_image():
+    """A left-padded batch whose first prompt holds an image of 6 x 10 patches, in windows of unequal sizes."""
+    inputs = padded("left", (24, 9))
+    inputs["input_ids"][0, 3], inputs["input_ids"][0, 4:19] = VISION_START, IMAGE
+    return inputs | {
+        "mm_token_type_ids": (inputs["input_ids"] == IMAGE).int(),
+        "pixel_values": torch.randn(60, 24, generator=torch.Generator().manual_seed(2)),
+        "image_grid_thw": torch.tensor([[1, 6, 10]]),
+    }
+
+
+def using(implementation, model):
+    register()
+    model.set_attn_implementation(implementation)
+    assert model.config._attn_implementation == implementation
+    return model
+
+
+@torch.no_grad()
+def assert_like_eager(model, run, **tolerance):
+    want = run(using("eager", model))
+    torch.testing.assert_close(run(using("attnlib", model)), want, **TOLERANCE | tolerance)
+
+
+def logits(**inputs):
+    """Of every token that sees a key. Left padding sees none, and there eager attention averages hidden keys."""
+    mask = inputs.get("attention_mask")
+    rows = mask.cumsum(1) > 0 if mask is not None and mask.dim() == 2 else ...
+    return lambda model: model(**inputs).logits[rows]
+
+
+def generated(steps=9, **inputs):
+    def run(model):
+        options = {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False, "pad_token_id": 0}
+        result = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+        return result.sequences, result.logits
+
+    return run
