@@ -1,0 +1,62 @@
+"""What vLLM asks before it builds a model. Whether a kernel exists for a layer is left to `select`, which says why."""
+
+from typing import ClassVar
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend
+from vllm.v1.attention.backends.utils import get_kv_cache_layout
+
+from attnlib.integrations.vllm.builder import PAGE_SIZES, AttnlibBuilder
+from attnlib.integrations.vllm.layer import KV_DTYPES, AttnlibImpl
+
+
+class AttnlibBackend(AttentionBackend):
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar = list(KV_DTYPES)
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # vLLM looks this up in its enum
+
+    @staticmethod
+    def get_impl_cls() -> type[AttnlibImpl]:
+        return AttnlibImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[AttnlibBuilder]:
+        return AttnlibBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes() -> list[int]:
+        return list(PAGE_SIZES)
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
+    ) -> tuple[int, ...]:
+        """The shape of vLLM's own caches, which its KV connectors assume: each key is followed by its value."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        """The order of those dimensions in memory. vLLM may put one for layers before them."""
+        dims = ["layer", "page", "head", "token", "vector"][0 if include_num_layers_dimension else 1 :]
+        within = {"NHD": ("layer", "token", "head"), "HND": ("head", "layer", "token")}[get_kv_cache_layout()]
+        return tuple(dims.index(dim) for dim in ("page", *within, "vector") if dim in dims)
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True

@@ -1,0 +1,113 @@
+"""One of vLLM's attention layers: its `Spec`, its view of vLLM's cache, and its two calls."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+from vllm import envs
+from vllm.v1.attention.backend import AttentionImpl, AttentionType
+from vllm.v1.attention.backends.utils import get_kv_cache_layout
+
+from attnlib import KVCache, Spec, UnsupportedError
+
+if TYPE_CHECKING:
+    from attnlib.integrations.vllm.builder import Step
+
+KV_DTYPES = {
+    "auto": None,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+class AttnlibImpl(AttentionImpl):
+    supports_dcp = False
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,  # vLLM binds the shared cache, and skips the write
+        sinks: Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        if attn_type != AttentionType.DECODER:
+            raise UnsupportedError(f"attnlib's vLLM backend runs decoder attention only, not {attn_type}")
+        if unknown := sorted(name for name, value in others.items() if value is not None):
+            raise UnsupportedError(
+                f"this model's attention takes {', '.join(unknown)}, which attnlib would have to drop"
+            )
+        self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
+        self.sliding_window, self.kv_cache_dtype, self.sinks = sliding_window, kv_cache_dtype, sinks
+        self.logits_soft_cap = logits_soft_cap or None  # some models say 0 for none
+        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        # Weak, because vLLM measures its graphs on a trial cache, and counts on getting that memory back.
+        self._caches = WeakTensorKeyDictionary()
+
+    def spec(self, dtype: torch.dtype, page_size: int, device: torch.device) -> Spec:
+        return Spec(
+            self.num_heads,
+            self.head_size,
+            num_kv_heads=self.num_kv_heads,
+            dtype=dtype,
+            kv_dtype=KV_DTYPES[self.kv_cache_dtype],
+            device=device,
+            page_size=page_size,
+            layout=get_kv_cache_layout(),
+            scale=self.scale,
+            soft_cap=self.logits_soft_cap,
+            sliding_window=self.sliding_window,
+            alibi=self.alibi_slopes is not None,
+            sinks=self.sinks is not None,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            device_lengths=True,
+        )
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        rows = len(slot_mapping)  # keys may be padded further than slots
+        if kv_cache.numel():  # there is no cache yet while vLLM measures the model's memory
+            self._cache(layer, kv_cache).write(key[:rows], value[:rows], slot_mapping)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: "Step | None",
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise UnsupportedError("attnlib does not quantise attention's output; turn fuse_attn_quant off")
+        if attn_metadata is None:  # a pass that only measures memory, or captures what lies between attention layers
+            return output.zero_()
+        attention = attn_metadata.attention_for(layer.layer_name)
+        if attention.spec.scale != self.scale:
+            raise UnsupportedError(f"{layer.layer_name} changed its scale to {self.scale} after attnlib was set up")
+        cache = self._cache(layer, kv_cache)
+        return attention.run(query, cache, alibi_slopes=self.alibi_slopes, sinks=self.sinks, out=output)
+
+    def _cache(self, layer: Any, kv_cache: Tensor) -> KVCache:
+        cache: KVCache | None = self._caches.get(kv_cache)
+        if cache is None:
+            pages, scales = kv_cache.transpose(1, 2), []
+            if (dtype := KV_DTYPES[self.kv_cache_dtype]) and dtype.itemsize == 1:  # vLLM allocates fp8 as bytes
+                pages, scales = pages.view(dtype), [layer._k_scale, layer._v_scale]
+            cache = self._caches[kv_cache] = KVCache(*pages.chunk(2, dim=3), *scales)
+        return cache
