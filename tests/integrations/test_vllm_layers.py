@@ -45,7 +45,7 @@ OPTIONS = {
 
 
 class Runner:
-    """What vLLM's model runner does around its layers: it keeps buffers at fixed addresses, and fills them each step."""
+    """Like vLLM's model runner, it keeps buffers at fixed addresses, and fills them for each step."""
 
     def __init__(self, settings, kinds, backend=AttnlibBackend):
         self.settings, self.kinds, self.history = settings, kinds, {}
@@ -134,7 +134,7 @@ def settings(model):
     made.scheduler_config.disable_hybrid_kv_cache_manager = False
     made.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     made.compilation_config.max_cudagraph_capture_size = 16
-    with set_current_vllm_config(made), torch.inference_mode():
+    with set_current_vllm_config(made), torch.no_grad():
         yield made
     set_kv_cache_layout(None)
 

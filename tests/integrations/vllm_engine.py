@@ -61,7 +61,7 @@ def _stop():
 
 
 def log_probabilities(prompts, steps):
-    """For each prompt, its greedy continuation, and the whole distribution before every token but the prompt's first."""
+    """For each prompt, its greedy continuation, and the whole distribution before every token but the first."""
     from vllm import SamplingParams
 
     vocab = _llm.llm_engine.model_config.get_vocab_size()
