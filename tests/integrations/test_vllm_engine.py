@@ -160,23 +160,25 @@ def test_a_window_one_key_too_wide_would_fail_the_bound(engines):
 
 
 @pytest.fixture(scope="module")
-def rates(engines):
-    """The median of three rounds, for each engine that started. Within a round, all serve the same requests."""
+def rounds(engines):
+    """Three rounds, in which the engines take turns to serve the same requests. One's failure spares the others."""
     wait(first for group in engines.values() for _, first in group.values())
-    running = {name: engine for name, (engine, first) in engines["timed"].items() if not first.exception()}
-    found = {(name, workload): [] for workload in WORKLOADS for name in running}
+    found = {(name, workload): [] for workload in WORKLOADS for name in TIMED}
     for seed in range(3):
-        for (name, workload), each in found.items():
-            each.append(running[name].submit(throughput, seed, *WORKLOADS[workload]).result())
-            print(f"round {seed}, {workload}, {name}: {each[-1]} tokens/s")
-    return {key: median(each) for key, each in found.items()}
+        for (name, workload), rates in found.items():
+            engine, _ = engines["timed"][name]
+            rates.append(rate := engine.submit(throughput, seed, *WORKLOADS[workload]))
+            print(f"round {seed}, {workload}, {name}: {rate.exception() or rate.result()} tokens/s")
+    return found
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [("attnlib", "vllm"), ("attnlib triton", "vllm triton")])
-def test_throughput(engines, rates, ours, theirs):
-    for name in (ours, theirs):
+@pytest.mark.parametrize("pair", [("attnlib", "vllm"), ("attnlib triton", "vllm triton")], ids=["auto", "triton"])
+def test_throughput(engines, rounds, pair):
+    for name in pair:
         ready(engines, "timed", name)
-    ratios = {workload: rates[ours, workload] / rates[theirs, workload] for workload in WORKLOADS}
-    for workload, ratio in ratios.items():
-        print(f"{workload}: {ours} {rates[ours, workload]}, {theirs} {rates[theirs, workload]} tokens/s: {ratio:.3f}")
-    assert min(ratios.values()) >= 0.97
+    ratios = []
+    for workload in WORKLOADS:
+        ours, theirs = (median(rate.result() for rate in rounds[name, workload]) for name in pair)
+        ratios.append(ours / theirs)
+        print(f"{workload}: {pair[0]} {ours}, {pair[1]} {theirs} tokens/s, a ratio of {ratios[-1]:.3f}")
+    assert min(ratios) >= 0.97

@@ -79,7 +79,7 @@ def throughput(seed, count, prompt_lengths, output_lengths):
     from vllm import SamplingParams
 
     draw = random.Random(seed)
-    prompts = [{"prompt_token_ids": draw.choices(range(10000), k=draw.randint(*prompt_lengths))} for _ in range(count)]
+    prompts = [{"prompt_token_ids": draw.choices(range(100), k=draw.randint(*prompt_lengths))} for _ in range(count)]
     params = [
         SamplingParams(temperature=0.6, ignore_eos=True, max_tokens=draw.randint(*output_lengths)) for _ in prompts
     ]
