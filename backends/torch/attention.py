@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ _CPU_BLOCK, _GPU_BLOCK = 2**22, 2**27
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+class _Keys(NamedTuple):
+    """Where a group's keys are."""
+
+    places: tuple[Tensor, ...]  # each [seqs, width]: rows of packed keys, or pages and offsets
+    counts: Tensor  # [seqs, 1, 1]: how many are real
+
+
 @dataclass(frozen=True)
 class _Group:
     """Sequences with one query length, and the last `width` or fewer keys of each."""
@@ -31,6 +39,8 @@ class _Group:
 
 class TorchKernel(Kernel):
     groups: list[_Group]
+    keys: list[_Keys | None]
+    """Found once for all layers, but for a bucket, whose graph must find them anew."""
 
     def prepare(self, plan: Plan) -> None:
         if plan.graph and hasattr(self, "groups"):
@@ -47,25 +57,32 @@ class TorchKernel(Kernel):
             rows = first_rows[:, None] + torch.arange(plan.host_query_lens[seqs[0]], device="cpu")
             indices = (memory.upload(x, spec.device) for x in (torch.tensor(seqs, device="cpu"), rows))
             self.groups.append(_Group(next(indices), next(indices), widths[seqs[0]], widths[seqs[-1]] if exact else 0))
+        self.keys = [None if plan.graph else _locate(spec, plan, group) for group in self.groups]
 
     def run(self, plan: Plan, call: Call) -> Result:
         q = call.q
         out = q.new_empty(q.shape) if call.out is None else call.out
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if call.return_lse else None
         with torch.autocast(q.device.type, enabled=False), sdpa_kernel(_SDPA_KERNELS):
-            for group in self.groups:
-                for rows, (block_out, block_lse) in self._blocks(plan, call, group):
+            for group, keys in zip(self.groups, self.keys, strict=True):
+                for rows, (block_out, block_lse) in self._blocks(call, group, keys or _locate(self.spec, plan, group)):
                     out[rows] = block_out.to(out.dtype)
                     if lse is not None and block_lse is not None:
                         lse[rows] = block_lse.float()
         return out, lse
 
-    def _blocks(self, plan: Plan, call: Call, group: _Group) -> Iterator[tuple[Tensor, Result]]:
+    def _blocks(self, call: Call, group: _Group, found: _Keys) -> Iterator[tuple[Tensor, Result]]:
         spec, (seqs, query_len) = self.spec, group.rows.shape
         fused = not (spec.soft_cap or spec.alibi or spec.sinks or call.return_lse)
         dequantised = call.cache is not None and spec.fp8_kv
         dtype = spec.dtype if fused and not dequantised else torch.promote_types(spec.dtype, torch.float32)
-        k, v, kv_lens = _gather(plan, call, group, dtype)
+        (k, v), kv_lens = _gather(call, found.places, dtype), found.counts
+        if query_len == 1 and fused and group.fewest_keys:  # a lone query sees every real key that was gathered
+            q = call.q[group.rows].to(dtype).reshape(seqs, spec.num_kv_heads, spec.group_size, -1)
+            real = (torch.arange(group.width, device=k.device) < kv_lens)[:, None]
+            out = scaled_dot_product_attention(q, k, v, real, scale=spec.scale)
+            yield group.rows, (out.reshape(seqs, 1, spec.num_heads, -1), None)
+            return
         reach = (spec.sliding_window or group.width + query_len) - 1
         step = max(_block_size(spec) // (seqs * spec.num_heads * max(group.width, 1)), 1)
         for first in range(0, query_len, step):
@@ -105,25 +122,36 @@ def _like_sequences(spec: Spec, query_lens: list[int], widths: list[int]) -> Ite
         yield group
 
 
-def _gather(plan: Plan, call: Call, group: _Group, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Keys and values as `[seqs, kv_heads, width, head_dim]`, and how many are real, as `[seqs, 1, 1]`."""
+def _locate(spec: Spec, plan: Plan, group: _Group) -> _Keys:
     ends = plan.kv_lens[group.seqs, None].long()
-    kv_lens = ends.clamp(max=group.width)
+    counts = ends.clamp(max=group.width)
     # Padding repeats the last real key, so that no unused slot is read: NaN there would survive a weight of zero.
-    positions = ends - kv_lens + torch.arange(group.width, device=ends.device)
+    positions = ends - counts + torch.arange(group.width, device=ends.device)
     positions = torch.minimum(positions, ends - 1).clamp(min=0)
-    if call.cache is None or plan.page_table is None:
-        index: tuple[Tensor, ...] = ((plan.kv_starts[group.seqs, None] + positions).clamp(max=len(call.k) - 1),)
-    else:
-        pages = plan.page_table[group.seqs[:, None], positions // call.cache.page_size]
-        index = pages.long(), positions % call.cache.page_size
+    if plan.page_table is None or spec.page_size is None:
+        return _Keys((plan.kv_starts[group.seqs, None] + positions,), counts[:, :, None])
+    pages = plan.page_table[group.seqs[:, None], positions // spec.page_size]
+    return _Keys((pages.long(), positions % spec.page_size), counts[:, :, None])
+
+
+def _gather(call: Call, places: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Keys and values as `[seqs, kv_heads, width, head_dim]`."""
     if not len(call.k):
-        k = v = call.k.new_zeros(*positions.shape, *call.k.shape[1:], dtype=dtype)
+        k = v = call.k.new_zeros(*places[0].shape, *call.k.shape[1:], dtype=dtype)
     else:
-        k, v = call.k[index].to(dtype), call.v[index].to(dtype)
+        places = places if call.cache else (places[0].clamp(max=len(call.k) - 1),)
+        k, v = _rows(call.k, places).to(dtype), _rows(call.v, places).to(dtype)
     if call.cache is not None and call.cache.scales is not None:
         k, v = k * call.cache.scales[0, :, None], v * call.cache.scales[1, :, None]
-    return k.transpose(1, 2), v.transpose(1, 2), kv_lens[:, :, None]
+    return k.transpose(1, 2), v.transpose(1, 2)
+
+
+def _rows(x: Tensor, index: tuple[Tensor, ...]) -> Tensor:
+    """`x[index]`. Where slots are evenly spaced, `index_select` copies whole rows, five times as fast on a CPU."""
+    if len(index) == 2 and x.stride(0) != x.shape[1] * x.stride(1):
+        return x[index]
+    slots = index[0] * x.shape[1] + index[1] if len(index) == 2 else index[0]
+    return x.flatten(0, -3).index_select(0, slots.flatten()).view(*slots.shape, *x.shape[-2:])
 
 
 def _sdpa(spec: Spec, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Result:

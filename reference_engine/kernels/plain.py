@@ -9,6 +9,9 @@ from torch.nn import functional
 Activation: TypeAlias = Literal["silu", "gelu_pytorch_tanh"]
 
 
+_FEW_TOKENS = 64  # up to here, a CPU's BLAS is faster with the weights on the left, and tokens in fours
+
+
 class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
@@ -24,7 +27,9 @@ class Norm(NamedTuple):
 
 class Kernels:
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return (functional.rms_norm(x.float(), x.shape[-1:], eps=norm.eps) * (norm.weight.float() + norm.offset)).to(x)
+        squares: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square_()
+        scales = norm.weight.float() + norm.offset if norm.offset else norm.weight
+        return (x * squares.div_(x.shape[-1]).add_(norm.eps).rsqrt_()).mul_(scales).to(x.dtype)
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
         """The activation of each row's first half, times its second half."""
@@ -42,11 +47,13 @@ class Kernels:
     ) -> Tensor:
         """A matrix product, after a norm, and before either a gate or an addition in place."""
         x = self.norm(x, norm) if norm else x
-        if add_to is not None:
-            add_to.addmm_(x, linear.weight.T)
-            return add_to if linear.bias is None else add_to.add_(linear.bias)
-        x = functional.linear(x, *linear)
-        return self.gate(x, activation) if activation else x
+        if x.is_cpu and 1 < len(x) <= _FEW_TOKENS and linear.bias is None:
+            x = (linear.weight @ functional.pad(x, (0, 0, 0, -len(x) % 4)).T).T[: len(x)].contiguous()
+        elif add_to is not None and linear.bias is None:
+            return add_to.addmm_(x, linear.weight.T)
+        else:
+            x = functional.linear(x, *linear)
+        return add_to.add_(x) if add_to is not None else self.gate(x, activation) if activation else x
 
     def rotate(self, heads: Tensor, angles: Tensor, positions: Tensor, norm: Norm | None) -> None:
         """Apply RoPE in place to `[tokens, heads, head_dim]`, after a norm with a row of weights for each head.
