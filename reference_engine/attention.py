@@ -71,6 +71,15 @@ class PagedAttention:
                 f"lower num_pages or max_model_len: {error}"
             ) from None
 
+    def warm_up(self, tokens: int) -> None:
+        """Run a prompt of so many tokens and a decode step, with queries laid out as a fused projection's."""
+        for spec, attention in self.attentions.items():
+            cache, heads = KVCache.allocate(spec, 1), spec.num_heads + 2 * spec.num_kv_heads
+            for count in (tokens, 1):
+                attention.plan(Batch([count], [count], [[0] * count]))
+                qkv = torch.zeros(count, heads, spec.head_dim, dtype=spec.dtype, device=spec.device)
+                attention.run(qkv[:, : spec.num_heads], cache)
+
     def plan(self, step: Step, bucket: int | None = None) -> None:
         """`bucket` is the size of a CUDA graph, for a step with one token per sequence."""
         for spec, attention in self.attentions.items():

@@ -43,9 +43,9 @@ class Decoder:
 
     def forward(self, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
         """The logits of `rows`, for tokens of any number of sequences laid end to end."""
-        return self.logits(self.hidden(tokens, positions, attend)[rows])
+        return self.logits(self.hidden(tokens, positions, attend, rows))
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
         kernels, x = self.kernels, self.embedding[tokens]
         if self.embedding_scale != 1:
             x *= self.embedding_scale
@@ -53,7 +53,10 @@ class Decoder:
             qkv = kernels.project(x, layer.qkv, norm=layer.attention_norm).view(len(x), -1, self.angles.shape[1])
             kernels.rotate(qkv[:, : self.heads + self.kv_heads], self.angles, positions, layer.head_norm)
             q, k, v = qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], dim=1)
-            self._add(x, attend(q, k, v, None).flatten(1).contiguous(), layer.out, layer.after_attention)
+            mixed = attend(q, k, v, None).flatten(1).contiguous()
+            if rows is not None and layer is self.layers[-1]:  # of the other tokens, only keys and values were needed
+                x, mixed = x[rows], mixed[rows]
+            self._add(x, mixed, layer.out, layer.after_attention)
             inner = kernels.project(x, layer.gate_up, norm=layer.mlp_norm, activation=self.activation)
             self._add(x, inner, layer.down, layer.after_mlp)
         return x
@@ -68,6 +71,6 @@ class Decoder:
             self.kernels.project(inner, linear, add_to=x)
             return
         update = self.kernels.project(inner, linear)
-        if self.ranks:
+        if self.ranks and len(update):
             self.ranks.add_up(update)
         torch.add(x, self.kernels.norm(update, norm) if norm else update, out=x)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import torch
@@ -84,7 +85,8 @@ class Engine:
     def step(self) -> list[Sequence]:
         """Run one batch, and return the sequences whose output has changed. With `overlap`, those lag by a step."""
         with torch.accelerator.device_index(self.runner.device.index):
-            chunks = self.scheduler.schedule()
+            # Longest first, so that attention's last programs are short ones.
+            chunks = sorted(self.scheduler.schedule(), key=attrgetter("end"), reverse=True)
             logits = self.runner.run(chunks) if chunks else None
             changed = self._read()  # penalties and grammars need these tokens, and the forward pass did not
             if logits is not None:

@@ -43,6 +43,7 @@ class Blueprint:
             before = self._allocated()
             agreed(lambda: self._build(ranks))
             held, runner = self._allocated() - before, self._runner
+            runner.warm_up(settings.max_tokens)
             num_pages = min(
                 agreed(lambda: settings.num_pages or sizing.default_pages(runner, settings, self.max_model_len, held))
             )

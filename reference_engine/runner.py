@@ -1,5 +1,7 @@
 """One forward pass over a step, from its tokens to the logits that it wants."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch import Tensor
 
@@ -28,6 +30,18 @@ class Runner:
         """Where the sampler puts its tokens."""
 
     @torch.inference_mode()
+    def warm_up(self, max_tokens: int) -> None:
+        """Compile the kernels before the first request: attention's on a second thread, beside the decoder's own."""
+        if isinstance(self.model, Decoder) and self.device.type == "cuda":
+            with ThreadPoolExecutor(1) as thread:
+                attention = thread.submit(self.attention.warm_up, min(max_tokens, len(self.model.angles), 64))
+                for count in (2, 1):
+                    zeros = torch.zeros(count, dtype=torch.int64, device=self.device)
+                    logits = self.model.forward(zeros, zeros, zeros, lambda q, k, v, sinks: q)
+                self.kernels.draw(logits, [0.0], [0], self.drawn[:1])
+                attention.result()
+
+    @torch.inference_mode()
     def capture(self) -> None:
         """Replay decode steps from CUDA graphs, where the model and the backends allow."""
         model = self.model
@@ -43,7 +57,7 @@ class Runner:
         step = Step.of(chunks, self.attention.page_size, self.vocab_size)
         if self.ranks:
             with self.ranks.together():
-                self.ranks.share(step._replace(rows=[]))  # only this rank samples
+                self.ranks.share(step)
                 return self._run_eagerly(step)
         if self.graphs and self.graphs.takes(step):
             assert isinstance(self.model, Decoder)
@@ -67,7 +81,10 @@ class Runner:
         tokens = self._tokens[inputs[0]].clamp_(min=0)  # a failed draw is -1
         if self.ranks:
             self.ranks.copy(tokens)
-        return self.model.forward(tokens, inputs[1], self._rows(step), self.attention.attend(inputs[2:]))
+        attend = self.attention.attend(inputs[2:])
+        if self.ranks and self.ranks.rank and isinstance(self.model, Decoder):  # only rank 0 needs logits
+            return self.model.hidden(tokens, inputs[1], attend, self._rows(step))
+        return self.model.forward(tokens, inputs[1], self._rows(step), attend)
 
     def _rows(self, step: Step) -> Tensor:
         return upload(step.rows, self.device).long()  # an empty list has no type

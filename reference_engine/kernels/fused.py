@@ -23,7 +23,8 @@ class Tile(NamedTuple):
     unroll: int
 
 
-TILE = Tile(8192, 2048, 4, 2)
+# Measured on an H100. A small matrix is bound by latency, so each program reads more of it ahead of its input.
+_SMALL_TILE, _LARGE_TILE, _SMALL = Tile(8192, 2048, 4, 2), Tile(4096, 1024, 4, 4), 2**23
 
 
 class FusedKernels(Kernels):
@@ -55,12 +56,13 @@ class FusedKernels(Kernels):
             return super().project(x, linear, norm=norm, activation=activation, add_to=add_to)
         inputs, outputs = x.shape[1], len(linear.weight) // (2 if activation else 1)
         out = x.new_empty(1, outputs) if add_to is None else add_to
-        block = min(max(_power_of_two(inputs), 16), TILE.most_columns)
-        rows = TILE.elements // block
+        tile = _SMALL_TILE if linear.weight.numel() <= _SMALL else _LARGE_TILE
+        block = min(max(_power_of_two(inputs), 16), tile.most_columns)
+        rows = tile.elements // block
         layers.project_one[(-(-len(linear.weight) // rows),)](
             *(x, out, *linear, *(norm or _NO_NORM), outputs, inputs, activation, add_to is not None, rows, block),
-            TILE.unroll,
-            num_warps=TILE.warps,
+            tile.unroll,
+            num_warps=tile.warps,
             **self._launch,
         )
         return out

@@ -155,7 +155,7 @@ def test_decoding_goes_on_while_a_long_prompt_is_read_in_chunks():
     engine.add([0] * 2, greedy(3))
     engine.add([1] * 16, greedy(2))
     drain(engine)
-    assert engine.runner.steps == [[(0, 2), (0, 6)], [(2, 3), (6, 13)], [(3, 4), (13, 16)], [(16, 17)]]
+    assert engine.runner.steps == [[(0, 6), (0, 2)], [(6, 13), (2, 3)], [(13, 16), (3, 4)], [(16, 17)]]
 
 
 def test_a_step_scores_a_bounded_number_of_prompt_positions():
