@@ -121,9 +121,9 @@ class Backend(ABC):
         self.require(spec, "decode")
         return self.nearest_page_size(spec, self.installed)
 
-    def nearest_page_size(self, spec: Spec, installed: Installed | None) -> int:
+    def nearest_page_size(self, spec: Spec, installed: Installed | None, hardware: Hardware | None = None) -> int:
         """Of the page sizes that one build declares for the spec, the nearest to 16, larger ones first."""
-        demand = demand_of(spec, "decode", hardware_of(spec.device))
+        demand = demand_of(spec, "decode", hardware or hardware_of(spec.device))
         declared = {size for region in self.regions for size in islice(region.page_size or (16,), 64)}
         sizes = sorted(declared, key=lambda size: (size < 16, abs(size - 16)))
         return next(size for size in sizes if not self.refusals(demand | {"page_size": size}, installed))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnlib import findings, loading, ranking, registry
 from attnlib.backend import Backend
@@ -46,10 +46,7 @@ class Contest:
         return {}
 
     def estimates(self, names: Iterable[str], kinds: tuple[Kind, ...]) -> dict[str, Estimate | None]:
-        spec, hardware = self.request.spec, self.request.hardware
-        return {
-            name: ranking.estimate(registry.declared(name), self.build(name), spec, hardware, kinds) for name in names
-        }
+        return {name: self._estimate(registry.declared(name), self.build(name), kinds) for name in names}
 
     def build(self, name: str) -> Installed | None:
         return None if self.request.named_card else loading.presume(registry.declared(name))
@@ -96,6 +93,13 @@ class Contest:
                 with suppress(BackendUnavailableError):
                     _ = registry.declared(name).installed
                     self._obstacles[name] = registry.declared(name).obstacle(self.request.hardware)
+
+    def _estimate(self, backend: Backend, installed: Installed | None, kinds: tuple[Kind, ...]) -> Estimate | None:
+        """Where the page size is open, a backend is judged at the one that it would pick."""
+        spec, hardware = self.request.spec, self.request.hardware
+        if spec.page_size is None and "decode" in self.request.phases:
+            spec = replace(spec, page_size=backend.nearest_page_size(spec, installed, hardware))
+        return ranking.estimate(backend, installed, spec, hardware, kinds)
 
     def _share(self, entrants: list[str], routes: list[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
         best = self._first(entrants, tuple(kind for kinds in routes for kind in kinds), [])

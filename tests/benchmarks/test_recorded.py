@@ -68,3 +68,9 @@ def test_a_page_without_the_marks_is_left_alone(tmp_path):
     with pytest.raises(SystemExit, match="must hold the line"):
         manual.main([str(page)])
     assert page.read_text() == "Notes.\n"
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_an_open_page_size_is_ranked_at_the_size_that_would_run(card):
+    fields = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "phase": "decode", "gpu": card}
+    assert attnlib.select(**fields, page_size=None).name == attnlib.select(**fields, page_size=16).name
