@@ -148,7 +148,7 @@ def _gather(call: Call, places: tuple[Tensor, ...], dtype: torch.dtype) -> tuple
 
 def _rows(x: Tensor, index: tuple[Tensor, ...]) -> Tensor:
     """`x[index]`. Where slots are evenly spaced, `index_select` copies whole rows, five times as fast on a CPU."""
-    if len(index) == 2 and x.stride(0) != x.shape[1] * x.stride(1):
+    if not x.is_cpu or (len(index) == 2 and x.stride(0) != x.shape[1] * x.stride(1)):
         return x[index]
     slots = index[0] * x.shape[1] + index[1] if len(index) == 2 else index[0]
     return x.flatten(0, -3).index_select(0, slots.flatten()).view(*slots.shape, *x.shape[-2:])
