@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from attnlib.benchmarks import engine
+from attnlib.benchmarks.perplexity import perplexity, topics
 from tests import commands
 from tests.reference_engine import models
 
@@ -40,3 +41,11 @@ def test_the_shapes_have_the_sizes_of_their_models(shape, parameters):
             AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options["model"])).num_parameters()
             == parameters
         )
+
+
+@pytest.mark.hub
+def test_perplexity_equals_that_of_transformers_loss():
+    name = "EleutherAI/pythia-14m"
+    ids = AutoTokenizer.from_pretrained(name)(max(topics.values(), key=len), return_tensors="pt").input_ids[:, :40]
+    expected = models.judge(name)(ids, labels=ids).loss.exp().item()
+    assert perplexity(name, "auto", passages=1, length=40) == pytest.approx(expected, rel=1e-3)

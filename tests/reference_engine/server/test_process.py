@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
+import psutil
 import pytest
 
 from attnlib import AttnlibError, reference_engine
@@ -76,6 +77,37 @@ def test_a_stuck_engine_blocks_no_route_and_a_dead_one_ends_everything(tmp_path,
         assert events(stream.iter_lines())[-1]["error"]["message"] == cause
         assert server.process.wait(PATIENCE) == 1
         assert server.log.read_text().splitlines()[-1] == f"attnlib: {cause}"
+
+
+def test_a_worker_that_dies_while_the_server_is_idle_ends_it(tmp_path, chat_model, llm):
+    with serving(tmp_path, chat_model, "--tensor-parallel-size", 2, "--num-pages", 8) as server:
+        [choice] = server.complete(prompt="Once", temperature=0, max_tokens=8).json()["choices"]
+        assert choice["text"] == llm.generate("Once", models.greedy())[0].outputs[0].text
+        [worker] = psutil.Process(server.process.pid).children()
+        worker.kill()
+        assert server.process.wait(PATIENCE) == 1
+        assert server.log.read_text().endswith("the worker of rank 1 was killed by signal 9\n")
+
+
+def test_under_torchrun_rank_0_serves_and_all_end_with_it(tmp_path, chat_model, llm):
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "-m",
+        "attnlib",
+    )
+    with serving(tmp_path, chat_model, "--tensor-parallel-size", 2, "--num-pages", 8, launcher=launcher) as server:
+        ranks = psutil.Process(server.process.pid).children()
+        try:
+            [choice] = server.complete(prompt="Once", temperature=0, max_tokens=8).json()["choices"]
+            assert choice["text"] == llm.generate("Once", models.greedy())[0].outputs[0].text
+        finally:
+            for rank in ranks:
+                rank.terminate()
+        assert server.process.wait(PATIENCE) == 0
 
 
 def test_health_and_new_requests_fail_once_the_engine_has_died(chat_model, monkeypatch):
