@@ -20,11 +20,25 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32)
 _FLOAT32 = torch.finfo(torch.float32)
+_SHORT_DTYPES = {
+    **dict.fromkeys(("fp16", "half"), "float16"),
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+    **dict.fromkeys(("fp8", "fp8_e4m3", "e4m3"), "float8_e4m3fn"),
+    **dict.fromkeys(("fp8_e5m2", "e5m2"), "float8_e5m2"),
+}
 
 
 def show(value: object) -> str:
     """A value as a user would type it: `bfloat16`, not `torch.bfloat16`."""
     return str(value).removeprefix("torch.")
+
+
+def dtype_name(name: str, text: str, allowed: Collection[torch.dtype] = FLOAT_DTYPES + FP8_DTYPES) -> str:
+    """torch's name for a dtype that was typed on a command line, perhaps in short: `bfloat16` for `BF16`."""
+    word = show(text.strip().lower())
+    return one_of(name, _SHORT_DTYPES.get(word, word), [*map(show, allowed)])
 
 
 def count(name: str, value: object, least: int = 1) -> int:

@@ -18,8 +18,7 @@ _SWEEPS = {
     "prefill": (("1,4", "512,2k,8k"), ("1,4", "32,128,512")),
 }
 _MOST_SEQUENCES, _MOST_WORKLOADS = 2**16, 1000
-_DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
-_KV_DTYPES = {"fp8": workloads.FP8, "fp8_e4m3": workloads.FP8, "fp8_e5m2": "float8_e5m2"}
+_DTYPES = torch.float16, torch.bfloat16, torch.float32
 
 
 def choose(
@@ -60,10 +59,10 @@ def choose(
     if usual != "bfloat16":  # this device has no fast bfloat16
         chosen = [each.in_dtype(usual) for each in chosen]
     if dtype is not None:
-        dtype = _dtype("--dtype", dtype, _DTYPES)
+        dtype = checks.dtype_name("--dtype", dtype, _DTYPES)
         chosen = [_changed(each, each.in_dtype(dtype), dtype) for each in chosen]
     if kv_dtype is not None:
-        kv_dtype = _dtype("--kv-dtype", kv_dtype, _KV_DTYPES)
+        kv_dtype = checks.dtype_name("--kv-dtype", kv_dtype, checks.FP8_DTYPES)
         chosen = [_changed(x, replace(x, kv_dtype=kv_dtype), kv_dtype) if x.page_size else x for x in chosen]
     if page_size is not None:
         checks.count("--page-size", page_size)
@@ -106,11 +105,6 @@ def _sizes(option: str, text: str) -> list[int]:
     if any(each and len(each[1]) > 1 and each[1].startswith("0") for each in found):
         raise InvalidInputError(f"commas separate the sizes of {option}; write {text!r} without thousands separators")
     return [checks.count(option, int(each[1]) * (1024 if each[2] else 1)) for each in found if each]
-
-
-def _dtype(option: str, text: str, short_names: dict[str, str]) -> str:
-    name = text.strip().lower().removeprefix("torch.")
-    return checks.one_of(option, short_names.get(name, name), list(dict.fromkeys(short_names.values())))
 
 
 def _changed(before: Workload, after: Workload, suffix: str) -> Workload:

@@ -1,30 +1,25 @@
 """Writing a report to files, in the format that each one's suffix names."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 from attnlib import AttnlibError, InvalidInputError
 from attnlib.benchmarks import tables
 from attnlib.benchmarks.report import Report
-from attnlib.storage import write_atomically
+from attnlib.storage import check_writable, write_atomically
 
 
 def check(path: Path) -> None:
     """Raise now whatever `write` would raise after a long run."""
     _renderer(path)
-    folder = next(each for each in path.absolute().parents if os.path.exists(each))
-    if os.path.isdir(path):
-        raise InvalidInputError(f"cannot write {path}: it is a folder")
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InvalidInputError(f"cannot write {path}: {folder} is not a folder that you may write to")
+    check_writable(path)
 
 
 def write(report: Report, path: Path) -> None:
     try:
         write_atomically(path, _renderer(path)(report))
     except OSError as error:
-        raise AttnlibError(f"cannot write {path}: {error}") from None
+        raise AttnlibError(f"cannot write a report to {path}: {error}") from None
 
 
 def _markdown(report: Report) -> str:

@@ -1,6 +1,5 @@
 """`attnlib conformance`: check backends against the definition of attention."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,11 +12,9 @@ from attnlib import checks, registry
 from attnlib.errors import InvalidInputError
 from attnlib.hardware import require_present
 from attnlib.profiles import AUTO
-from attnlib.storage import write_atomically
+from attnlib.storage import check_writable, write_atomically
 
 _NARROWING = "Narrowing (repeat an option, or separate values with commas)"
-_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "none": None}
-_ALIASES |= {"fp8": "float8_e4m3fn", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 Several = Annotated[list[str] | None, Option(rich_help_panel=_NARROWING, show_default=False)]
 
 
@@ -54,13 +51,14 @@ def conformance(
 
     narrowing = {"phase": phase, "dtype": dtype, "kv_dtype": kv_dtype}
     narrowing |= {"head_dim": head_dim, "page_size": page_size, "group_size": group_size}
-    only = {name: [_value(word) for word in _words(given)] for name, given in narrowing.items() if given}
+    only = {name: [_value(name, word) for word in _words(given)] for name, given in narrowing.items() if given}
     limits: dict[str, Any] = {"shapes": shapes, "max_len": max_len, "max_score": max_score}
     settings = Settings(budget=budget, cases=cases, seed=seed, device=device, only=only, **limits)
     if device:
         require_present(device)
     for path in (json, junit):
-        _check_writable(path)
+        if path and str(path) != "-":
+            check_writable(path.expanduser())
     names = dict.fromkeys(_words(backend or []))
     for name in names:
         if ":" not in name and name.lower() != AUTO:
@@ -86,16 +84,12 @@ def _words(given: list[str]) -> list[str]:
     return [word.strip() for each in given for word in ([each] if ".py:" in each else each.split(",")) if word.strip()]
 
 
-def _value(word: str) -> Any:
-    return int(word) if word.isdecimal() else _ALIASES.get(word.lower(), word.lower())
-
-
-def _check_writable(path: Path | None) -> None:
-    """Before the run, whose results would otherwise be lost."""
-    if path is not None and str(path) != "-":
-        folder = next(parent for parent in path.expanduser().absolute().parents if parent.exists())
-        if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
-            raise InvalidInputError(f"cannot write a report to {path}")
+def _value(field: str, word: str) -> int | str | None:
+    if word.lower() == "none":
+        return None
+    if field.endswith("dtype"):
+        return checks.dtype_name(field, word, checks.FLOAT_DTYPES if field == "dtype" else checks.FP8_DTYPES)
+    return int(word) if word.isdecimal() else word.lower()
 
 
 def _write(path: Path, text: str) -> None:

@@ -10,16 +10,6 @@ import typer
 import attnlib
 from attnlib import checks
 
-_DTYPES = {checks.show(dtype): dtype for dtype in checks.FLOAT_DTYPES + checks.FP8_DTYPES} | {
-    "fp16": torch.float16,
-    "half": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp32": torch.float32,
-    "fp8": torch.float8_e4m3fn,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-}
-
 
 def _flag(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
@@ -52,7 +42,7 @@ def select(
     fields = {name: value for name, value in locals().items() if value is not None and name != "as_json"}
     for name in ("dtype", "kv_dtype"):
         if name in fields:
-            fields[name] = _DTYPES[checks.one_of(name, fields[name].lower().removeprefix("torch."), _DTYPES)]
+            fields[name] = getattr(torch, checks.dtype_name(name, fields[name]))
     fields |= {"page_size": page_size or None, "layout": layout.upper()}
     if not fp8_kv:
         del fields["fp8_kv"]
