@@ -6,9 +6,10 @@ from typing import Any
 
 from attnlib import InvalidInputError, checks
 from attnlib.conformance.cases import LEVELS
+from attnlib.spec import PHASES
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
-    "phase": ("prefill", "decode"),
+    "phase": PHASES,
     "dtype": tuple(map(checks.show, checks.FLOAT_DTYPES)),
     "kv_dtype": (None, *map(checks.show, checks.FP8_DTYPES)),
 }

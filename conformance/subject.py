@@ -54,7 +54,7 @@ class Subject:
         if self.admits(case):
             return case
         mild = replace(case, level=min(case.level, 300))
-        shape = demand_of(case.spec(self.device), case.phase, hardware_of(self.device))  # type: ignore[arg-type]
+        shape = self._shape(case)
         for region in (region for region in self.regions if not region.misses(shape)):
             lengths = _within(region, case.lengths)
             for each in (case, mild):
@@ -63,9 +63,11 @@ class Subject:
                     return fitted
         return None
 
+    def _shape(self, case: Case) -> dict[str, Any]:
+        return demand_of(case.spec(self.device), case.phase, hardware_of(self.device))  # type: ignore[arg-type]
+
     def _demands(self, case: Case) -> Iterator[dict[str, Any]]:
-        shape = demand_of(case.spec(self.device), case.phase, hardware_of(self.device))  # type: ignore[arg-type]
-        shape |= {"return_lse": case.return_lse}
+        shape = self._shape(case) | {"return_lse": case.return_lse}
         for queries, keys in set(case.lengths):
             lengths = {"query_len": queries, "kv_len": keys, "excess_queries": queries > keys}
             yield shape | lengths | ({"any_lengths": True} if case.device_lengths else {})
