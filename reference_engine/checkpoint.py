@@ -33,7 +33,7 @@ class Checkpoint:
         self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         if self.name.startswith((os.sep, ".")) and not os.path.isdir(self.name):
             raise InvalidInputError(f"cannot load the model {self.name}: there is no such folder")
-        with self._reading("config"):
+        with self.reading("config"):
             self.config: Any = AutoConfig.from_pretrained(self.name, **self._options)
         if _only_the_cache(getattr(self.config, "quantization_config", None)):
             del self.config.quantization_config
@@ -53,7 +53,7 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         hint = "; with skip_tokenizer_init=True, the engine takes token ids and needs none"
-        with self._reading("tokenizer", hint):
+        with self.reading("tokenizer", hint):
             tokenizer: Any = AutoTokenizer.from_pretrained(self.name, **self._options)
             # With no files to read, transformers builds a tokenizer that holds only special tokens.
             if not tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).keys() - tokenizer.all_special_tokens:
@@ -76,12 +76,12 @@ class Checkpoint:
 
     def random_model(self, dtype: torch.dtype, device: torch.device, seed: int) -> Any:
         on_gpu = device.type == "cuda"
-        with self._reading("random weights"), torch.random.fork_rng([device] if on_gpu else []):
+        with self.reading("random weights"), torch.random.fork_rng([device] if on_gpu else []):
             (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(seed)
             return self._build(dtype, device)
 
     def model(self, dtype: torch.dtype, device: torch.device) -> Any:
-        with self._reading("weights"):
+        with self.reading("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 config=copy.deepcopy(self.config),
@@ -93,12 +93,14 @@ class Checkpoint:
             model, report = loaded
             if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
                 raise ValueError(f"the checkpoint lacks {len(missing)} of them, such as {missing[0]}")
+            if dropped := sorted(name for name in report["unexpected_keys"] if "weight_scale" in name):
+                raise ValueError(f"they are quantised in a way that transformers would load without {dropped[0]}")
             return model.to(device).eval()
 
     def kv_scales(self) -> Scales:
         """The scales that the checkpoint was calibrated with for an fp8 cache, which transformers does not load."""
         scales: Scales = {}
-        with self._reading("KV cache scales"):
+        with self.reading("KV cache scales"):
             for path in self._safetensors():
                 with safe_open(path, "pt") as file:
                     for found in filter(None, map(_KV_SCALE.search, file.keys())):
@@ -121,7 +123,7 @@ class Checkpoint:
             return factory.from_config(copy.deepcopy(self.config), dtype=dtype, **options, **self._options).eval()
 
     @contextmanager
-    def _reading(self, part: str, hint: str = "") -> Iterator[None]:
+    def reading(self, part: str, hint: str = "") -> Iterator[None]:
         """The hub client, the parsers and transformers each raise types of their own."""
         try:
             yield
@@ -134,6 +136,7 @@ class Checkpoint:
 
 def _only_the_cache(quantization: object) -> bool:
     """Whether a compressed-tensors config leaves the weights as they are, so that loading needs no quantiser."""
-    if not isinstance(quantization, dict) or not quantization.get("kv_cache_scheme"):
+    if not isinstance(quantization, dict) or quantization.get("quant_method") != "compressed-tensors":
         return False
-    return not any(quantization.get(name) for name in ("config_groups", "sparsity_config", "transform_config"))
+    changes_weights = any(quantization.get(name) for name in ("config_groups", "sparsity_config", "transform_config"))
+    return bool(quantization.get("kv_cache_scheme")) and not changes_weights

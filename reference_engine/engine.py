@@ -137,7 +137,8 @@ class Engine:
         draw, self._draw = self._draw, None
         if draw is None:
             return []
-        [tokens], logprobs, changed = draw.tokens.wait(), dict[int, Logprobs](), []
+        [tokens] = draw.tokens.wait(self.check if self.runner.ranks else None)
+        logprobs, changed = dict[int, Logprobs](), []
         for rows, decoded, scores in draw.scores:
             logprobs.update(zip(rows, scores.wait(self.tokenizer if decoded else None), strict=True))
         for sequence, scores in draw.prompt_scores:

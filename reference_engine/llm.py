@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -101,7 +102,12 @@ class LLM:
         self._lock, self._closed = threading.Lock(), False
         self._peers = workers.join(settings) if workers.under_torchrun(ranks) else None
         self._workers = workers.Workers(settings) if ranks > 1 and not self._peers else None
-        runner, self.num_pages = blueprint.load(self._workers.meet() if self._workers else self._peers)
+        try:
+            runner, self.num_pages = blueprint.load(self._workers.meet() if self._workers else self._peers)
+        except BaseException:
+            if self._workers:
+                self._workers.stop()
+            raise
 
         pool = PagePool(self.num_pages * len(attention.windows), self.page_size)
         tables = PageTables(pool, attention.windows, max_tokens, enable_prefix_caching)
@@ -184,19 +190,22 @@ class LLM:
     def _complete(
         self, prompts: list[Any], encode: Callable[[Any], prompting.Encoded], each: list[SamplingParams], show: bool
     ) -> list[RequestOutput]:
-        try:
-            requests = []
-            for i, prompt in enumerate(prompts):
-                try:
-                    text, tokens = encode(prompt)
-                    requests.append(self.engine.add(tokens, each[i], text))
-                except InvalidInputError as error:
-                    raise InvalidInputError(f"request {i}: {error}" if len(prompts) > 1 else str(error)) from None
-            self._drain(sum(len(request.outputs) for request in requests), show)
+        requests = []
+        for i, prompt in enumerate(prompts):
+            try:
+                text, tokens = encode(prompt)
+                requests.append(self.engine.admission.sequences(tokens, each[i], text))
+            except InvalidInputError as error:
+                raise InvalidInputError(f"request {i}: {error}" if len(prompts) > 1 else str(error)) from None
+        try:  # only now that none can be refused
+            self.engine.scheduler.waiting += chain.from_iterable(requests)
+            results, completions = [first.request for first, *_ in requests], sum(map(len, requests))
+            requests.clear()  # so that each sequence is dropped when it ends
+            self._drain(completions, show)
         except BaseException:
             self.engine.clear()
             raise
-        return requests
+        return results
 
     def _drain(self, completions: int, show: bool) -> None:
         columns = *Progress.get_default_columns(), MofNCompleteColumn()

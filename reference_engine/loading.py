@@ -60,9 +60,10 @@ class Blueprint:
             source = checkpoint.random_model(self.dtype, host if ranks else settings.device, settings.seed or 0)
         else:
             source = checkpoint.model(self.dtype, host if self.native else settings.device)
-        spec = self.attention.layers[0]
-        model: Decoder | Bridged
-        model = fusing.fuse(source, spec, self.max_model_len, ranks) if self.native else Bridged(source, self.dtype)
+        model: Decoder | Bridged = Bridged(source, self.dtype)
+        if self.native:
+            with checkpoint.reading("weights"):  # they may not fit on the device
+                model = fusing.fuse(source, self.attention.layers[0], self.max_model_len, ranks)
         self._runner = Runner(model, self.attention, checkpoint.text_config.vocab_size, settings.max_seqs, ranks)
 
     def _scales(self, ranks: Ranks | None) -> Scales:

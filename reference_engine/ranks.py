@@ -23,7 +23,7 @@ class Ranks:
     def __init__(self, store: Any, rank: int, size: int, device: torch.device, *, local: bool) -> None:
         """`local` ranks listen on loopback alone. No default group is made, so several engines may share a process."""
         dist: Any = torch.distributed
-        self.rank, self.size = rank, size
+        self.rank, self.size, self._local = rank, size, local
         self.ended: Callable[[], str | None] = lambda: None
         """Says how a worker has ended, if this rank can tell."""
         self._fault: str | None = None
@@ -45,11 +45,11 @@ class Ranks:
         with self._talking():
             self._device.broadcast([x]).wait()
 
-    def share(self, value: object = None, root: int = 0) -> Any:
-        """The root's value, on every rank."""
+    def share(self, value: object = None, root: int = 0, *, awaited: bool = False) -> Any:
+        """The root's value, on every rank. If it is `awaited`, a worker that does not take it has stalled."""
         data = bytearray(pickle.dumps(value))
         size, options = torch.tensor([len(data)]), self._options()
-        options.rootRank, options.timeout = root, _FOREVER
+        options.rootRank, options.timeout = root, _PATIENCE if awaited and self._local else _FOREVER
         with self._talking():
             self._host.broadcast([size], options).wait()
             data = data if self.rank == root else bytearray(int(size))

@@ -57,7 +57,7 @@ class Runner:
         step = Step.of(chunks, self.attention.page_size, self.vocab_size)
         if self.ranks:
             with self.ranks.together():
-                self.ranks.share(step)
+                self.ranks.share(step, awaited=True)
                 return self._run_eagerly(step)
         if self.graphs and self.graphs.takes(step):
             assert isinstance(self.model, Decoder)

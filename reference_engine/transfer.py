@@ -1,5 +1,6 @@
 """Copies between host and device that do not wait for the work queued before them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,10 @@ class Download:
         self._copies = [x.to("cpu", non_blocking=x.is_cuda, copy=True) for x in tensors]
         self._done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
-    def wait(self) -> list[list[Any]]:
+    def wait(self, check: Callable[[], None] | None = None) -> list[list[Any]]:
+        """`check` is called while it waits, and may raise: no device finishes a step that another rank has left."""
         if self._done is not None:
+            while check and not self._done.query():
+                check()
             self._done.synchronize()
         return [x.tolist() for x in self._copies]

@@ -48,9 +48,11 @@ def lead_or_follow(ranks: Ranks, runner: Runner, work: Callable[[], T]) -> T:
         return cast(T, outcome)
     try:
         return cast(T, ranks.share(work()))
-    except (AttnlibError, KeyboardInterrupt) as error:
+    except BaseException as error:
         ranks.check()
-        ranks.share(error)
+        ranks.share(
+            error if isinstance(error, AttnlibError | KeyboardInterrupt) else AttnlibError(f"rank 0: {error!r}")
+        )
         raise
 
 

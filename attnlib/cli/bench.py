@@ -164,7 +164,7 @@ def engine(
     dtype: Annotated[str, Option(help="auto, float32, float16 or bfloat16.")] = "auto",
     kv_cache_dtype: Annotated[str, Option(help="auto, fp8, fp8_e4m3 or fp8_e5m2.")] = "auto",
     load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto",
-    max_model_len: Annotated[int | None, Option(help="By default, the model's.")] = None,
+    max_model_len: Annotated[int | None, Option(min=2, help="By default, the model's.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Time the reference engine: throughput, time to the first token, and time per token."""
@@ -178,6 +178,7 @@ def engine(
     )
     if unknown := [name for name in names if name not in engine.TRAFFIC]:
         raise InvalidInputError(f"unknown workload {unknown[0]}; they are {', '.join(engine.TRAFFIC)}")
+    checks.one_of("--load-format", load_format, ("auto", "dummy"))
     given = {
         "dtype": dtype,
         "kv_cache_dtype": kv_cache_dtype,

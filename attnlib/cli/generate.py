@@ -59,7 +59,9 @@ def generate(
             results = llm.generate(prompts.values(), params, use_tqdm=len(prompts) > 1)
     except InvalidInputError as error:
         message = re.sub(r"^request (\d+)", lambda found: f"{file}, line {[*prompts][int(found[1])]}", str(error))
-        raise InvalidInputError(message) from None
+        raise InvalidInputError(
+            f"{file}, line {min(prompts)}: {error}" if file and len(prompts) == 1 else message
+        ) from None
     names = list(dict.fromkeys(each.name for each in llm.backends.values()))
     print(f"backend: {', '.join(names)}", *llm.explanations, sep="\n", file=sys.stderr)
     for (line, text), result in zip(prompts.items(), results, strict=True):
@@ -96,6 +98,9 @@ def _read(file: Path) -> dict[int, str]:
         raise AttnlibError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise AttnlibError(f"{file} is not Unicode text (see byte {error.start}); save it as UTF-8") from None
+    if "\0" in text:  # as UTF-16 does without its byte order mark
+        raise AttnlibError(f"{file} is not plain text; save it as UTF-8")
+    text = text.replace("\N{BYTE ORDER MARK}", "")  # files that were joined have several
     lines = {number: line.strip() for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
     if not lines:
         raise AttnlibError(f"{file} holds no prompts")

@@ -58,7 +58,7 @@ def test_a_mistake_ends_with_one_message(generate, chat_model, arguments, cause)
     ("encoding", "text"),
     [
         ("utf-8", "Café au lait\nHi\n"),
-        ("utf-8-sig", "Café au lait\r\nHi"),
+        ("utf-8-sig", "Café au lait\r\n\ufeffHi"),
         ("utf-16", "Café au lait \r\n\r\nHi\r\n"),
         ("utf-8", "\r  Café au lait\rHi\r\r"),
     ],
@@ -76,11 +76,13 @@ def test_a_file_of_prompts_reads_the_same_however_it_was_saved(generate, chat_mo
     ("data", "cause"),
     [
         ("Café".encode("cp1252"), "save it as UTF-8"),
+        ("你好\n世界".encode("utf-16-le"), "save it as UTF-8"),
+        (b"\n" + b"x" * 600, "line 2: the prompt is too long"),
         (b" \n", "holds no prompts"),
         (b"Hi\n\n" + b"x" * 600, "line 3: the prompt is too long"),
         (None, "cannot read"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_bad_file_is_named(generate, chat_model, tmp_path, data, cause):
     file = tmp_path / "prompts.txt"

@@ -1,6 +1,7 @@
 """What `LLM` accepts, and what it refuses before it reads any weights."""
 
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 import attnlib
-from attnlib.reference_engine import LLM, sizing
+from attnlib.reference_engine import LLM, fusing, sizing
 from tests.reference_engine import models
 from tests.reference_engine.models import refused
 
@@ -172,6 +173,26 @@ def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path, checkpoint, names, 
         models.load(x).generate(models.prompts(9), models.greedy()) for x in (checkpoint("gemma2"), tmp_path)
     )
     assert plain == same
+
+
+@pytest.mark.parametrize("method", [None, "modelopt", "fp8"])
+def test_weights_are_never_loaded_without_their_scales(tmp_path, checkpoint, method):
+    model = models.judge(checkpoint("llama"))
+    if method:
+        model.config.quantization_config = {"quant_method": method, "kv_cache_scheme": "static"}
+    name, weights = "model.layers.0.mlp.up_proj.weight", model.state_dict()
+    weights |= {name: (weights[name] * 4).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(0.25)}
+    model.save_pretrained(tmp_path, state_dict=weights)
+    with refused("cannot load the weights"):
+        models.load(tmp_path)
+
+
+def test_weights_that_do_not_fit_are_named(checkpoint):
+    with (
+        patch.object(fusing, "fuse", side_effect=torch.OutOfMemoryError("out of memory")),
+        refused("weights .*out of memory"),
+    ):
+        models.load(checkpoint("llama"))
 
 
 def test_the_default_pool_on_a_cpu_is_a_gibibyte_or_one_sequence(llm):

@@ -8,6 +8,7 @@ import sys
 from contextlib import closing
 from unittest.mock import patch
 
+import psutil
 import pytest
 
 import attnlib
@@ -17,9 +18,13 @@ from tests.reference_engine.models import greedy, refused, tokens_of
 # It has no __main__ guard.
 SCRIPT = """
 import json, os, sys
+from contextlib import suppress
+from unittest.mock import patch
 from attnlib.reference_engine import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], tensor_parallel_size=2, device="cpu", skip_tokenizer_init=True, num_pages=16)
+with suppress(Exception), patch.object(llm.engine, "step", side_effect=OSError):  # all ranks must stay in step
+    llm.generate({"prompt_token_ids": [1]}, use_tqdm=False)
 try:
     llm.generate({"prompt_token_ids": []})
 except ValueError as error:
@@ -76,6 +81,14 @@ def test_a_shared_kv_head_ctrl_c_and_a_killed_worker(tmp_path):
                 llm.generate(prompts)
     with refused("has been closed"):
         llm.generate(prompts)
+
+
+def test_a_failed_load_leaves_no_worker(tmp_path):
+    models.config("llama").save_pretrained(tmp_path)
+    before = set(psutil.Process().children())
+    with refused("cannot load the weights"):
+        models.load(tmp_path, tensor_parallel_size=2)
+    assert set(psutil.Process().children()) <= before
 
 
 @pytest.mark.parametrize(

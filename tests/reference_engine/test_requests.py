@@ -168,6 +168,15 @@ def test_a_bad_request_is_named_and_harms_nothing(llm, plain, prompt, options, c
     assert_usable(llm, plain)
 
 
+def test_a_refusal_spares_other_requests_and_the_prefix_cache(llm, plain):
+    llm.generate("A prompt that fills a page")
+    queued = llm.engine.add(llm.get_tokenizer().encode("Once"), greedy(12))
+    with refused("empty"):
+        llm.generate(["fine", ""])
+    assert llm.generate("A prompt that fills a page")[0].num_cached_tokens == 16
+    assert queued.outputs == [plain]
+
+
 def test_params_must_match_the_prompts(llm):
     with refused("2 prompts, but sampling_params has 1"):
         llm.generate(["a", "b"], [greedy()])
