@@ -37,11 +37,11 @@ def kind_of(query_lens: Sequence[int], kv_lens: Sequence[int], window: int | Non
     if longest_query > FEW_QUERIES:
         decoded = sum(n for q, n in zip(query_lens, keys, strict=True) if q <= FEW_QUERIES)
         return "mixed" if 4 * decoded > total else "paged prefill"
-    if total <= 16384:
+    if total <= 16384:  # so few that launches and merges take as long as the reads
         return "small decode"
     if max(keys) * len(keys) > 4 * total:
         return "skewed decode"
-    if len(keys) <= 4:
+    if len(keys) <= 4:  # too few to fill the card, unless their keys are split
         return "long decode"
     return "verification" if longest_query > 1 else "decode"
 

@@ -133,6 +133,7 @@ class TritonKernel(Kernel):
                 from attnlib.backends.triton import hopper
 
                 grid, beside = (min(long.programs, self.long_cores),), 1
+                # Its 12 warps share 65,536 registers, and start with equal parts.
                 hopper.attend[grid](*common, work, strides, long.hopper_shape, num_warps=4, maxnreg=168)
             else:
                 attend[(long.programs,)](*common, work, strides, long.shape, 0, **long.tile.options)
