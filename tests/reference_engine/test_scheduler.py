@@ -29,7 +29,7 @@ def following(tokens):
 class Auditor:
     """Stands for the runner. A slot holds the tokens up to its own, so any stale or foreign key shows."""
 
-    device, kernels = torch.device("cpu"), Kernels()
+    device, kernels, ranks = torch.device("cpu"), Kernels(), None
 
     def __init__(self, tables):
         self.tables, self.cache, self.steps = tables, {}, []
