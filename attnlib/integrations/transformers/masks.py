@@ -55,7 +55,8 @@ def create_mask(*, batch_size: int, q_length: int, kv_length: int, q_offset: int
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
     def rows(first: int, count: int) -> Tensor:
-        block: Tensor = sdpa_mask(batch_size, count, kv_length, q_offset + first, **options)
+        make: Any = sdpa_mask  # its annotations leave out the offset of a static cache, which is a tensor
+        block: Tensor = make(batch_size, count, kv_length, q_offset + first, **options)
         return block[:, 0]
 
     return Mask(scan(rows, batch_size, q_length, kv_length), batch_size, q_length, kv_length)
