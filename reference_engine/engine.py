@@ -11,7 +11,7 @@ from torch import Tensor
 from attnlib import AttnlibError
 from attnlib.reference_engine import sampler
 from attnlib.reference_engine.admission import Admission
-from attnlib.reference_engine.outputs import Logprobs, RequestOutput
+from attnlib.reference_engine.outputs import FinishReason, Logprobs, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.runner import Runner
 from attnlib.reference_engine.scheduler import Chunk, Scheduler
@@ -64,12 +64,9 @@ class Engine:
     def abort(self, request: RequestOutput) -> None:
         """End a request's unfinished completions, and free their pages."""
         drawn = self._draw.sequences if self._draw else []
-        for sequence in [
-            each for each in (*drawn, *self.scheduler.running, *self.scheduler.waiting) if each.request is request
-        ]:
-            if not sequence.output.finish_reason:
-                self._retire(sequence)
-                sequence.finish("abort")
+        for sequence in (*drawn, *self.scheduler.running, *self.scheduler.waiting):
+            if sequence.request is request and not sequence.output.finish_reason:
+                self._cut_short(sequence, "abort")
 
     def check(self) -> None:
         """Raise if a worker has ended. `step` does this too, so it is for an engine that is idle."""
@@ -102,8 +99,7 @@ class Engine:
                 try:
                     masks[row] = sequence.guide.mask()
                 except AttnlibError as error:
-                    self._retire(sequence)
-                    sequence.finish("error", str(error))
+                    self._cut_short(sequence, "error", str(error))
                     failed.append(sequence)
         first, tokens = len(sequences), self.runner.drawn[: len(sequences)]
         if sequences:
@@ -127,7 +123,7 @@ class Engine:
             if sequence.tables:  # it may have ended since it was scheduled, on the token that was just read
                 self.scheduler.advance(chunk)
         for row, sequence in enumerate(sequences):
-            if sequence.tables and len(sequence.tokens) + 1 >= sequence.max_len:
+            if sequence.tables and sequence.needs_one_more:
                 self.scheduler.remove(sequence)  # whatever it drew is its last token
             sequence.draw = row
         return failed
@@ -146,7 +142,7 @@ class Engine:
             sequence.request.prompt_logprobs += scores.wait(self.tokenizer if sequence.params.detokenize else None)
         for row, (sequence, token) in enumerate(zip(draw.sequences, tokens, strict=True)):
             if not sequence.output.finish_reason:
-                scheduled = len(sequence.tokens) + 1 < sequence.max_len
+                scheduled = not sequence.needs_one_more
                 try:
                     if token < 0:
                         raise AttnlibError(NOT_FINITE)
@@ -161,7 +157,8 @@ class Engine:
             sequence.draw = None
         return changed
 
-    def _retire(self, sequence: Sequence) -> None:
-        """Take an unfinished sequence from the scheduler, unless it left when it drew its last token."""
-        if sequence.draw is None or len(sequence.tokens) + 1 < sequence.max_len:
+    def _cut_short(self, sequence: Sequence, reason: FinishReason, cause: str | None = None) -> None:
+        """End an unfinished sequence. One that has drawn its last token has left the scheduler already."""
+        if sequence.draw is None or not sequence.needs_one_more:
             self.scheduler.remove(sequence)
+        sequence.finish(reason, cause)

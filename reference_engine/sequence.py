@@ -44,6 +44,11 @@ class Sequence:
         if self.request.prompt_logprobs is not None and not self.output.index:  # the first completion scores it
             self.unscored = range(len(self.tokens) - 1)
 
+    @property
+    def needs_one_more(self) -> bool:
+        """Whether the next token brings it to its length, so that no step follows that token's draw."""
+        return len(self.tokens) + 1 >= self.max_len
+
     def append(self, token: int, logprobs: Logprobs | None = None) -> None:
         """Take the next token, and finish if a rule says so."""
         output, params = self.output, self.params

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 import attnlib
 from attnlib import AttnlibError, Batch, KVCache, Spec
+from attnlib.cli.serve import serve
 from tests.core.machine import UNDEFINED_SYMBOL, Machine
 
 ROOT = Path(__file__).parents[1]
@@ -31,7 +33,14 @@ def load_a_library_built_for_another_torch():
         attnlib.get_backend("fa2")
 
 
+def serve_without_fastapi():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "fastapi", None)
+        serve("any")
+
+
 MISTAKES = {
+    "needs the server extra": serve_without_fastapi,
     "undefined symbol": load_a_library_built_for_another_torch,
     "is not in this machine, or this torch cannot use it": lambda: KVCache.allocate(Spec(2, 8, device="cuda:99"), 1),
     "no backend can run": lambda: attnlib.select(device="cuda:99"),

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
-from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from time import perf_counter
@@ -14,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 from attnlib import checks, profiles
+from attnlib.cli.extras import require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import hardware_of, require_present, resolve_device
 
@@ -168,8 +168,7 @@ def engine(
     as_json: AsJson = False,
 ) -> None:
     """Time the reference engine: throughput, time to the first token, and time per token."""
-    if find_spec("transformers") is None:
-        raise AttnlibError("bench engine needs the engine extra: pip install 'attnlib[engine]'")
+    require_extra("bench engine", "engine")
     from attnlib.benchmarks import engine, tables
 
     hardware = hardware_of(resolve_device(None))

@@ -3,12 +3,12 @@
 import json
 import re
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from attnlib.cli.extras import require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
 
 _MAX_FILE_MIB = 64
@@ -31,8 +31,7 @@ def generate(
     file: Annotated[Path | None, typer.Option("--file", "-f", help="A text file with a prompt on each line.")] = None,
 ) -> None:
     """Generate text from a model, and say on stderr which backend ran and why."""
-    if find_spec("transformers") is None:
-        raise AttnlibError("generate needs the engine extra: pip install 'attnlib[engine]'")
+    require_extra("generate", "engine")
     if (prompt is None) == (file is None):
         raise AttnlibError("give either a prompt or --file")
     if prompt == "":
@@ -58,10 +57,11 @@ def generate(
         else:
             results = llm.generate(prompts.values(), params, use_tqdm=len(prompts) > 1)
     except InvalidInputError as error:
-        message = re.sub(r"^request (\d+)", lambda found: f"{file}, line {[*prompts][int(found[1])]}", str(error))
-        raise InvalidInputError(
-            f"{file}, line {min(prompts)}: {error}" if file and len(prompts) == 1 else message
-        ) from None
+        if file is None:
+            raise
+        numbered = re.match(r"request (\d+): ", str(error))  # the engine numbers a request only among several
+        index, cause = (int(numbered[1]), str(error)[numbered.end() :]) if numbered else (0, error)
+        raise InvalidInputError(f"{file}, line {[*prompts][index]}: {cause}") from None
     names = list(dict.fromkeys(each.name for each in llm.backends.values()))
     print(f"backend: {', '.join(names)}", *llm.explanations, sep="\n", file=sys.stderr)
     for (line, text), result in zip(prompts.items(), results, strict=True):

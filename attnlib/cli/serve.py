@@ -3,14 +3,12 @@
 import os
 import sys
 from contextlib import closing, nullcontext
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from attnlib.cli.extras import require_extra
 from attnlib.errors import AttnlibError
-
-_NEEDS = ("transformers", "llguidance", "fastapi", "uvicorn", "prometheus_client")
 
 
 def serve(
@@ -48,8 +46,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    if not all(map(find_spec, _NEEDS)):
-        raise AttnlibError("serve needs the server extra: pip install 'attnlib[server]'")
+    require_extra("serve", "server")
     if not host:  # to a socket, that means every address
         raise AttnlibError("--host is empty")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
