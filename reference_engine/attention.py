@@ -14,6 +14,8 @@ from attnlib.reference_engine.step import Step
 
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """From the next layer's q, k and v, `[tokens, heads, head_dim]`, and its sinks, to its output."""
+Bucket: TypeAlias = tuple[int, int, int]
+"""The most sequences, tokens and tokens of one sequence that a CUDA graph takes."""
 Scales: TypeAlias = dict[int, dict[str, Tensor]]
 """For each layer that has them, the `k_scale` and `v_scale` of its fp8 cache."""
 
@@ -42,6 +44,10 @@ class PagedAttention:
     @property
     def suits_graphs(self) -> bool:
         return all(each.graph_support != "none" and not each.backend.pads_graphs for each in self.attentions.values())
+
+    @property
+    def graphs_any_batch(self) -> bool:
+        return all(each.graph_support == "any" for each in self.attentions.values())
 
     def explain(self) -> list[Explanation]:
         if isinstance(self._wanted, Backend):
@@ -80,11 +86,10 @@ class PagedAttention:
                 qkv = torch.zeros(count, heads, spec.head_dim, dtype=spec.dtype, device=spec.device)
                 attention.run(qkv[:, : spec.num_heads], cache)
 
-    def plan(self, step: Step, bucket: int | None = None) -> None:
-        """`bucket` is the size of a CUDA graph, for a step with one token per sequence."""
+    def plan(self, step: Step, bucket: Bucket | None = None) -> None:
         for spec, attention in self.attentions.items():
             batch = Batch(step.query_lens, step.kv_lens, torch.from_numpy(step.tables[self._table(spec)]))
-            attention.plan(batch, graph=(bucket, bucket, 1) if bucket else None)
+            attention.plan(batch, graph=bucket)
 
     def attend(self, slots: Tensor) -> Attend:
         """The attention of one forward pass, whose new keys go to `slots`, a row for each table."""

@@ -48,8 +48,8 @@ class Blueprint:
                 agreed(lambda: settings.num_pages or sizing.default_pages(runner, settings, self.max_model_len, held))
             )
             agreed(lambda: attention.allocate(num_pages, self._scales(ranks)))
-            if not settings.eager:
-                runner.capture()
+            if device.type == "cuda" and not settings.eager:
+                runner.capture(settings.max_tokens)
         return runner, num_pages
 
     def _build(self, ranks: Ranks | None) -> None:

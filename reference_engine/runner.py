@@ -8,7 +8,7 @@ from torch import Tensor
 from attnlib.reference_engine.attention import PagedAttention
 from attnlib.reference_engine.bridge import Bridged
 from attnlib.reference_engine.decoder import Decoder
-from attnlib.reference_engine.graphs import DecodeGraphs
+from attnlib.reference_engine.graphs import Graphs
 from attnlib.reference_engine.kernels import kernels_for
 from attnlib.reference_engine.ranks import Ranks
 from attnlib.reference_engine.scheduler import Chunk
@@ -23,7 +23,7 @@ class Runner:
         self.model, self.attention, self.vocab_size, self.ranks = model, attention, vocab_size, ranks
         self.device = attention.layers[0].device
         self.kernels = kernels_for(self.device)
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: Graphs | None = None
         # A step's ids index this, so that it can name a token that only the device knows yet.
         self._tokens = torch.arange(vocab_size + max_seqs, device=self.device).clamp_(max=vocab_size - 1)
         self.drawn = self._tokens[vocab_size:]
@@ -42,15 +42,15 @@ class Runner:
                 attention.result()
 
     @torch.inference_mode()
-    def capture(self) -> None:
-        """Replay decode steps from CUDA graphs, where the model and the backends allow."""
+    def capture(self, max_tokens: int) -> None:
+        """Replay steps from CUDA graphs, where the model and the backends allow."""
         model = self.model
-        if isinstance(model, Decoder) and self.device.type == "cuda" and self.attention.suits_graphs and not self.ranks:
+        if isinstance(model, Decoder) and self.attention.suits_graphs and not self.ranks:
 
             def forward(inputs: Tensor) -> Tensor:
                 return model.hidden(self._tokens[inputs[0]], inputs[1], self.attention.attend(inputs[2:]))
 
-            self.graphs = DecodeGraphs(forward, self.attention, len(self.drawn), self.device)
+            self.graphs = Graphs(forward, self.attention, len(self.drawn), max_tokens)
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Logits for every chunk that samples, in order, and then for every scored position."""
@@ -59,10 +59,9 @@ class Runner:
             with self.ranks.together():
                 self.ranks.share(step, awaited=True)
                 return self._run_eagerly(step)
-        if self.graphs and self.graphs.takes(step):
+        if self.graphs and (hidden := self.graphs.run(step)) is not None:
             assert isinstance(self.model, Decoder)
-            hidden = self.graphs.run(step)
-            every = step.rows == list(range(len(hidden)))
+            every = len(step.rows) == len(hidden) and step.rows == list(range(len(hidden)))
             return self.model.logits(hidden if every else hidden[self._rows(step)])
         return self._run_eagerly(step)
 

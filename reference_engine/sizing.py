@@ -17,7 +17,10 @@ def default_pages(runner: Runner, settings: Settings, max_model_len: int, held: 
     if runner.device.type != "cuda":
         return max(_CPU_POOL_BYTES // page_bytes, longest)
     rows, utilization = min(settings.max_seqs + MAX_SCORED, settings.max_tokens), settings.utilization
-    step = max(_forward_bytes(runner, settings.max_tokens, rows), _SAMPLER_BYTES * rows * runner.vocab_size)
+    forward = _forward_bytes(runner, settings.max_tokens, rows)
+    step = max(forward, _SAMPLER_BYTES * rows * runner.vocab_size) + (
+        0 if settings.eager else forward
+    )  # graphs keep theirs
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(runner.device)
     # The share is of the whole card, but other engines and processes may already hold some of it.
