@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
+from functools import partial
 from importlib import import_module
 from random import Random
 from statistics import median
@@ -30,6 +31,10 @@ class Traffic(NamedTuple):
     prompts: tuple[int, int]
     outputs: tuple[int, int]
 
+    @property
+    def warm_up(self) -> "Traffic":
+        return self._replace(requests=min(self.requests, 256), outputs=(2, self.outputs[1] // 16))
+
     def draw(self, seed: int, vocab_size: int) -> tuple[list[list[int]], list[int]]:
         random, top = Random(seed), min(10_000, vocab_size - 1)
         prompts = [[random.randint(0, top) for _ in range(random.randint(*self.prompts))] for _ in range(self.requests)]
@@ -44,8 +49,9 @@ TRAFFIC = {
 }
 
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
-SHAPES = {
+SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "qwen3-0.6b": ("Qwen3", (151936, 1024, 3072, 28, 16), {"tie_word_embeddings": True}),
+    "qwen2.5-3b": ("Qwen2", (151936, 2048, 11008, 36, 16), {"tie_word_embeddings": True, "num_key_value_heads": 2}),
     "llama-8b": ("Llama", (128256, 4096, 14336, 32, 32), {}),
 }
 
@@ -113,6 +119,12 @@ def describe(entries: list[Entry]) -> Iterator[Table | str]:
         yield f"{entry.engine}: {outcome} ({entry.detail})"
 
 
+def generate_in_vllm(llm: Any, prompts: list[list[int]], lengths: list[int]) -> None:
+    settings = partial(import_module("vllm").SamplingParams, temperature=_TEMPERATURE, ignore_eos=True)
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    llm.generate(requests, [settings(max_tokens=length) for length in lengths], use_tqdm=False)
+
+
 def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int, started: float) -> Entry:
     import resource
 
@@ -123,8 +135,7 @@ def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats
         entry = Entry(engine, detail, monotonic() - started)
         for i, name in enumerate(workloads):
             traffic = TRAFFIC[name]
-            warm_up = traffic._replace(requests=min(traffic.requests, 256), outputs=(2, traffic.outputs[1] // 16))
-            generate(*warm_up.draw(10**6 + i, vocab_size))
+            generate(*traffic.warm_up.draw(10**6 + i, vocab_size))
             for seed in range(i * repeats, (i + 1) * repeats):  # no seed twice, or the prefix cache would answer
                 prompts, lengths = traffic.draw(seed, vocab_size)
                 start = monotonic()
@@ -167,13 +178,8 @@ def _ours(backend: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Gen
 def _vllm(_: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Generate]]:
     vllm = import_module("vllm")
     llm = vllm.LLM(**options, skip_tokenizer_init=True)
-
-    def generate(prompts: list[list[int]], lengths: list[int]) -> None:
-        params = [vllm.SamplingParams(temperature=_TEMPERATURE, ignore_eos=True, max_tokens=n) for n in lengths]
-        llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
-
     try:
-        yield vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), generate
+        yield vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), partial(generate_in_vllm, llm)
     finally:
         llm.llm_engine.engine_core.shutdown()
 

@@ -152,7 +152,7 @@ def compare(
 
 @app.command()
 def engine(
-    model: Annotated[str, Argument(help="A Hugging Face model, a folder, or the shape qwen3-0.6b or llama-8b.")],
+    model: Annotated[str, Argument(help="A hub name, a folder, or the shape qwen3-0.6b, qwen2.5-3b or llama-8b.")],
     backend: Annotated[
         list[str] | None,
         Option("--backend", "-b", help="Backends (auto by default), and the peers vllm and transformers."),

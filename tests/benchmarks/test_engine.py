@@ -34,7 +34,9 @@ def test_an_unknown_workload_is_refused():
     assert "unknown workload batch_3;" in commands.run("bench", "engine", "llama-8b", "-w", "batch_3").err
 
 
-@pytest.mark.parametrize(("shape", "parameters"), [("qwen3-0.6b", 596_049_920), ("Llama-8B", 8_030_261_248)])
+@pytest.mark.parametrize(
+    ("shape", "parameters"), [("qwen3-0.6b", 596_049_920), ("qwen2.5-3b", 3_085_938_688), ("Llama-8B", 8_030_261_248)]
+)
 def test_the_shapes_have_the_sizes_of_their_models(shape, parameters):
     with engine.model_of(shape, {}) as options, torch.device("meta"):
         assert (

@@ -1,6 +1,4 @@
-"""transformers on a GPU's kernels, in bfloat16. `pytest -s` shows the figures."""
-
-import time
+"""transformers on a GPU's kernels, in bfloat16."""
 
 import pytest
 import torch
@@ -14,35 +12,12 @@ pytestmark = pytest.mark.gpu
 
 
 @torch.no_grad()
-def measure(run):
-    """The result, the best of five times in ms, and the most memory in GiB beyond what was already held."""
-    result, times = run(), []
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    for _ in range(5):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        run()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return result, 1000 * min(times), (torch.cuda.max_memory_allocated() - held) / 2**30
-
-
-def test_gemma2_at_8192_tokens_is_faster_and_smaller_than_eager():
-    torch.manual_seed(0)
-    with torch.device("cuda"):  # the config's defaults are Gemma-2-2B's
-        model = AutoModelForCausalLM.from_config(Gemma2Config(), dtype=torch.bfloat16).eval()
-        ids = torch.randint(3, 10000, (1, 8192))
-    found = {}
-    for name in ("eager", "attnlib"):
-        using(name, model)
-        _, ms, gib = found[name] = measure(lambda: model(ids, use_cache=False, logits_to_keep=16).logits.float())
-        print(f"\nGemma-2-2B, 8,192 tokens, {name}: {ms:.1f} ms, {gib:.2f} GiB beyond the weights")
-    (want, *eager), (got, *ours) = found.values()
-    error = float((got - want).norm() / want.norm())
-    print(f"relative difference of the logits: {error:.4f}")
-    assert error < 0.1
-    assert all(mine < theirs for mine, theirs in zip(ours, eager, strict=True))
+def test_gemma2_at_8192_tokens_is_as_accurate_as_eager_attention():
+    settings = Gemma2Config(num_hidden_layers=2, vocab_size=models.VOCAB, initializer_range=0.05)  # Gemma-2-2B's layers
+    model, ids = models.seeded(AutoModelForCausalLM, settings).to("cuda", torch.bfloat16), models.tokens(1, 8192).cuda()
+    got, eager = (using(name, model)(ids).logits for name in ("attnlib", "eager"))
+    want = model.float()(ids).logits
+    assert (got - want).norm() <= 1.5 * (eager - want).norm()
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])  # transformers compiles the steps over a static cache

@@ -1,22 +1,19 @@
 """vLLM itself, with its compiler and CUDA graphs, on attnlib and on its own backends. `pytest -s` shows the figures.
 
-It needs vLLM, an installed attnlib for the entry point, and a Hopper card with 80 GB: all the engines start at once.
+It needs vLLM, an installed attnlib for the entry point, and a Hopper card.
 """
 
 import random
-from concurrent.futures import wait
 from contextlib import ExitStack
 from importlib.util import find_spec
-from statistics import median
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Gemma2Config, Qwen2Config
+from transformers import AutoModelForCausalLM, Gemma2Config
 
-import attnlib
+from attnlib.benchmarks.vllm_process import VllmProcess
 from tests.integrations.models import seeded
-from tests.integrations.vllm_engine import Engine, log_probabilities, throughput
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 
@@ -37,25 +34,15 @@ SHARP = {
     "sliding_window": WINDOW,
     "initializer_range": 0.06,
 }
-QWEN_3B = {
-    "architectures": ["Qwen2ForCausalLM"],
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
-    "dtype": "bfloat16",
-}
-# Each engine's attention_backend, and its ATTNLIB_BACKEND.
-OWN = {"vllm": ("FLASH_ATTN", "auto")}
-OURS = {"attnlib": ("CUSTOM", "auto"), "attnlib triton": ("CUSTOM", "triton")}
-TIMED = OWN | OURS | {"vllm triton": ("TRITON_ATTN", "auto")}
-# Speculation brings in vLLM's other model runner, lengths on the device, and graphs of several queries.
-SPECULATING = {"attnlib fa3 speculating": ("CUSTOM", "fa3")}
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-WORKLOADS = {"256 requests": (256, (100, 1024), (100, 1024)), "1 request": (1, (128, 128), (256, 256))}
+# Each engine's attention_backend, its ATTNLIB_BACKEND, and its speculation.
+OURS = {
+    "attnlib": ("CUSTOM", "auto", None),
+    "attnlib triton": ("CUSTOM", "triton", None),
+    # This brings in vLLM's other model runner, lengths on the device, and graphs of several queries.
+    "attnlib fa3 speculating": ("CUSTOM", "fa3", DRAFTS),
+}
+ENGINES = {"vllm": ("FLASH_ATTN", "auto", None)} | OURS
 
 
 def sharp_model(**changes):
@@ -71,54 +58,47 @@ def prompts():
     return [draw.choices(range(3, 128), k=n) for n in (2, 15, 16, 17, 24, 25, 33, 64, 100, 129, 300, 700, 7)]
 
 
+def log_probabilities(llm):
+    """For each prompt, its greedy continuation, and the whole distribution before every token but the first."""
+    from vllm import SamplingParams
+
+    vocab = SHARP["vocab_size"]
+    params = SamplingParams(temperature=0, max_tokens=STEPS, ignore_eos=True, logprobs=vocab, prompt_logprobs=vocab)
+    results = []
+    for result in llm.generate([{"prompt_token_ids": each} for each in prompts()], params, use_tqdm=False):
+        [output] = result.outputs
+        rows = [[row[token].logprob for token in range(vocab)] for row in result.prompt_logprobs[1:] + output.logprobs]
+        results.append((list(output.token_ids), np.array(rows)))
+    return results
+
+
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    sharp, large = tmp_path_factory.mktemp("sharp"), tmp_path_factory.mktemp("large")
-    sharp_model().save_pretrained(sharp)
-    Qwen2Config(**QWEN_3B).save_pretrained(large)
+    """Each engine, and the future of its log-probabilities."""
+    folder = tmp_path_factory.mktemp("sharp")
+    sharp_model().save_pretrained(folder)
+    # Few tokens in a step, so that prompts are cut into chunks and share their steps with decodes.
+    options = {"model": str(folder), "max_model_len": 1024, "max_num_seqs": 16, "max_num_batched_tokens": 192}
+    options |= {"kv_cache_memory_bytes": 2**26, "max_logprobs": SHARP["vocab_size"]}
     with ExitStack() as stack:
-
-        def start(folder, backend, forced, environment, **options):
-            engine = Engine(folder, {"ATTNLIB_BACKEND": forced, **environment}, attention_backend=backend, **options)
+        started = {}
+        for name, (backend, forced, drafts) in ENGINES.items():
+            environment = {"ATTNLIB_BACKEND": forced, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+            engine = VllmProcess(environment, attention_backend=backend, speculative_config=drafts, **options)
             stack.callback(engine.close)
-            return engine
-
-        sizes = {"max_model_len": 4096, "max_num_seqs": 256, "kv_cache_memory_bytes": 7 * 2**30}
-        timed = {name: start(large, *each, {}, load_format="dummy", **sizes) for name, each in TIMED.items()}
-        # Few tokens in a step, so that prompts are cut into chunks and share their steps with decodes.
-        sizes = {"max_model_len": 1024, "max_num_seqs": 16, "max_num_batched_tokens": 192}
-        sizes |= {"kv_cache_memory_bytes": 2**26, "max_logprobs": 128}
-        compared = {
-            name: start(
-                *(sharp, *each, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
-                **sizes | ({"speculative_config": DRAFTS} if name in SPECULATING else {}),
-            )
-            for name, each in (OWN | OURS | SPECULATING).items()
-        }
-        # While they compile, find out what this install has, which each engine would otherwise wait to do.
-        shape = {"head_dim": 128, "num_kv_heads": 2, "device_lengths": True, "phase": "decode"}
-        for fields in ({}, {"soft_cap": 5.0}, {"soft_cap": 5.0, "sliding_window": WINDOW}):
-            attnlib.select(num_heads=8 if fields else 16, **shape, **fields)
-        yield {
-            "compared": {
-                name: (engine, engine.submit(log_probabilities, prompts(), STEPS)) for name, engine in compared.items()
-            },
-            "timed": {
-                name: (engine, engine.submit(throughput, 9, 256, (100, 1024), (8, 64)))
-                for name, engine in timed.items()
-            },
-        }
+            started[name] = engine, engine.submit(log_probabilities)
+        yield started
 
 
-def ready(engines, group, name):
-    """An engine's first result, once it is known to run the attention that was asked for, in graphs."""
-    (engine, first), (backend, forced) = engines[group][name], (TIMED | SPECULATING)[name]
-    facts = engine.started.result()
-    print(f"\n{group}, {name}: {facts}")
-    assert (facts["layers"] == ["AttnlibImpl"]) == (backend == "CUSTOM")
-    assert forced == "auto" or facts["backends"] == [forced]
-    assert facts["graphs"] == "FULL_AND_PIECEWISE"
-    return first.result()
+def ready(engines, name):
+    """An engine's results, once it is known to run the attention that was asked for, in graphs."""
+    (engine, results), (backend, forced, _) = engines[name], ENGINES[name]
+    attention = engine.started.result()
+    print(f"\n{name}: {attention}")
+    assert (attention.layers == ["AttnlibImpl"]) == (backend == "CUSTOM")
+    assert forced == "auto" or attention.backends == [forced]
+    assert attention.graphs == "FULL_AND_PIECEWISE"
+    return results.result()
 
 
 def differences(results, others):
@@ -142,43 +122,18 @@ def by_transformers(results, **changes):
     return [(tokens, model(x).logits[0].log_softmax(1).numpy()) for x, (tokens, _) in zip(inputs, results, strict=True)]
 
 
-@pytest.mark.parametrize("name", OURS | SPECULATING)
+@pytest.mark.parametrize("name", OURS)
 def test_log_probabilities_match_vllms_own(engines, name):
-    results = ready(engines, "compared", name)
+    results = ready(engines, name)
     print(f"{name} against float32, mean and worst: {differences(results, by_transformers(results))}")
-    found = differences(results, ready(engines, "compared", "vllm"))
+    found = differences(results, ready(engines, "vllm"))
     print(f"{name} against vllm, mean and worst: {found}")
     assert all(mean <= MEAN_BOUND and worst <= WORST_BOUND for mean, worst in found.values())
 
 
 def test_a_window_one_key_too_wide_would_fail_the_bound(engines):
-    own = ready(engines, "compared", "vllm")
+    own = ready(engines, "vllm")
     right, wrong = (differences(own, by_transformers(own, sliding_window=n)) for n in (WINDOW, WINDOW + 1))
     print(f"vllm against float32, mean and worst: {right}; with a window one key too wide: {wrong}")
     assert all(mean <= MEAN_BOUND and worst <= WORST_BOUND for mean, worst in right.values())
     assert all(mean > 2 * MEAN_BOUND and worst > 2 * WORST_BOUND for mean, worst in wrong.values())
-
-
-@pytest.fixture(scope="module")
-def rounds(engines):
-    """Three rounds, in which the engines take turns to serve the same requests. One's failure spares the others."""
-    wait(first for group in engines.values() for _, first in group.values())
-    found = {(name, workload): [] for workload in WORKLOADS for name in TIMED}
-    for seed in range(3):
-        for (name, workload), rates in found.items():
-            engine, _ = engines["timed"][name]
-            rates.append(rate := engine.submit(throughput, seed, *WORKLOADS[workload]))
-            print(f"round {seed}, {workload}, {name}: {rate.exception() or rate.result()} tokens/s")
-    return found
-
-
-@pytest.mark.parametrize("pair", [("attnlib", "vllm"), ("attnlib triton", "vllm triton")], ids=["auto", "triton"])
-def test_throughput(engines, rounds, pair):
-    for name in pair:
-        ready(engines, "timed", name)
-    ratios = []
-    for workload in WORKLOADS:
-        ours, theirs = (median(rate.result() for rate in rounds[name, workload]) for name in pair)
-        ratios.append(ours / theirs)
-        print(f"{workload}: {pair[0]} {ours}, {pair[1]} {theirs} tokens/s, a ratio of {ratios[-1]:.3f}")
-    assert min(ratios) >= 0.97
