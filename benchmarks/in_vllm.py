@@ -22,7 +22,7 @@ ENGINES = {
 }
 PAIRS = ("attnlib", "vllm"), ("attnlib triton", "vllm"), ("attnlib triton", "vllm triton")
 WORKLOADS, ROUNDS = ("batch_256", "batch_1"), 3
-_SIZES = {"max_model_len": 4096, "max_num_seqs": 256, "kv_cache_memory_bytes": 8 * 2**30}
+_SIZES = {"max_model_len": 4096, "max_num_seqs": 256, "kv_cache_memory_bytes": 7 * 2**30}
 
 
 @contextmanager
