@@ -1,12 +1,11 @@
 """A machine with chosen plug-ins and made-up profiles."""
 
 import json
-import sys
 from contextlib import contextmanager
 
 import pytest
 
-from attnlib import cli, profiles, registry
+from attnlib import profiles, registry
 from attnlib.benchmarks.report import Report, Row
 from attnlib.benchmarks.workloads import Workload
 from tests.benchmarks import plugins
@@ -92,12 +91,3 @@ def edited(report, path, value):
     else:
         place[path[-1]] = value
     return json.dumps(document)
-
-
-def bench(capsys, *arguments):
-    """The status, output and errors of `attnlib bench`."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["attnlib", "bench", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-    return stop.value.code, *capsys.readouterr()

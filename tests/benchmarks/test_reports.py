@@ -18,7 +18,8 @@ from attnlib.benchmarks.page import to_html
 from attnlib.benchmarks.plots import plots
 from attnlib.benchmarks.report import Row, load
 from attnlib.benchmarks.workloads import sweep
-from tests.benchmarks.support import LAYER, bench, edited, report_of
+from tests import commands
+from tests.benchmarks.support import LAYER, edited, report_of
 
 PREFILL, DECODE = LAYER.with_batch("prefill-8k"), LAYER.with_batch("decode-64x4k")
 UNSEEN = [replace(LAYER, held_out=True).with_batch(name) for name in ("decode-tail", "prefill-3571")]
@@ -87,9 +88,9 @@ def test_csv_has_every_row_and_no_figure_for_one_that_failed():
     assert (lines[-1]["detail"], lines[-1]["tflops"], lines[-1]["sequences"]) == ("Aborted", "", "64x1/4096")
 
 
-def test_the_terminal_table_cuts_no_figure_short(capsys, monkeypatch, tmp_path):
+def test_the_terminal_table_cuts_no_figure_short(monkeypatch, tmp_path):
     monkeypatch.setenv("COLUMNS", "20")
-    status, out, _ = bench(capsys, "report", *written(tmp_path, a=sample()), "--brief")
+    status, out, _ = commands.run("bench", "report", *written(tmp_path, a=sample()), "--brief")
     assert status == 0
     assert "decode-64x4k 9,000 4,500 0.03 29.8 60%" in " ".join(out.split())
     assert "c, crashed (decode-64x4k): Aborted" in out
@@ -110,7 +111,7 @@ def test_a_sweep_gets_curves(sizes, lengths, axis):
     assert (plot.name, plot.caption) == ("sweep", f"Time by {axis}.")
 
 
-def test_users_text_stays_text(capsys, tmp_path):
+def test_users_text_stays_text(tmp_path):
     report, shown = hostile(), HOSTILE.replace("\x1b", " ")
     page = Page(to_html(report))
     assert "script" not in page.tags
@@ -118,20 +119,20 @@ def test_users_text_stays_text(capsys, tmp_path):
     assert all(shown in set(ElementTree.fromstring(b64decode(x.split(",")[1])).itertext()) for x in page.links)
     assert next(csv.DictReader(io.StringIO(tables.to_csv(report))))["workload"] == f"'{shown}"
     assert not re.search(r"(?<!\\)[<*]", tables.markdown(HOSTILE))
-    out = bench(capsys, "report", *written(tmp_path, a=report))[1]
+    out = commands.run("bench", "report", *written(tmp_path, a=report)).out
     assert shown in out
     assert "\x1b[31m" not in out
 
 
-def test_a_report_with_no_times_still_converts(capsys, tmp_path):
+def test_a_report_with_no_times_still_converts(tmp_path):
     report = report_of({DECODE: {"a": 0}}, status="hung")
-    assert bench(capsys, "report", *written(tmp_path, a=report), "-o", tmp_path / "a.html")[0] == 0
+    assert commands.run("bench", "report", *written(tmp_path, a=report), "-o", tmp_path / "a.html").status == 0
     assert "a, hung (decode-64x4k)" in (tmp_path / "a.html").read_text()
 
 
-def test_reports_merge_narrow_and_become_a_profile(machine, capsys, tmp_path):
+def test_reports_merge_narrow_and_become_a_profile(machine, tmp_path):
     paths = written(tmp_path, a=sample(), b=report_of({DECODE: {"a": 1, "auto": 2}}))
-    status, out, _ = bench(capsys, "report", *paths, "-w", "decode-64x4k", "--json", "--save-profile")
+    status, out, _ = commands.run("bench", "report", *paths, "-w", "decode-64x4k", "--json", "--save-profile")
     (entry,) = json.loads(out)["workloads"]
     assert (status, [row.get("us") for row in entry["rows"]]) == (0, [1, 4500, None, 2])
     assert [row.us for row in profiles.parse(json.loads(profiles.path_for("CPU").read_text()))] == [1, 4500]
@@ -144,8 +145,8 @@ def test_builds_stand_side_by_side_and_replace_a_row_that_had_none():
     assert list(report.labels().values()) == ["a:x", "a:y"]
 
 
-def test_reports_of_two_cards_are_not_merged(capsys, tmp_path):
-    status, _, err = bench(capsys, "report", *written(tmp_path, a=sample(), b=sample(gpu="NVIDIA H200")))
+def test_reports_of_two_cards_are_not_merged(tmp_path):
+    status, _, err = commands.run("bench", "report", *written(tmp_path, a=sample(), b=sample(gpu="NVIDIA H200")))
     assert status == 1
     assert "cannot merge reports of CPU and NVIDIA H200" in err
 
@@ -164,10 +165,10 @@ def test_reports_of_two_cards_are_not_merged(capsys, tmp_path):
     ],
     ids=lambda value: str(value)[:12],
 )
-def test_a_bad_report_is_refused_by_name(capsys, tmp_path, text, cause):
+def test_a_bad_report_is_refused_by_name(tmp_path, text, cause):
     if text:
         (tmp_path / "a.json").write_text(text)
-    status, out, err = bench(capsys, "report", tmp_path / "a.json")
+    status, out, err = commands.run("bench", "report", tmp_path / "a.json")
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert all(words in err for words in (str(tmp_path / "a.json"), cause))
 
@@ -190,20 +191,20 @@ def test_only_a_change_beyond_the_noise_is_flagged(before, after, verdict):
     assert [change.verdict for change in compare(a, b)] == [verdict]
 
 
-def test_compare_takes_a_recorded_card_and_can_fail_a_build(machine, capsys, tmp_path):
+def test_compare_takes_a_recorded_card_and_can_fail_a_build(machine, tmp_path):
     machine.ship(sample(gpu="NVIDIA H100 80GB HBM3"))
     (slower,) = written(tmp_path, b=report_of({PREFILL: {"a": 30_000, "b": 40_000}}, gpu="NVIDIA H200"))
-    status, out, _ = bench(capsys, "compare", "H100", slower)
+    status, out, _ = commands.run("bench", "compare", "H100", slower)
     assert status == 0
     assert "prefill-8k a 20,000 30,000 1.50 regression" in " ".join(out.split())
     assert "no counterpart: 2 in A, 0 in B" in out
-    status, out, _ = bench(capsys, "compare", "H100", slower, "--check", "--json")
+    status, out, _ = commands.run("bench", "compare", "H100", slower, "--check", "--json")
     assert (status, [each["verdict"] for each in json.loads(out)["changes"]]) == (1, ["regression", ""])
-    assert bench(capsys, "compare", "H100", slower, "--check", "--tolerance", 60)[0] == 0
+    assert commands.run("bench", "compare", "H100", slower, "--check", "--tolerance", 60).status == 0
 
 
-def test_workloads_of_one_name_and_two_shapes_are_not_compared(capsys, tmp_path):
+def test_workloads_of_one_name_and_two_shapes_are_not_compared(tmp_path):
     other = report_of({replace(PREFILL, head_dim=64): {"a": 1}})
-    status, _, err = bench(capsys, "compare", *written(tmp_path, a=sample(), b=other))
+    status, _, err = commands.run("bench", "compare", *written(tmp_path, a=sample(), b=other))
     assert status == 1
     assert "no backend timed on the same workload" in err

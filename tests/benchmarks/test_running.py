@@ -17,7 +17,8 @@ from attnlib.benchmarks import runner
 from attnlib.benchmarks.cell import Cells
 from attnlib.benchmarks.report import Row, load
 from attnlib.benchmarks.worker import Worker
-from tests.benchmarks.support import LAYER, bench, by_kind, save
+from tests import commands
+from tests.benchmarks.support import LAYER, by_kind, save
 
 CPU = torch.device("cpu")
 TINY = "--device", "cpu", "--budget", 1, "--batch", 2
@@ -32,10 +33,12 @@ def rows_of(workloads, *names):
     return {name: [row for _, row in report.rows() if row.backend == name] for name in names}
 
 
-def test_a_run_writes_every_format_and_a_profile_that_select_then_uses(machine, capsys, tmp_path):
+def test_a_run_writes_every_format_and_a_profile_that_select_then_uses(machine, tmp_path):
     machine.install("alpha")
     outputs = [word for suffix in ("json", "csv", "html", "md") for word in ("-o", tmp_path / "new" / f"run.{suffix}")]
-    status, out, err = bench(capsys, *TINY, "--length", "32,64", "-b", "all,auto", "--save-profile", "--json", *outputs)
+    status, out, err = commands.run(
+        "bench", *TINY, "--length", "32,64", "-b", "all,auto", "--save-profile", "--json", *outputs
+    )
     assert status == 0
     assert "6/6" in err
     report = load(tmp_path / "new" / "run.json")
@@ -87,9 +90,9 @@ def test_a_hung_worker_is_ended_and_replaced(machine, tmp_path):
         worker.stop()
 
 
-def test_a_backend_that_keeps_crashing_is_given_up_and_the_run_fails(machine, capsys):
+def test_a_backend_that_keeps_crashing_is_given_up_and_the_run_fails(machine):
     machine.install("doomed")
-    status, out, err = bench(capsys, *TINY, "--length", "1,2,3", "-b", "doomed")
+    status, out, err = commands.run("bench", *TINY, "--length", "1,2,3", "-b", "doomed")
     assert status == 1
     assert "doomed, crashed (decode-2x1, decode-2x2): exit status 3" in out
     assert "doomed, skipped (decode-2x3)" in out
@@ -115,7 +118,7 @@ def test_twins_rehearse_for_a_slow_worker_and_then_leave(machine, monkeypatch, t
     assert (len(asked), dict(asked)) == (6, dict.fromkeys(workloads, Row(backend="auto")))
 
 
-def test_an_interrupted_run_keeps_and_shows_its_rows(machine, monkeypatch, capsys, tmp_path):
+def test_an_interrupted_run_keeps_and_shows_its_rows(machine, monkeypatch, tmp_path):
     measure = runner._measure
 
     def interrupted(worker, workload, losses):
@@ -124,7 +127,7 @@ def test_an_interrupted_run_keeps_and_shows_its_rows(machine, monkeypatch, capsy
         return measure(worker, workload, losses)
 
     monkeypatch.setattr(runner, "_measure", interrupted)
-    status, out, _ = bench(capsys, *TINY, "--length", "32,64", "-b", "torch", "-o", tmp_path / "part.csv")
+    status, out, _ = commands.run("bench", *TINY, "--length", "32,64", "-b", "torch", "-o", tmp_path / "part.csv")
     assert status != 0
     assert all("decode-2x32" in text for text in (out, (tmp_path / "part.csv").read_text()))
     assert not multiprocessing.active_children()
@@ -146,8 +149,8 @@ def test_an_interrupted_run_keeps_and_shows_its_rows(machine, monkeypatch, capsy
         (["--json", "list"], "put it after"),
     ],
 )
-def test_a_mistake_ends_with_one_message_before_anything_runs(capsys, arguments, cause):
-    status, out, err = bench(capsys, *arguments)
+def test_a_mistake_ends_with_one_message_before_anything_runs(arguments, cause):
+    status, out, err = commands.run("bench", *arguments)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert cause in err
 

@@ -8,17 +8,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from typer.testing import CliRunner
 
-from attnlib import AttnlibError
-from attnlib.cli import app
 from attnlib.conformance import records
+from tests import commands
 
 ROOT = Path(__file__).parents[2]
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, ["conformance", *map(str, arguments)], catch_exceptions=False)
 
 
 def test_a_crash_is_a_finding_and_other_backends_finish(tmp_path):
@@ -41,17 +35,17 @@ def test_a_crash_is_a_finding_and_other_backends_finish(tmp_path):
 
 
 def test_a_hang_is_a_finding():
-    result = invoke("--backend", "tests.conformance.hazards:HANGS", "--cases", 1, "--timeout", 0.5)
-    assert result.exit_code == 1
-    assert "Hangs: hang: no answer within 0.5 seconds" in result.output
-    assert "case = Case(" in result.output
+    result = commands.run("conformance", "--backend", "tests.conformance.hazards:HANGS", "--cases", 1, "--timeout", 0.5)
+    assert result.status == 1
+    assert "Hangs: hang: no answer within 0.5 seconds" in result.out
+    assert "case = Case(" in result.out
 
 
 def test_a_saved_report_verifies_what_it_checked(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNLIB_CACHE_DIR", str(tmp_path))
-    narrowing = "--device", "cpu", "--dtype", "bf16", "--head-dim", "16,24"
-    result = invoke("--backend", "torch", "--cases", 4, "--shards", 2, "--seed", 7, "--save", *narrowing)
-    assert result.exit_code == 0, result.output
+    options = "--cases", 4, "--shards", 2, "--seed", 7, "--device", "cpu", "--dtype", "bf16", "--head-dim", "16,24"
+    result = commands.run("conformance", "--backend", "torch", "--save", *options)
+    assert result.status == 0, result
     (path,) = records.saved_folder().glob("*.json")
     (run,) = json.loads(path.read_text())["runs"]
     assert (run["seeds"], run["totals"]["passed"]) == ([7, 8], 8)
@@ -62,10 +56,10 @@ def test_a_saved_report_verifies_what_it_checked(tmp_path, monkeypatch):
 
 
 def test_a_backend_that_cannot_load_fails_the_run(tmp_path):
-    result = invoke("--backend", f"{tmp_path}/absent.py:mine")
-    assert result.exit_code == 1
-    assert "not run: cannot load" in result.output
-    assert "No such file" in result.output
+    result = commands.run("conformance", "--backend", f"{tmp_path}/absent.py:mine")
+    assert result.status == 1
+    assert "not run: cannot load" in result.out
+    assert "No such file" in result.out
 
 
 @pytest.mark.parametrize(
@@ -83,5 +77,7 @@ def test_a_backend_that_cannot_load_fails_the_run(tmp_path):
     ],
 )
 def test_bad_options_are_refused_before_anything_runs(arguments, cause):
-    with pytest.raises(AttnlibError, match=cause):
-        invoke(*arguments)
+    status, out, err = commands.run("conformance", *arguments)
+    assert (status, out) == (1, "")
+    assert err.startswith("attnlib: ")
+    assert cause in err

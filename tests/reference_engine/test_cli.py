@@ -1,24 +1,18 @@
 import json
 import sys
+from functools import partial
 
 import pytest
 
-from attnlib import cli
 from attnlib.reference_engine import sizing
+from tests import commands
 from tests.reference_engine import models
 
 
 @pytest.fixture
-def generate(monkeypatch, capsys):
+def generate(monkeypatch):
     monkeypatch.setattr(sizing, "_CPU_POOL_BYTES", 0)  # one sequence's worth, which is quick to clear
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["attnlib", "generate", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return partial(commands.run, "generate")
 
 
 def test_text_goes_to_stdout_and_the_backend_to_stderr(generate, chat_model, llm):
@@ -31,7 +25,7 @@ def test_text_goes_to_stdout_and_the_backend_to_stderr(generate, chat_model, llm
 
 def test_json_with_the_chat_template_and_a_seed(generate, chat_model, llm):
     options = "--json", "--max-tokens", 6, "--temperature", 1.5, "--seed"
-    first, same, other = (json.loads(generate(chat_model, "Hi", *options, seed)[1]) for seed in (1, 1, 2))
+    first, same, other = (json.loads(generate(chat_model, "Hi", *options, seed).out) for seed in (1, 1, 2))
     assert first == same != other
     assert (first["chat"], first["finish_reason"], len(first["token_ids"])) == (True, "length", 6)
     assert llm.get_tokenizer().decode(first["prompt_token_ids"]) == "<s>user: Hi\nbot:"
@@ -65,9 +59,8 @@ def test_a_mistake_ends_with_one_message(generate, chat_model, arguments, cause)
 )
 def test_a_file_of_prompts_reads_the_same_however_it_was_saved(generate, chat_model, llm, tmp_path, encoding, text):
     (file := tmp_path / "prompts.txt").write_bytes(text.encode(encoding))
-    reports = map(
-        json.loads, generate(chat_model, "--file", file, "--no-chat", "--json", "--max-tokens", 4)[1].splitlines()
-    )
+    out = generate(chat_model, "--file", file, "--no-chat", "--json", "--max-tokens", 4).out
+    reports = map(json.loads, out.splitlines())
     expected = llm.generate(["Café au lait", "Hi"], models.greedy(4))
     assert [(each["prompt"], each["text"]) for each in reports] == [(x.prompt, x.outputs[0].text) for x in expected]
 
