@@ -89,7 +89,7 @@ def test_the_lse_is_a_natural_log(backend, phase):
     case = case_for(backend, [(1, 8)], gain=0.0)
     if not refuses(backend, case, phase, return_lse=True):
         _, lse = case.run(backend, phase, return_lse=True)
-        torch.testing.assert_close(lse, torch.full((1, 8), 2.079, device=DEVICE), atol=1e-3, rtol=0)
+        torch.testing.assert_close(lse, torch.full((1, 8), math.log(8), device=DEVICE), atol=1e-3, rtol=0)
 
 
 def test_merging_two_empty_states():

@@ -70,14 +70,14 @@ def test_the_check_notices_nan_in_any_row():
 
 
 def test_a_time_is_the_median_and_its_spread_the_interquartile_range(monkeypatch):
-    now, costs = [0.0], iter([10, 10, 10, 10, 900] * 1000)
+    now, costs = [0.0], iter([10, 20, 30, 60, 900] * 1000)
 
     def work():
         now[0] += next(costs) / 1e6
 
     monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
     timed = timing.time_eager(work, CPU, budget_ms=20)
-    assert (timed.us, timed.spread_us) == pytest.approx((10, 0), abs=1e-6)
+    assert (timed.us, timed.spread_us) == pytest.approx((30, 60 - 20), abs=1e-6)
     assert timed.repeats > 50
 
 

@@ -89,6 +89,8 @@ def test_the_doctor_looks_again_where_select_would_not(machine):
         attnlib.get_backend("fa2")
     mended.touch()
     machine.restart()
+    with pytest.raises(attnlib.BackendUnavailableError, match="FileNotFoundError"):
+        attnlib.get_backend("fa2")
     assert commands.run("doctor", "--require", "fa2").status == 0
 
 
