@@ -1,4 +1,4 @@
-"""The oracle against values worked out by hand. Everything else is compared with it."""
+"""The oracle against values in closed form. Everything else is compared with it."""
 
 from math import e, inf, log, tanh
 
@@ -23,7 +23,7 @@ def attend(scores, queries=1, **options):
 ONE, LN2 = torch.tensor([1.0]), torch.tensor([log(2)])
 
 # Scores, queries, options, each row's unnormalised weights, and the sink's.
-BY_HAND = {
+CLOSED_FORMS = {
     "softmax": ([0, log(3)], 1, {}, [[1, 3]], 0),
     "scale": ([0, log(3)], 1, {"scale": 2.0}, [[1, 9]], 0),
     "default scale": ([0, 8**0.5], 1, {"scale": None}, [[1, e]], 0),
@@ -51,9 +51,9 @@ BY_HAND = {
 }
 
 
-@pytest.mark.parametrize("name", BY_HAND)
-def test_by_hand(name):
-    scores, queries, options, rows, sink = BY_HAND[name]
+@pytest.mark.parametrize("name", CLOSED_FORMS)
+def test_closed_form(name):
+    scores, queries, options, rows, sink = CLOSED_FORMS[name]
     weights, lse = attend(scores, queries, **options)
     for i, row in enumerate(rows):
         total = sum(row) + sink
