@@ -23,6 +23,8 @@ BATCHES = {
     "verification": "verify-32x4",
     "packed prefill": "prefill-16x1k",
 }
+ROW = "workloads", 0, "rows", 0
+"""The path of a report's first row, for `edited`."""
 
 
 class Machine:

@@ -19,12 +19,11 @@ from attnlib.benchmarks.plots import plots
 from attnlib.benchmarks.report import Row, load
 from attnlib.benchmarks.workloads import sweep
 from tests import commands
-from tests.benchmarks.support import LAYER, edited, report_of
+from tests.benchmarks.support import LAYER, ROW, edited, report_of
 
 PREFILL, DECODE = LAYER.with_batch("prefill-8k"), LAYER.with_batch("decode-64x4k")
 UNSEEN = [replace(LAYER, held_out=True).with_batch(name) for name in ("decode-tail", "prefill-3571")]
 HOSTILE = '=<script>alert("x")</script> [bold]$\\frac{$ | *é中* \x1b[31m'
-ROW = "workloads", 0, "rows", 0
 
 
 def sample(**row):

@@ -10,12 +10,11 @@ import pytest
 import attnlib
 from attnlib import AttnlibError, profiles
 from attnlib.hardware import Hardware
-from tests.benchmarks.support import FIELDS, LAYER, by_kind, edited, machine_in, report_of, save
+from tests.benchmarks.support import FIELDS, LAYER, ROW, by_kind, edited, machine_in, report_of, save
 
 CPU = Hardware("CPU", "cpu", "cpu")
 ONE, OTHER = LAYER.with_batch("mixed"), LAYER.with_batch("decode-1x1k")
 GOOD = report_of({ONE: {"alpha": 200, "beta": 100}})
-ROW = "workloads", 0, "rows", 0
 DAMAGED = {
     "empty": ("", "not JSON"),
     "cut short": (GOOD.to_json()[:200], "not JSON"),

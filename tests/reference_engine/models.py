@@ -13,6 +13,7 @@ from attnlib.reference_engine import LLM, CompletionOutput, RequestOutput, Sampl
 from attnlib.reference_engine.sequence import Sequence
 
 VOCAB = 300
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 # Weights this large make attention sharp, so that a wrong mask, scale or position changes the output.
 _SIZES = {
     "vocab_size": VOCAB,

@@ -36,10 +36,7 @@ except ValueError as error:
 
 @pytest.mark.parametrize(
     ("family", "launcher"),
-    [
-        ("qwen3", []),
-        ("gemma2", ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]),
-    ],
+    [("qwen3", ()), ("gemma2", models.TORCHRUN)],
     ids=["self-started", "torchrun"],
 )
 def test_two_ranks_give_the_tokens_of_one(checkpoint, tmp_path, family, launcher):

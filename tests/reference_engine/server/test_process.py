@@ -90,15 +90,7 @@ def test_a_worker_that_dies_while_the_server_is_idle_ends_it(tmp_path, chat_mode
 
 
 def test_under_torchrun_rank_0_serves_and_all_end_with_it(tmp_path, chat_model, llm):
-    launcher = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        "-m",
-        "attnlib",
-    )
+    launcher = *models.TORCHRUN, "-m", "attnlib"
     with serving(tmp_path, chat_model, "--tensor-parallel-size", 2, "--num-pages", 8, launcher=launcher) as server:
         ranks = psutil.Process(server.process.pid).children()
         try:
