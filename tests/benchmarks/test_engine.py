@@ -39,10 +39,8 @@ def test_an_unknown_workload_is_refused():
 )
 def test_the_shapes_have_the_sizes_of_their_models(shape, parameters):
     with engine.model_of(shape, {}) as options, torch.device("meta"):
-        assert (
-            AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options["model"])).num_parameters()
-            == parameters
-        )
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options["model"]))
+    assert model.num_parameters() == parameters
 
 
 @pytest.mark.hub

@@ -35,9 +35,8 @@ def test_each_option_of_select_reaches_the_spec():
     flags = [f"--{name.replace('_', '-')}" for name in switches]
     report = json.loads(commands.run("select", *sizes.split(), *flags, "--no-causal", "--gpu", "L4", "--json").out)
     expected = {"head_dim": 72, "num_heads": 28, "num_kv_heads": 4, "page_size": None, "layout": "HND"}
-    assert (expected | {"dtype": "bfloat16", "kv_dtype": "float8_e5m2", "causal": False}).items() <= report[
-        "spec"
-    ].items()
+    expected |= {"dtype": "bfloat16", "kv_dtype": "float8_e5m2", "causal": False}
+    assert expected.items() <= report["spec"].items()
     assert all(report["spec"][name] for name in switches)
 
 

@@ -75,7 +75,7 @@ def test_a_file_of_prompts_reads_the_same_however_it_was_saved(generate, chat_mo
         (b"Hi\n\n" + b"x" * 600, "line 3: the prompt is too long"),
         (None, "cannot read"),
     ],
-    ids=range(6),
+    ids=["cp1252", "UTF-16 without a mark", "long second line", "blank", "long third line", "absent"],
 )
 def test_a_bad_file_is_named(generate, chat_model, tmp_path, data, cause):
     file = tmp_path / "prompts.txt"

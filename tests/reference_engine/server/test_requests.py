@@ -27,6 +27,11 @@ def server(tmp_path_factory, long_model):
         assert "Traceback" not in server.log.read_text()
 
 
+def post_raw(server, route, content):
+    """Sent as JSON, whether or not it is."""
+    return server.http.post(route, content=content, headers={"Content-Type": "application/json"})
+
+
 def choices(response):
     assert response.status_code == 200, response.text
     return response.json()["choices"]
@@ -155,7 +160,7 @@ REFUSALS = [
 @pytest.mark.parametrize(("route", "fields", "cause"), REFUSALS, ids=[cause for _, _, cause in REFUSALS])
 def test_a_bad_request_is_refused_with_its_cause(server, route, fields, cause):
     body = json.dumps(({"prompt": "a"} if route == TEXT else {"messages": HELLO}) | fields)
-    error = error_of(server.http.post(route, content=body, headers={"Content-Type": "application/json"}), 400)
+    error = error_of(post_raw(server, route, body), 400)
     assert cause in error["message"]
     assert error["type"] == "invalid_request_error"
     assert server.every_page_comes_back()
@@ -163,12 +168,7 @@ def test_a_bad_request_is_refused_with_its_cause(server, route, fields, cause):
 
 def test_errors_of_http_have_the_same_shape(server):
     for body in (b"", b"{", b"[]", b"\xff", b"[" * 100_000):
-        assert (
-            "the body"
-            in error_of(server.http.post(TEXT, content=body, headers={"Content-Type": "application/json"}), 400)[
-                "message"
-            ]
-        )
+        assert "the body" in error_of(post_raw(server, TEXT, body), 400)["message"]
     assert "application/json" in error_of(server.http.post(TEXT, data={"prompt": "a"}), 415)["message"]
     assert "/v1/embeddings" in error_of(server.http.post("/v1/embeddings"), 404)["message"]
     assert "GET" in error_of(server.http.get(TEXT), 405)["message"]
@@ -178,7 +178,7 @@ def test_a_large_body_is_refused_before_it_has_arrived(server):
     with server.send({}, length=protocol.MAX_BODY_BYTES + 1) as connection:
         assert connection.recv(4096).startswith(b"HTTP/1.1 413")
     unannounced = (b" " * 2**20 for _ in range(protocol.MAX_BODY_BYTES // 2**20 + 1))
-    response = server.http.post(TEXT, content=unannounced, headers={"Content-Type": "application/json"})
+    response = post_raw(server, TEXT, unannounced)
     assert str(protocol.MAX_BODY_BYTES) in error_of(response, 413)["message"]
 
 
