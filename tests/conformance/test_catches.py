@@ -53,10 +53,12 @@ def test_gpu_backends_pass(name):
     try:
         attnlib.get_backend(name)
     except attnlib.BackendUnavailableError as error:
+        if name == "triton":
+            raise
         pytest.skip(str(error))
     report = check(name, cases=150, seed=0, shapes=2)
     if not report.runs[0].counts:
-        pytest.skip("; ".join(report.runs[0].not_run))
+        (pytest.fail if name == "triton" else pytest.skip)("; ".join(report.runs[0].not_run))
     assert report.passed, str(report)
 
 

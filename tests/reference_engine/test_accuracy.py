@@ -5,6 +5,7 @@ import torch
 
 import attnlib
 from attnlib.reference_engine import LLM
+from tests.backends.subjects import OURS
 from tests.reference_engine import models
 
 PYTHIA = "EleutherAI/pythia-14m"
@@ -114,6 +115,8 @@ def test_every_backend_runs_the_engine(tmp_path, device, backend, family):
     try:
         ours, theirs = logit_errors(save_wide(tmp_path, family), device, backend)
     except (attnlib.BackendUnavailableError, attnlib.NoBackendError) as error:
+        if backend in OURS:
+            raise
         pytest.skip(str(error))
     assert ours <= RATIO * theirs
 
@@ -138,19 +141,3 @@ def test_a_wrong_mask_breaks_the_bound(wide_llama, fault):
     wrong = attnlib.wrap(fault, decode=decode, device="cpu", dtype=torch.bfloat16)
     ours, theirs = logit_errors(wide_llama, "cpu", wrong)
     assert ours > RATIO * theirs
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_defaults_and_every_sampling_option_work_on_the_device(checkpoint, device):
-    # On a GPU the pool is measured from free memory, and stops at what four sequences can fill.
-    pages = {"cpu": 64, "cuda": None}[device]
-    llm = models.load(checkpoint("llama"), device=device, load_format="dummy", num_pages=pages, max_num_seqs=4)
-    assert llm.num_pages == (pages or 4 * 512 // llm.page_size)
-    assert llm.dtype == attnlib.Spec(1, 1, device=device).dtype
-    filters = {"top_k": 50, "top_p": 0.9, "min_p": 0.01, "min_tokens": 6, "stop_token_ids": [7]}
-    penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5}
-    params = models.SamplingParams(n=2, seed=3, max_tokens=6, logprobs=2, prompt_logprobs=1, **filters, **penalties)
-    first, again = (llm.generate(models.prompts(9), params, use_tqdm=False)[0] for _ in range(2))
-    assert [len(output.token_ids) for output in first.outputs] == [6, 6]
-    assert [output.token_ids for output in first.outputs] == [output.token_ids for output in again.outputs]
-    assert first.outputs[0].token_ids != first.outputs[1].token_ids

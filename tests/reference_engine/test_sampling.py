@@ -5,8 +5,10 @@ import math
 import pytest
 import torch
 
+import attnlib
 from attnlib.reference_engine import SamplingParams, sampler
 from attnlib.reference_engine.kernels import Kernels
+from tests.reference_engine import models
 from tests.reference_engine.models import refused, sequence
 
 PROBABILITIES = [0.1, 0.4, 0.05, 0.3, 0.15]
@@ -85,3 +87,19 @@ def test_penalties(options, weights):
 def test_a_bad_or_unsupported_parameter_is_named(name, value):
     with refused(name):
         SamplingParams(**{name: value})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_defaults_and_every_sampling_option_work_on_the_device(checkpoint, device):
+    # On a GPU the pool is measured from free memory, and stops at what four sequences can fill.
+    pages = {"cpu": 64, "cuda": None}[device]
+    llm = models.load(checkpoint("llama"), device=device, load_format="dummy", num_pages=pages, max_num_seqs=4)
+    assert llm.num_pages == (pages or 4 * 512 // llm.page_size)
+    assert llm.dtype == attnlib.Spec(1, 1, device=device).dtype
+    filters = {"top_k": 50, "top_p": 0.9, "min_p": 0.01, "min_tokens": 6, "stop_token_ids": [7]}
+    penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+    params = SamplingParams(n=2, seed=3, max_tokens=6, logprobs=2, prompt_logprobs=1, **filters, **penalties)
+    first, again = (llm.generate(models.prompts(9), params, use_tqdm=False)[0] for _ in range(2))
+    assert [len(output.token_ids) for output in first.outputs] == [6, 6]
+    assert [output.token_ids for output in first.outputs] == [output.token_ids for output in again.outputs]
+    assert first.outputs[0].token_ids != first.outputs[1].token_ids
