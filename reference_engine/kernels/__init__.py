@@ -17,7 +17,9 @@ def kernels_for(device: torch.device) -> Kernels:
     try:
         from attnlib.reference_engine.kernels.fused import FusedKernels
 
-        kernels = FusedKernels(early=torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0))
+        card = torch.cuda.get_device_properties(device)
+        generation = 0 if torch.version.hip else card.major
+        kernels = FusedKernels(generation >= 9, card.multi_processor_count if generation == 9 else 0)
         with torch.cuda.device(device):
             kernels.draw(torch.zeros(1, 1, device=device), [0.0], [0], torch.zeros(1, dtype=torch.int64, device=device))
     except Exception as error:  # it may be absent, too old, or without a C compiler

@@ -1,4 +1,4 @@
-"""The launches of the Triton kernels. Matrix products of more than one token stay with torch."""
+"""The launches of the Triton kernels. Matrix products that are large both ways stay with torch."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnlib.reference_engine.kernels import drawing, layers
+from attnlib.reference_engine.kernels import drawing, layers, projections
 from attnlib.reference_engine.kernels.plain import Activation, Kernels, Linear, Norm
 from attnlib.reference_engine.transfer import upload
 
@@ -25,11 +25,16 @@ class Tile(NamedTuple):
 
 # Measured on an H100. A small matrix is bound by latency, so each program reads more of it ahead of its input.
 _SMALL_TILE, _LARGE_TILE, _SMALL = Tile(8192, 2048, 4, 2), Tile(4096, 1024, 4, 4), 2**23
+# `project_few` beats cuBLAS on a small matrix, up to this many tokens. Its tiles are rows, columns and stages, and the
+# first that needs no more programs than the card has multiprocessors is the fastest. Of the last, two fit on each.
+_FEW, _HEIGHT = 256, 64
+_FEW_TILES = (16, 256, 4), (32, 256, 4), (64, 128, 6), (128, 128, 4), (128, 64, 4)
 
 
 class FusedKernels(Kernels):
-    def __init__(self, early: bool) -> None:
-        """`early` needs NVIDIA's sm90 or later."""
+    def __init__(self, early: bool, hopper_cores: int = 0) -> None:
+        """`early` needs NVIDIA's sm90 or later. `project_few` runs only on sm90, whose shared memory its tiles fill."""
+        self._cores = hopper_cores
         self._launch: dict[str, Any] = {"early": True, "launch_pdl": True} if early else {"early": False}
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -52,19 +57,28 @@ class FusedKernels(Kernels):
         activation: Activation | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        if len(x) != 1:
+        (tokens, inputs), size, small = x.shape, len(linear.weight), linear.weight.numel() <= _SMALL
+        if tokens != 1 and not (self._cores and small and 1 < tokens <= _FEW and x.itemsize == 2):
             return super().project(x, linear, norm=norm, activation=activation, add_to=add_to)
-        inputs, outputs = x.shape[1], len(linear.weight) // (2 if activation else 1)
-        out = x.new_empty(1, outputs) if add_to is None else add_to
-        tile = _SMALL_TILE if linear.weight.numel() <= _SMALL else _LARGE_TILE
-        block = min(max(_power_of_two(inputs), 16), tile.most_columns)
-        rows = tile.elements // block
-        layers.project_one[(-(-len(linear.weight) // rows),)](
-            *(x, out, *linear, *(norm or _NO_NORM), outputs, inputs, activation, add_to is not None, rows, block),
-            tile.unroll,
-            num_warps=tile.warps,
-            **self._launch,
-        )
+        outputs = size // 2 if activation else size
+        out = x.new_empty(tokens, outputs) if add_to is None else add_to
+        shape = outputs, inputs, activation, add_to is not None
+        if tokens == 1:
+            tile = _SMALL_TILE if small else _LARGE_TILE
+            block = min(max(_power_of_two(inputs), 16), tile.most_columns)
+            rows = tile.elements // block
+            projections.project_one[(-(-size // rows),)](
+                *(x, out, *linear, *(norm or _NO_NORM), *shape, rows, block, tile.unroll),
+                num_warps=tile.warps,
+                **self._launch,
+            )
+        else:
+            x, bands = self.norm(x, norm) if norm else x, -(-tokens // _HEIGHT)
+            fitting = (tile for tile in _FEW_TILES if bands * -(-size // tile[0]) <= self._cores)
+            rows, block, stages = next(fitting, _FEW_TILES[-1])
+            projections.project_few[bands, -(-size // rows)](
+                x, out, *linear, tokens, *shape, _HEIGHT, rows, block, num_stages=stages, **self._launch
+            )
         return out
 
     def rotate(self, heads: Tensor, angles: Tensor, positions: Tensor, norm: Norm | None) -> None:

@@ -1,6 +1,6 @@
 """Triton kernels for a decoder layer. They compute in float32, and round once.
 
-With `early`, a kernel may start before the one ahead of it has ended. Until `_wait` it reads only weights.
+With `early`, a kernel may start before the one ahead of it has ended. Until `wait` it reads only weights.
 """
 
 import triton
@@ -9,14 +9,14 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def _wait(early: tl.constexpr) -> None:
+def wait(early: tl.constexpr) -> None:
     if early:
         gdc_launch_dependents()
         gdc_wait()
 
 
 @triton.jit
-def _gated(gate: tl.tensor, up: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+def gated(gate: tl.tensor, up: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     """GELU's `(1 + tanh(y)) / 2` is `sigmoid(2 * y)`."""
     slope = gate if activation == "silu" else (gate + gate * gate * gate * 0.044715) * 1.5957691216057308
     return gate * tl.sigmoid(slope) * up
@@ -37,7 +37,7 @@ def norm(
     columns = tl.arange(0, block)
     places, real = tl.program_id(0).to(tl.int64) * size + columns, columns < size
     scales = tl.load(weight + columns, real, 0).to(tl.float32) + offset
-    _wait(early)
+    wait(early)
     values = tl.load(x + places, real, 0).to(tl.float32)
     tl.store(out + places, values * tl.rsqrt(tl.sum(values * values) / size + eps) * scales, real)
 
@@ -49,8 +49,8 @@ def gate(
     """From `[tokens, 2 * size]` to `[tokens, size]`. One program per token and block."""
     row, columns = tl.program_id(0).to(tl.int64) * size, tl.program_id(1) * block + tl.arange(0, block)
     gates, real = x + 2 * row + columns, columns < size
-    _wait(early)
-    values = _gated(tl.load(gates, real, 0).to(tl.float32), tl.load(gates + size, real, 0).to(tl.float32), activation)
+    wait(early)
+    values = gated(tl.load(gates, real, 0).to(tl.float32), tl.load(gates + size, real, 0).to(tl.float32), activation)
     tl.store(out + row + columns, values, real)
 
 
@@ -73,7 +73,7 @@ def rotate(
     token = tl.program_id(0).to(tl.int64)
     head, dims = tl.program_id(1) * step + tl.arange(0, step)[:, None], tl.arange(0, block)[None, :]
     places, real = head * (2 * half) + dims, (head < heads) & (dims < half)
-    _wait(early)
+    wait(early)
     x += token * token_stride + places
     first, second = tl.load(x, real, 0).to(tl.float32), tl.load(x + half, real, 0).to(tl.float32)
     angles += tl.load(positions + token) * (2 * half) + dims
@@ -84,57 +84,3 @@ def rotate(
         second *= scale * (tl.load(weight + places + half, real, 0).to(tl.float32) + offset)
     tl.store(x, first * cos - second * sin, real)
     tl.store(x + half, second * cos + first * sin, real)
-
-
-@triton.jit
-def project_one(
-    x: tl.tensor,
-    out: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    norm_weight: tl.tensor,
-    eps: tl.tensor,
-    offset: tl.tensor,
-    outputs: tl.constexpr,
-    inputs: tl.constexpr,
-    activation: tl.constexpr,
-    add: tl.constexpr,
-    rows: tl.constexpr,
-    block: tl.constexpr,
-    unroll: tl.constexpr,
-    early: tl.constexpr,
-) -> None:
-    """`Kernels.project` for one token, which is bound by reading the weights. Each program reads `rows` rows of them.
-
-    With an activation, those alternate between a gate's row and its partner's in the second half.
-    """
-    share: tl.constexpr = rows // 2 if activation is not None else rows
-    first, index = tl.program_id(0) * share, tl.arange(0, rows)
-    row = tl.minimum(first + (index // 2 if activation is not None else index), outputs - 1)
-    if activation is not None:
-        row += index % 2 * outputs
-    columns = tl.arange(0, block)[None, :]
-    weight += row.to(tl.int64)[:, None] * inputs + columns
-    tile = tl.load(weight, columns < inputs, 0, eviction_policy="evict_first")
-    _wait(early)
-    # Each thread holds 8 columns in a run, so these sums need no other thread's until the end.
-    sums, squares = tl.zeros([rows, block // 8], tl.float32), tl.zeros([1, block // 8], tl.float32)
-    for start in tl.range(0, inputs, block, num_stages=1, loop_unroll_factor=unroll):
-        values, current = tl.load(x + start + columns, start + columns < inputs, 0).to(tl.float32), tile
-        if norm_weight is not None:
-            squares += tl.sum(tl.reshape(values * values, [1, block // 8, 8]), 2)
-            values *= tl.load(norm_weight + start + columns, start + columns < inputs, 0).to(tl.float32) + offset
-        tile = tl.load(weight + start + block, start + block + columns < inputs, 0, eviction_policy="evict_first")
-        sums += tl.sum(tl.reshape(current.to(tl.float32) * values, [rows, block // 8, 8]), 2)
-    results = tl.sum(sums, 1)
-    if norm_weight is not None:
-        results *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)
-    if bias is not None:
-        results += tl.load(bias + row).to(tl.float32)
-    if activation is not None:
-        gates, ups = tl.split(tl.reshape(results, [share, 2]))
-        results = _gated(gates, ups, activation)
-    places = first + tl.arange(0, share)
-    if add:
-        results += tl.load(out + places, places < outputs, 0).to(tl.float32)
-    tl.store(out + places, results, places < outputs)

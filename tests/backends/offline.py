@@ -54,10 +54,12 @@ def launch_once(spec, query_lens, kv_len=4096):
     attention.run(q, cache, alibi_slopes=slopes, sinks=sinks)
 
 
-def launch_engine_kernels(dtype, early):
-    kernels, weight = FusedKernels(early), torch.empty(64, 64, dtype=dtype)
-    for tokens in (1, 2):
-        kernels.project(weight[:tokens], Linear(weight, weight[0]), norm=Norm(weight[0], 1e-6), activation="silu")
+def launch_engine_kernels(dtype, arch):
+    kernels = FusedKernels(arch in ("sm90", "sm100"), 132 if arch == "sm90" else 0)
+    weight = torch.empty(64, 64, dtype=dtype)
+    for tokens in (1, 2, 300):
+        x = weight.new_empty(tokens, 64)
+        kernels.project(x, Linear(weight, weight[0]), norm=Norm(weight[0], 1e-6), activation="silu")
     kernels.rotate(weight.view(4, 16, 64), weight.float(), torch.arange(4), Norm(weight, 1e-6))
     kernels.draw(weight[:1], [1.0], [0], torch.arange(1))
 
@@ -85,7 +87,7 @@ def main(arch):
         rows = torch.empty(4, 2, 128, dtype=specs[0].dtype)
         utilities.write(attnlib.KVCache.allocate(specs[0], 1), rows, rows, torch.arange(4))
         utilities.merge(rows, rows[..., 0].float(), rows, rows[..., 0].float())
-        launch_engine_kernels(specs[0].dtype, early=arch in ("sm90", "sm100"))
+        launch_engine_kernels(specs[0].dtype, arch)
         first = {kernel.hash for kernel in built}
         for query_lens, kv_len in (([1], 1), ([1] * 17, 333), ([77], 77), ([2, 1, 1600], 16000)):
             launch_once(specs[0], query_lens, kv_len)

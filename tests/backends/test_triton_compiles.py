@@ -24,7 +24,8 @@ def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == {"schedule", "attend", "_write", "_merge"} | ENGINE
+    engine = ENGINE | ({"project_few"} if arch == "sm90" else set())
+    assert {kernel["name"] for kernel in kernels} == {"schedule", "attend", "_write", "_merge"} | engine
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[arch] * 1024
     assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]
     specialised = any(kernel["warps"] == 12 for kernel in kernels)

@@ -9,6 +9,7 @@ import torch
 
 from attnlib.reference_engine import fusing, runner
 from attnlib.reference_engine.kernels import Kernels, Linear, Norm, kernels_for
+from tests.cases import assert_close
 from tests.reference_engine import models
 
 fused = pytest.importorskip("attnlib.reference_engine.kernels.fused")
@@ -19,7 +20,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 @pytest.fixture
 def kernels():
     torch.manual_seed(0)
-    found = kernels_for(DEVICE) if DEVICE.type == "cuda" else fused.FusedKernels(early=False)
+    found = kernels_for(DEVICE) if DEVICE.type == "cuda" else fused.FusedKernels(early=False, hopper_cores=4)
     assert isinstance(found, fused.FusedKernels)
     return found
 
@@ -42,6 +43,38 @@ def test_project(kernels, tokens, inputs, outputs, ending):
         return each.project(x, linear, norm=norm, activation=None if ending == "plain" else ending)
 
     torch.testing.assert_close(run(kernels), run(Kernels()), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "ending"),
+    [
+        (2, 24, 10, "silu"),
+        (65, 300, 38, "plain"),
+        (70, 512, 100, "add"),
+        (130, 100, 300, "gelu_pytorch_tanh"),
+        *(  # an H100's other tiles
+            pytest.param(tokens, 1024, 6144, "silu", marks=pytest.mark.gpu) for tokens in (33, 97, 256)
+        ),
+        pytest.param(255, 3072, 1024, "add", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_few_tokens_are_projected_in_16_bits(kernels, tokens, inputs, outputs, ending):
+    # Rows beyond the batch must be neither read nor written.
+    x, residual = normal(tokens + 1, inputs).half(), normal(tokens + 1, outputs).half()
+    x[-1], before = torch.nan, residual.clone()
+    linear = Linear(
+        (normal(outputs, inputs) / inputs**0.5).half(), None if ending == "silu" else normal(outputs).half()
+    )
+    wide = Linear(*(each if each is None else each.float() for each in linear))
+    if ending == "add":
+        expected = Kernels().project(x[:-1].float(), wide, add_to=residual[:-1].float())
+        found = kernels.project(x[:-1], linear, add_to=residual[:-1])
+    else:
+        options = {"norm": Norm(normal(inputs).half(), 0.1), "activation": None if ending == "plain" else ending}
+        expected = Kernels().project(x[:-1].float(), wide, **options)
+        found = kernels.project(x[:-1], linear, **options)
+    assert_close(found, expected.half())
+    assert residual[-1].equal(before[-1])
 
 
 @pytest.mark.parametrize(("heads", "head_dim", "normed"), [(3, 16, False), (10, 80, True)])
