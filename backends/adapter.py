@@ -13,10 +13,20 @@ from torch import Tensor
 from attnlib import checks, memory
 from attnlib.errors import BackendUnavailableError, summarise
 from attnlib.kernel import Call, Kernel, Plan, Result
+from attnlib.libraries import Library
 from attnlib.spec import Spec
 
 HALF = (torch.float16, torch.bfloat16)
 SINKS_COST_US = 15.0  # the small kernels at the end of `LibraryKernel.run`
+VLLM_FLASH_ATTN = Library(
+    build="vllm",
+    module="vllm.vllm_flash_attn",
+    distribution="vllm",
+    minimum="0.26",
+    install="pip install 'vllm>=0.26' torch=={torch}, if a release of vLLM takes this torch",
+    repair="pip install --upgrade vllm, which brings the torch that it was built for",
+)
+"""vLLM's fork holds both FA2 and FA3."""
 
 # How libraries, and CUDA, say that a kernel was compiled out or cannot be compiled.
 _NOT_BUILT = re.compile(

@@ -10,6 +10,7 @@ from attnlib.backend import Backend
 from attnlib.backends.adapter import (
     HALF,
     SINKS_COST_US,
+    VLLM_FLASH_ATTN,
     LibraryKernel,
     flash_lse,
     flash_window,
@@ -110,14 +111,7 @@ class FlashAttention2(Backend):
     alignment = 16
     sinks_cost_us = SINKS_COST_US
     libraries = (
-        Library(
-            build="vllm",
-            module="vllm.vllm_flash_attn",
-            distribution="vllm",
-            minimum="0.26",
-            install="pip install 'vllm>=0.26' torch=={torch}, if a release of vLLM takes this torch",
-            repair="pip install --upgrade vllm, which brings the torch that it was built for",
-        ),
+        VLLM_FLASH_ATTN,
         Library(
             module="flash_attn",
             distribution="flash_attn",

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from attnlib.backend import Backend
-from attnlib.backends.adapter import HALF, SINKS_COST_US, LibraryKernel, flash_lse, flash_window, load_from_vllm, locate
+from attnlib.backends.adapter import (
+    HALF,
+    SINKS_COST_US,
+    VLLM_FLASH_ATTN,
+    LibraryKernel,
+    flash_lse,
+    flash_window,
+    load_from_vllm,
+    locate,
+)
 from attnlib.capabilities import Region
 from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
 from attnlib.libraries import Library
@@ -154,14 +163,7 @@ class FlashAttention3(Backend):
     alignment = 16
     sinks_cost_us = SINKS_COST_US
     libraries = (
-        Library(
-            build="vllm",
-            module="vllm.vllm_flash_attn",
-            distribution="vllm",
-            minimum="0.26",
-            install="pip install 'vllm>=0.26' torch=={torch}, if a release of vLLM takes this torch",
-            repair="pip install --upgrade vllm, which brings the torch that it was built for",
-        ),
+        VLLM_FLASH_ATTN,
         Library(
             module="flash_attn_interface",
             distribution="flash_attn_3",

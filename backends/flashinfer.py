@@ -40,6 +40,7 @@ class _WrapperKernel(LibraryKernel):
     def __init__(self, spec: Spec, limits: Limits, workspace: Tensor) -> None:
         super().__init__(spec, limits, workspace)
         self.wrappers: dict[str, Any] = {}
+        self.hopper_module: Any = None
 
     def translate(self, plan: Plan) -> None:
         spec, kv_lens, longest = self.spec, plan.host_kv_lens or [], plan.max_query_len
@@ -82,12 +83,12 @@ class _WrapperKernel(LibraryKernel):
         spec = self.spec
         if plan.graph or spec.fp8_kv or min(plan.host_query_lens) < 64 or hardware_of(spec.device).arch != "sm90":
             return False
-        if not hasattr(self, "prebuilt"):
+        if self.hopper_module is None:
             types, features = (spec.dtype,) * 3, (spec.sliding_window is not None, spec.soft_cap is not None)
-            self.prebuilt = import_module("flashinfer.jit").gen_batch_prefill_module(
+            self.hopper_module = import_module("flashinfer.jit").gen_batch_prefill_module(
                 "fa3", *types, torch.int32, spec.head_dim, spec.head_dim, 0, *features, False
             )
-        return bool(self.prebuilt.is_aot)
+        return bool(self.hopper_module.is_aot)
 
     def _wrapper(self, plan: Plan, kernel: str) -> Any:
         import flashinfer

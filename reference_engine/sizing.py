@@ -18,9 +18,8 @@ def default_pages(runner: Runner, settings: Settings, max_model_len: int, held: 
         return max(_CPU_POOL_BYTES // page_bytes, longest)
     rows, utilization = min(settings.max_seqs + MAX_SCORED, settings.max_tokens), settings.utilization
     forward = _forward_bytes(runner, settings.max_tokens, rows)
-    step = max(forward, _SAMPLER_BYTES * rows * runner.vocab_size) + (
-        0 if settings.eager else forward
-    )  # graphs keep theirs
+    graphs = 0 if settings.eager else forward  # they keep their memory between steps
+    step = max(forward, _SAMPLER_BYTES * rows * runner.vocab_size) + graphs
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(runner.device)
     # The share is of the whole card, but other engines and processes may already hold some of it.

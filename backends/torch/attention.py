@@ -38,12 +38,12 @@ class _Group:
 
 
 class TorchKernel(Kernel):
-    groups: list[_Group]
+    groups: tuple[_Group, ...] = ()
     keys: list[_Keys | None]
     """Found once for all layers, but for a bucket, whose graph must find them anew."""
 
     def prepare(self, plan: Plan) -> None:
-        if plan.graph and hasattr(self, "groups"):
+        if plan.graph and self.groups:
             return  # a uniform bucket always has the same groups, and a graph holds their addresses
         spec, starts = self.spec, list(accumulate(plan.host_query_lens, initial=0))
         exact = None if plan.graph else plan.host_kv_lens
@@ -51,12 +51,13 @@ class TorchKernel(Kernel):
             min(keys, queries + spec.sliding_window - 1) if spec.sliding_window else keys
             for queries, keys in zip(plan.host_query_lens, exact or [plan.max_kv_len] * len(starts), strict=False)
         ]
-        self.groups = []
+        groups = []
         for seqs in _like_sequences(spec, plan.host_query_lens, widths):
             first_rows = torch.tensor([starts[seq] for seq in seqs], device="cpu")
             rows = first_rows[:, None] + torch.arange(plan.host_query_lens[seqs[0]], device="cpu")
             indices = (memory.upload(x, spec.device) for x in (torch.tensor(seqs, device="cpu"), rows))
-            self.groups.append(_Group(next(indices), next(indices), widths[seqs[0]], widths[seqs[-1]] if exact else 0))
+            groups.append(_Group(next(indices), next(indices), widths[seqs[0]], widths[seqs[-1]] if exact else 0))
+        self.groups = tuple(groups)
         self.keys = [None if plan.graph else _locate(spec, plan, group) for group in self.groups]
 
     def run(self, plan: Plan, call: Call) -> Result:
