@@ -70,9 +70,10 @@ def test_a_few_tokens_are_projected_in_16_bits(kernels, tokens, inputs, outputs,
         expected = Kernels().project(x[:-1].float(), wide, add_to=residual[:-1].float())
         found = kernels.project(x[:-1], linear, add_to=residual[:-1])
     else:
-        options = {"norm": Norm(normal(inputs).half(), 0.1), "activation": None if ending == "plain" else ending}
-        expected = Kernels().project(x[:-1].float(), wide, **options)
-        found = kernels.project(x[:-1], linear, **options)
+        norm, activation = Norm(normal(inputs).half(), 0.1), None if ending == "plain" else ending
+        normed = kernels.norm(x[:-1], norm)  # rounded to 16 bits, as the product's input is
+        expected = Kernels().project(normed.float(), wide, activation=activation)
+        found = kernels.project(x[:-1], linear, norm=norm, activation=activation)
     assert_close(found, expected.half())
     assert residual[-1].equal(before[-1])
 
