@@ -96,6 +96,12 @@ def greedy_tokens(model, prompt, max_tokens, **options):
     return output[0, len(prompt) :].tolist()
 
 
+def assert_greedy_like(model, llm, prompt_lens, output_lens):
+    results = llm.generate(prompts(*prompt_lens), [greedy(n) for n in output_lens], use_tqdm=False)
+    expected = [greedy_tokens(model, each.prompt_token_ids, n) for each, n in zip(results, output_lens, strict=True)]
+    assert tokens_of(results) == expected
+
+
 @torch.inference_mode()
 def forced_logits(model, result):
     """The logits from which each token after the first was predicted, in one plain pass over prompt and output."""

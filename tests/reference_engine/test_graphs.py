@@ -30,10 +30,7 @@ def test_padded_steps_give_the_tokens_of_transformers(checkpoint, monkeypatch, f
         return rows
 
     runner.graphs.run = recording
-    lengths, judge = (2, 5, 4, 1, 3), models.judge(checkpoint(family))
-    results = llm.generate(models.prompts(2, 3, 11, 1, 5), [models.greedy(n) for n in lengths], use_tqdm=False)
-    expected = [models.greedy_tokens(judge, each.prompt_token_ids, n) for each, n in zip(results, lengths, strict=True)]
-    assert models.tokens_of(results) == expected
-    [short] = llm.generate(models.prompts(4), models.greedy(1), use_tqdm=False)
-    assert short.outputs[0].token_ids == models.greedy_tokens(judge, short.prompt_token_ids, 1)
+    judge = models.judge(checkpoint(family))
+    models.assert_greedy_like(judge, llm, (2, 3, 11, 1, 5), (2, 5, 4, 1, 3))
+    models.assert_greedy_like(judge, llm, [4], [1])
     assert {(12, True, True), (4, True, True), (7, True, False), (3, False, True)} <= kinds

@@ -122,7 +122,4 @@ def test_a_fused_model_equals_transformers(kernels, checkpoint, family):
     with patch.object(fusing, "kernels_for", lambda _: kernels), patch.object(runner, "kernels_for", lambda _: kernels):
         llm = models.load(checkpoint(family), device=DEVICE, dtype="float32", max_num_seqs=4)
     assert bool(llm.engine.runner.graphs) == (DEVICE.type == "cuda")
-    lengths, judge = (3, 9, 5), models.judge(checkpoint(family))
-    results = llm.generate(models.prompts(4, 7, 2), [models.greedy(n) for n in lengths], use_tqdm=False)
-    expected = [models.greedy_tokens(judge, each.prompt_token_ids, n) for each, n in zip(results, lengths, strict=True)]
-    assert models.tokens_of(results) == expected
+    models.assert_greedy_like(models.judge(checkpoint(family)), llm, (4, 7, 2), (3, 9, 5))
