@@ -7,7 +7,7 @@ from importlib import import_module
 
 import torch
 
-from attnlib.benchmarks.timing import time_eager
+from attnlib.benchmarks.kernels.timing import time_eager
 from attnlib.integrations.transformers import register
 
 

@@ -10,8 +10,8 @@ from statistics import median
 from time import monotonic
 from typing import Any
 
-from attnlib.benchmarks.engine import TRAFFIC, Traffic, generate_in_vllm, model_of
-from attnlib.benchmarks.vllm_process import VllmProcess
+from attnlib.benchmarks.end_to_end.engine import TRAFFIC, Traffic, generate_in_vllm, model_of
+from attnlib.benchmarks.end_to_end.vllm_process import VllmProcess
 
 # Each engine's attention_backend, and its ATTNLIB_BACKEND.
 ENGINES = {

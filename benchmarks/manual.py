@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from attnlib import AttnlibError, InvalidInputError, profiles
-from attnlib.benchmarks import tables
-from attnlib.benchmarks.plots import plots
-from attnlib.benchmarks.report import Report, load
-from attnlib.benchmarks.tables import Table, figure
+from attnlib.benchmarks.reporting import tables
+from attnlib.benchmarks.reporting.plots import plots
+from attnlib.benchmarks.reporting.report import BenchReport, load
+from attnlib.benchmarks.reporting.tables import Table, figure
 from attnlib.benchmarks.workloads import BASELINE
 from attnlib.storage import write_atomically
 
@@ -37,7 +37,7 @@ def render(page: Path) -> dict[Path, str]:
     return files | {page: "\n".join([f"{before}{START}\n", *parts, f"{END}{after}"])}
 
 
-def _side_by_side(reports: Mapping[str, Report]) -> Table:
+def _side_by_side(reports: Mapping[str, BenchReport]) -> Table:
     (first, *_, last), lines = reports, []
     for workload in BASELINE:
         best = {card: workload in each.results and each.fastest(workload) for card, each in reports.items()}
@@ -47,7 +47,7 @@ def _side_by_side(reports: Mapping[str, Report]) -> Table:
     return Table(["workload", *(title for card in reports for title in (card, "µs")), f"{last} / {first}"], lines)
 
 
-def _figures(report: Report) -> Iterator[Table | str]:
+def _figures(report: BenchReport) -> Iterator[Table | str]:
     yield tables.heading(report)
     yield tables.overview(report.only(BASELINE))
     yield from tables.notes(report)

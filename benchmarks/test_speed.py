@@ -12,9 +12,9 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
 import attnlib
-from attnlib.benchmarks import timing
-from attnlib.benchmarks.cell import DECLINING, prepare
-from attnlib.benchmarks.choosing import choose
+from attnlib.benchmarks.kernels import timing
+from attnlib.benchmarks.kernels.choosing import choose
+from attnlib.benchmarks.kernels.measuring import DECLINING, prepare
 from attnlib.benchmarks.workloads import Workload
 from attnlib.hardware import resolve_device
 from attnlib.profiles import AUTO

@@ -24,8 +24,8 @@ from triton import OutOfResources
 import attnlib
 from attnlib.backends.triton import tiles
 from attnlib.backends.triton.tiles import Tile
-from attnlib.benchmarks.inputs import Inputs
-from attnlib.benchmarks.timing import time_graph
+from attnlib.benchmarks.kernels.inputs import Inputs
+from attnlib.benchmarks.kernels.timing import time_graph
 from attnlib.benchmarks.workloads import FP8, Workload, batches
 from attnlib.hardware import hardware_of
 

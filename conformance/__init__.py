@@ -7,12 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attnlib.conformance.cases import Case
-    from attnlib.conformance.report import Failure, Report
+    from attnlib.conformance.case import Case
+    from attnlib.conformance.reporting.report import Report
+    from attnlib.conformance.reporting.results import Failure
     from attnlib.conformance.runner import check, reproduce
 
 __all__ = ["Case", "Failure", "Report", "check", "reproduce"]
-_HOMES = {"Case": "cases", "Failure": "report", "Report": "report", "check": "runner", "reproduce": "runner"}
+_HOMES = {"Case": "case", "check": "runner", "reproduce": "runner"}
+_HOMES |= {"Failure": "reporting.results", "Report": "reporting.report"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from attnlib import Backend
-from attnlib.conformance.report import Report
+from attnlib.conformance.reporting.report import Report
 from attnlib.conformance.runner import check
 
 

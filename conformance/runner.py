@@ -14,20 +14,21 @@ import torch
 
 import attnlib
 from attnlib import AttnlibError, Backend, BackendUnavailableError, UnsupportedError, checks
-from attnlib.conformance import targets
-from attnlib.conformance.cases import Case
-from attnlib.conformance.diagnosis import diagnose
-from attnlib.conformance.judging import Violation
-from attnlib.conformance.properties import examine
-from attnlib.conformance.replay import ReplayDeclined
-from attnlib.conformance.report import Failure, Report, Run
-from attnlib.conformance.schedule import Schedule
-from attnlib.conformance.scripts import script
+from attnlib.conformance import loading
+from attnlib.conformance.case import Case
+from attnlib.conformance.checking.case_run import Trial
+from attnlib.conformance.checking.compare import Violation
+from attnlib.conformance.checking.diagnosis import diagnose
+from attnlib.conformance.checking.properties import examine
+from attnlib.conformance.checking.serving import ReplayDeclined
+from attnlib.conformance.generation.schedule import Schedule
+from attnlib.conformance.generation.shapes import shape_of
+from attnlib.conformance.generation.shrinking import shrink
+from attnlib.conformance.reporting.report import Report
+from attnlib.conformance.reporting.repro_script import script
+from attnlib.conformance.reporting.results import Failure, Run
 from attnlib.conformance.settings import Settings
-from attnlib.conformance.shapes import shape_of
-from attnlib.conformance.shrinking import shrink
-from attnlib.conformance.subject import Subject
-from attnlib.conformance.trial import Trial
+from attnlib.conformance.target import Subject
 from attnlib.errors import summarise
 from attnlib.hardware import hardware_of
 
@@ -52,9 +53,9 @@ def check(
 
 def reproduce(backend: Backend | str, case: Case, device: torch.device | str | None = None) -> None:
     """Run one case. Raises an `AssertionError` that describes the fault, or the backend's own error."""
-    loaded = targets.load(backend, device)
+    loaded = loading.load(backend, device)
     with _quiet_torch():
-        examine(Trial(Subject(loaded, targets.device_for(loaded, device)), case))
+        examine(Trial(Subject(loaded, loading.device_for(loaded, device)), case))
 
 
 def environment(settings: Settings) -> dict[str, Any]:
@@ -75,8 +76,8 @@ class Runner:
         self, target: Backend | str, settings: Settings, announce: Callable[[Run, Case], None] = lambda run, case: None
     ) -> None:
         """`announce` is told the results so far before each case, in case there is no afterwards."""
-        backend = targets.load(target, settings.device)
-        self.subject = Subject(backend, targets.device_for(backend, settings.device))
+        backend = loading.load(target, settings.device)
+        self.subject = Subject(backend, loading.device_for(backend, settings.device))
         self.target, self.settings, self.announce = target, settings, announce
         hardware = hardware_of(self.subject.device)
         self.result = Run(backend.name, *self.subject.build, hardware.name, hardware.arch, [settings.seed])

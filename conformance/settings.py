@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from attnlib import InvalidInputError, checks
-from attnlib.conformance.cases import LEVELS
+from attnlib.conformance.case import LEVELS
 from attnlib.spec import PHASES
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {

@@ -18,7 +18,7 @@ from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import hardware_of, require_present, resolve_device
 
 if TYPE_CHECKING:
-    from attnlib.benchmarks.report import Report
+    from attnlib.benchmarks.reporting.report import BenchReport
 
 app = typer.Typer(invoke_without_command=True)
 
@@ -65,8 +65,8 @@ def bench(
         if given:
             raise InvalidInputError(f"{given[0].opts[0]} came before `{context.invoked_subcommand}`; put it after")
         return
-    from attnlib.benchmarks import choosing, runner
-    from attnlib.benchmarks.outputs import write
+    from attnlib.benchmarks.kernels import choosing, runner
+    from attnlib.benchmarks.reporting.outputs import write
 
     where, paths = resolve_device(device), _paths(output)
     require_present(where)
@@ -115,7 +115,7 @@ def show_report(
     as_json: AsJson = False,
 ) -> None:
     """Show, convert or merge saved reports, or save a profile from them."""
-    from attnlib.benchmarks.report import load, merge
+    from attnlib.benchmarks.reporting.report import load, merge
     from attnlib.benchmarks.workloads import SUITES
 
     paths, report = _paths(output), merge([load(source) for source in reports])
@@ -136,8 +136,8 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Set two GPUs or versions side by side, and flag regressions beyond the noise."""
-    from attnlib.benchmarks import compare, tables
-    from attnlib.benchmarks.report import load
+    from attnlib.benchmarks.reporting import compare, tables
+    from attnlib.benchmarks.reporting.report import load
 
     before, after = load(a), load(b)
     changes = compare.compare(before, after, tolerance and checks.positive("--tolerance", tolerance) / 100)
@@ -169,7 +169,8 @@ def engine(
 ) -> None:
     """Time the reference engine: throughput, time to the first token, and time per token."""
     require_extra("bench engine", "engine")
-    from attnlib.benchmarks import engine, tables
+    from attnlib.benchmarks.end_to_end import engine
+    from attnlib.benchmarks.reporting import tables
 
     hardware = hardware_of(resolve_device(None))
     names = [name.lower() for name in _listed(workload)] or (
@@ -204,7 +205,7 @@ def engine(
 @app.command("list")
 def list_workloads(as_json: AsJson = False) -> None:
     """Name the workloads, with their suites and shapes."""
-    from attnlib.benchmarks import tables
+    from attnlib.benchmarks.reporting import tables
     from attnlib.benchmarks.workloads import SUITES
 
     suites = {each: name for name in SUITES for each in SUITES[name]} | dict.fromkeys(SUITES["baseline"], "baseline")
@@ -242,7 +243,7 @@ def _progress(total: int) -> Iterator[Callable[[str], None]]:
 
 
 def _paths(output: list[Path] | None) -> list[Path]:
-    from attnlib.benchmarks.outputs import check
+    from attnlib.benchmarks.reporting.outputs import check
 
     paths = [path.expanduser() for path in output or ()]
     for path in paths:
@@ -250,9 +251,9 @@ def _paths(output: list[Path] | None) -> list[Path]:
     return paths
 
 
-def _present(report: "Report", paths: list[Path], save_profile: bool, brief: bool, as_json: bool) -> None:
-    from attnlib.benchmarks import tables
-    from attnlib.benchmarks.outputs import write
+def _present(report: "BenchReport", paths: list[Path], save_profile: bool, brief: bool, as_json: bool) -> None:
+    from attnlib.benchmarks.reporting import tables
+    from attnlib.benchmarks.reporting.outputs import write
 
     try:
         for path in paths:

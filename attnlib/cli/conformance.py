@@ -44,9 +44,9 @@ def conformance(
     max_score: Annotated[int, Option(help="The largest offset of scores.", rich_help_panel=_NARROWING)] = 100_000,
 ) -> None:
     """Check backends against the definition of attention, each in its own process."""
-    from attnlib.conformance.processes import Job, check_apart
+    from attnlib.conformance.isolation import Job, check_apart
     from attnlib.conformance.records import saved_folder
-    from attnlib.conformance.report import Report
+    from attnlib.conformance.reporting.report import Report
     from attnlib.conformance.settings import Settings
 
     narrowing = {"phase": phase, "dtype": dtype, "kv_dtype": kv_dtype}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from attnlib import profiles, registry
-from attnlib.benchmarks.report import Report, Row
+from attnlib.benchmarks.reporting.report import BenchReport, Row
 from attnlib.benchmarks.workloads import Workload
 from tests.benchmarks import plugins
 
@@ -63,7 +63,7 @@ def machine_in(folder):
 
 def report_of(times, *, gpu="CPU", **row):
     """`times` maps each workload to each backend's µs."""
-    report = Report(gpu=gpu, date="2020-01-01", software="made up", budget_ms=1, peak_tflops=2, peak_gbs=50)
+    report = BenchReport(gpu=gpu, date="2020-01-01", software="made up", budget_ms=1, peak_tflops=2, peak_gbs=50)
     for workload, each in times.items():
         for backend, us in each.items():
             report.add(workload, Row(backend=backend, us=us, **row))

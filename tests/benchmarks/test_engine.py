@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from attnlib.benchmarks import engine
+from attnlib.benchmarks.end_to_end import engine
 from attnlib.benchmarks.perplexity import perplexity, topics
 from tests import commands
 from tests.reference_engine import models

@@ -9,7 +9,7 @@ import pytest
 import attnlib
 from attnlib import profiles, ranking, registry
 from attnlib.benchmarks import manual
-from attnlib.benchmarks.report import load
+from attnlib.benchmarks.reporting.report import load
 from attnlib.benchmarks.workloads import BASELINE
 from attnlib.hardware import named_gpu
 from tests.benchmarks.support import report_of

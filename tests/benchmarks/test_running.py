@@ -13,10 +13,10 @@ import torch
 
 import attnlib
 from attnlib import profiles
-from attnlib.benchmarks import runner
-from attnlib.benchmarks.cell import Cells
-from attnlib.benchmarks.report import Row, load
-from attnlib.benchmarks.worker import Worker
+from attnlib.benchmarks.kernels import runner
+from attnlib.benchmarks.kernels.measuring import Cells
+from attnlib.benchmarks.kernels.worker import Worker
+from attnlib.benchmarks.reporting.report import Row, load
 from tests import commands
 from tests.benchmarks.support import LAYER, by_kind, save
 

@@ -8,9 +8,9 @@ import torch
 
 import attnlib
 from attnlib import InvalidInputError
-from attnlib.benchmarks import timing
-from attnlib.benchmarks.choosing import choose
-from attnlib.benchmarks.inputs import Inputs
+from attnlib.benchmarks.kernels import timing
+from attnlib.benchmarks.kernels.choosing import choose
+from attnlib.benchmarks.kernels.inputs import Inputs
 from attnlib.benchmarks.workloads import BASELINE, FP8, HELD_OUT, PROFILE
 from tests.benchmarks.support import LAYER
 

@@ -9,14 +9,14 @@ import torch
 import attnlib
 from attnlib import Exclusion
 from attnlib.conformance import Case, check, reproduce
-from attnlib.conformance.bound import expect
-from attnlib.conformance.placement import place
-from attnlib.conformance.properties import PROPERTIES
-from attnlib.conformance.schedule import Schedule
+from attnlib.conformance.checking.oracle import expect
+from attnlib.conformance.checking.properties import PROPERTIES
+from attnlib.conformance.generation.layout import place
+from attnlib.conformance.generation.schedule import Schedule
+from attnlib.conformance.generation.shapes import shape_of
+from attnlib.conformance.generation.values import generate
 from attnlib.conformance.settings import Settings
-from attnlib.conformance.shapes import shape_of
-from attnlib.conformance.subject import Subject
-from attnlib.conformance.values import generate
+from attnlib.conformance.target import Subject
 from tests.conformance.faults import CapIgnored, FiniteMask
 from tests.conformance.kernels import Plain, Rounded
 

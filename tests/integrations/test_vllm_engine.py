@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Gemma2Config
 
-from attnlib.benchmarks.vllm_process import VllmProcess
+from attnlib.benchmarks.end_to_end.vllm_process import VllmProcess
 from tests.integrations.models import seeded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]

@@ -1,0 +1,1 @@
+"""Timing whole engines on requests."""

@@ -1,0 +1,212 @@
+"""Whole-engine benchmarks: ours on each backend, and vLLM or transformers on the same requests."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass, field
+from functools import partial
+from importlib import import_module
+from random import Random
+from statistics import median
+from time import monotonic
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from attnlib.benchmarks.reporting.tables import Table, figure
+from attnlib.errors import AttnlibError, summarise
+
+VERSION = 1
+_TEMPERATURE = 0.6
+
+
+class Traffic(NamedTuple):
+    """Requests that arrive together. Lengths are uniform between their bounds."""
+
+    requests: int
+    prompts: tuple[int, int]
+    outputs: tuple[int, int]
+
+    @property
+    def warm_up(self) -> "Traffic":
+        return self._replace(requests=min(self.requests, 256), outputs=(2, self.outputs[1] // 16))
+
+    def draw(self, seed: int, vocab_size: int) -> tuple[list[list[int]], list[int]]:
+        random, top = Random(seed), min(10_000, vocab_size - 1)
+        prompts = [[random.randint(0, top) for _ in range(random.randint(*self.prompts))] for _ in range(self.requests)]
+        return prompts, [random.randint(*self.outputs) for _ in prompts]
+
+
+TRAFFIC = {
+    "batch_1": Traffic(1, (128, 128), (512, 512)),
+    "batch_32": Traffic(32, (12, 128), (12, 128)),
+    "batch_256": Traffic(256, (100, 1024), (100, 1024)),
+    "batch_2560": Traffic(2560, (100, 1024), (100, 1024)),
+}
+
+_SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "qwen3-0.6b": ("Qwen3", (151936, 1024, 3072, 28, 16), {"tie_word_embeddings": True}),
+    "qwen2.5-3b": ("Qwen2", (151936, 2048, 11008, 36, 16), {"tie_word_embeddings": True, "num_key_value_heads": 2}),
+    "llama-8b": ("Llama", (128256, 4096, 14336, 32, 32), {}),
+}
+
+
+@dataclass
+class Run:
+    workload: str
+    tokens_per_s: float
+    first_token_ms: float | None
+    """The median over requests, as is `per_token_ms`. Peers report neither."""
+    per_token_ms: float | None
+    host_mib: float
+    """The peak resident memory of the process so far."""
+
+
+@dataclass
+class Entry:
+    engine: str
+    detail: str
+    """What ran, or why nothing did."""
+    start_s: float | None = None
+    """From the start of its process to its first token."""
+    runs: list[Run] = field(default_factory=list)
+
+
+Latencies: TypeAlias = tuple[float, float] | None
+Generate: TypeAlias = Callable[[list[list[int]], list[int]], Latencies]
+
+
+@contextmanager
+def model_of(name: str, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """`LLM`'s arguments for a checkpoint, or for one of `SHAPES` with random weights."""
+    if name.lower() not in SHAPES:
+        yield options | {"model": name}
+        return
+    from transformers import AutoConfig
+
+    family, sizes, more = SHAPES[name.lower()]
+    fields: dict[str, Any] = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 8192, **more}
+    fields |= dict(zip(_SIZES, sizes, strict=True), architectures=[f"{family}ForCausalLM"], dtype="bfloat16")
+    with tempfile.TemporaryDirectory() as folder:
+        AutoConfig.for_model(family.lower(), **fields).save_pretrained(folder)
+        yield options | {"model": folder, "load_format": "dummy"}
+
+
+def measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int) -> Entry:
+    """Run a backend of ours, or a peer, in a new process. A failure is an entry with no runs."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_measure, engine, options, workloads, repeats, monotonic()).result()
+        except Exception as error:
+            return Entry(engine, str(error) if isinstance(error, AttnlibError) else summarise(error))
+
+
+def describe(entries: list[Entry]) -> Iterator[Table | str]:
+    header = ["engine", "workload", "output tokens/s", "first token, ms", "per token, ms", "host MiB"]
+    rows = [
+        [entry.engine, name, *("" if value is None else figure(value) for value in values)]
+        for entry in entries
+        for name, *values in map(astuple, entry.runs)
+    ]
+    yield Table(header, rows, 2)
+    for entry in entries:
+        outcome = f"first token {entry.start_s:.1f} s after its process started" if entry.runs else "did not run"
+        yield f"{entry.engine}: {outcome} ({entry.detail})"
+
+
+def generate_in_vllm(llm: Any, prompts: list[list[int]], lengths: list[int]) -> None:
+    settings = partial(import_module("vllm").SamplingParams, temperature=_TEMPERATURE, ignore_eos=True)
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    llm.generate(requests, [settings(max_tokens=length) for length in lengths], use_tqdm=False)
+
+
+def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int, started: float) -> Entry:
+    import resource
+
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # peers log there, and stdout is for the report
+    with {"vllm": _vllm, "transformers": _transformers}.get(engine, _ours)(engine, options) as loaded:
+        detail, vocab_size, generate = loaded
+        generate(TRAFFIC["batch_1"].draw(10**7, vocab_size)[0], [1])
+        entry = Entry(engine, detail, monotonic() - started)
+        for i, name in enumerate(workloads):
+            traffic = TRAFFIC[name]
+            generate(*traffic.warm_up.draw(10**6 + i, vocab_size))
+            for seed in range(i * repeats, (i + 1) * repeats):  # no seed twice, or the prefix cache would answer
+                prompts, lengths = traffic.draw(seed, vocab_size)
+                start = monotonic()
+                first, each = generate(prompts, lengths) or (None, None)
+                rate = sum(lengths) / (monotonic() - start)
+                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+                    2**20 if sys.platform == "darwin" else 2**10
+                )
+                entry.runs.append(Run(name, rate, first, each, peak))
+    return entry
+
+
+@contextmanager
+def _ours(backend: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Generate]]:
+    from attnlib.reference_engine import LLM, SamplingParams
+
+    llm = LLM(**options, backend=backend, skip_tokenizer_init=True)
+
+    def generate(prompts: list[list[int]], lengths: list[int]) -> Latencies:
+        start, firsts, gaps = monotonic(), dict[str, float](), []
+        for prompt, length in zip(prompts, lengths, strict=True):
+            params = SamplingParams(temperature=_TEMPERATURE, ignore_eos=True, max_tokens=length)
+            if len(prompt) + length > llm.max_model_len:
+                raise AttnlibError(f"the workload needs more than the model's {llm.max_model_len} tokens")
+            llm.engine.add(prompt, params)
+        while llm.engine.busy:
+            changed, now = llm.engine.step(), monotonic()
+            for sequence in changed:
+                first, output = firsts.setdefault(sequence.request.request_id, now), sequence.output
+                if output.finish_reason == "error":
+                    raise AttnlibError(str(output.stop_reason))
+                if output.finish_reason:
+                    gaps.append((now - first) / max(len(output.token_ids) - 1, 1))
+        return 1e3 * (median(firsts.values()) - start), 1e3 * median(gaps)
+
+    yield ", ".join(dict.fromkeys(each.name for each in llm.backends.values())), llm.engine.vocab_size, generate
+
+
+@contextmanager
+def _vllm(_: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Generate]]:
+    vllm = import_module("vllm")
+    llm = vllm.LLM(**options, skip_tokenizer_init=True)
+    try:
+        yield vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), partial(generate_in_vllm, llm)
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+@contextmanager
+def _transformers(_: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Generate]]:
+    """One batch, padded on the left, that runs until its longest output ends."""
+    from attnlib import Spec
+
+    if options["kv_cache_dtype"] != "auto":
+        raise AttnlibError("transformers has no fp8 cache")
+    transformers, usual, name = import_module("transformers"), Spec(1, 1), options["model"]
+    factory, dtype = transformers.AutoModelForCausalLM, usual.dtype if options["dtype"] == "auto" else options["dtype"]
+    if options["load_format"] == "dummy":
+        model = factory.from_config(transformers.AutoConfig.from_pretrained(name), dtype=dtype)
+    else:
+        model = factory.from_pretrained(name, dtype=dtype)
+    model.to(usual.device).eval()
+    model.generation_config = transformers.GenerationConfig(
+        do_sample=True, temperature=_TEMPERATURE, top_k=0, pad_token_id=0
+    )
+
+    def generate(prompts: list[list[int]], lengths: list[int]) -> None:
+        rows = [torch.tensor(prompt, device=usual.device) for prompt in prompts]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        model.generate(
+            ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=max(lengths), min_new_tokens=max(lengths)
+        )
+
+    yield transformers.__version__, model.config.get_text_config().vocab_size, generate

@@ -1,0 +1,1 @@
+"""Timing each backend's kernels on workloads."""

@@ -1,0 +1,1 @@
+"""Running one case, and comparing its results with the oracle."""

@@ -1,0 +1,165 @@
+"""The right answer in float64, and how far rounding can take a right kernel from it. docs/conformance.md derives it.
+
+The bound needs the attention weights, which no backend returns, so the answer is computed here beside it. The suite
+holds it to the `reference` backend.
+"""
+
+import math
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnlib.conformance.generation.values import Problem, Sequence
+
+# A long sequence is judged on a sample of its queries that has about this many scores.
+_SCORES = {"cpu": 2**16}
+_SCORES_ELSEWHERE = 2**18
+
+
+class Expected(NamedTuple):
+    rows: Tensor
+    """The rows of the batch that are judged. The other fields have one entry for each."""
+    out: Tensor
+    out_bound: Tensor
+    lse: Tensor
+    lse_bound: Tensor
+
+
+@dataclass(frozen=True)
+class Roundoff:
+    operand: float
+    """The unit roundoff of queries, weights and outputs."""
+    underflow: float
+    """The most that one of them loses below the normal range."""
+    accumulator: float
+    tanh: float
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Roundoff":
+        dtype = problem.spec.dtype
+        if problem.spec.allow_fp8_query:
+            return cls(2**-4, 2**-10, 2**-14, 2**-10.9)  # fp8 tensor cores keep 14 bits of a sum
+        if dtype == torch.float64:
+            return cls(2**-48, 2**-1000, 2**-48, 0)  # leaves room for this module's own rounding
+        # Fast exponentials, PyTorch's among them, give 0 some way above float32's smallest normal, 2**-126.
+        underflow = 2**-25 if dtype == torch.float16 else 2**-120
+        return cls(torch.finfo(dtype).eps / 2, underflow, 2**-24, 2**-10.9 if dtype.itemsize == 2 else 0)
+
+
+def expect(problem: Problem) -> Expected:
+    parts, start, unit = [], 0, Roundoff.of(problem)
+    for sequence in problem.sequences:
+        rows = _sample(problem, sequence)
+        parts.append((rows + start, *_attend(problem, sequence, rows, unit)))
+        start += len(sequence.q)
+    return Expected(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+def _sample(problem: Problem, sequence: Sequence) -> Tensor:
+    queries, keys = len(sequence.q), len(sequence.k)
+    room = max(_SCORES.get(problem.spec.device.type, _SCORES_ELSEWHERE) // max(keys * problem.spec.num_heads, 1), 8)
+    if queries <= room:
+        return torch.arange(queries)
+    tiles = [2**power - before for power in range(queries.bit_length(), 3, -1) for before in (0, 1)]
+    edges = [row for row in dict.fromkeys([queries - 1, 0, *tiles]) if row < queries][: room // 2]
+    return torch.tensor(sorted({*edges, *Random(problem.case.seed).sample(range(queries), room - len(edges))}))
+
+
+def _attend(problem: Problem, sequence: Sequence, rows: Tensor, unit: Roundoff) -> list[Tensor]:
+    """The output, its bound, the LSE and its bound. Scores are `[kv_heads, rows * group_size, keys]`."""
+    spec, keys = problem.spec, len(sequence.k)
+    heads, group, u, u_sum = spec.num_kv_heads, spec.group_size, unit.operand, unit.accumulator
+
+    def per_head(x: Tensor | None, absent: float) -> Tensor:
+        x = torch.full((spec.num_heads,), absent) if x is None else x
+        return x.double().view(heads, group, 1).repeat(1, len(rows), 1)
+
+    q = sequence.q[rows].double().unflatten(1, (heads, group)).transpose(0, 1).flatten(1, 2) * spec.scale
+    k, v = (x.transpose(0, 1).to(torch.float64, copy=True) for x in (sequence.k, sequence.v))
+    if spec.fp8_kv:
+        k, v = k.mul_(problem.scales[0, :, None, None]), v.mul_(problem.scales[1, :, None, None])
+    position = rows.repeat_interleave(group) + keys - len(sequence.q) + sequence.shift
+    distance = position[:, None] - torch.arange(keys)
+    hidden = distance.abs() >= (spec.sliding_window or 2**62)
+    if spec.causal:
+        hidden |= distance < 0
+    seen = (~hidden).sum(-1, keepdim=True).double()
+
+    scores = q @ k.mT
+    error, drift = _score_error(problem, q, k, unit)
+    if cap := spec.soft_cap:
+        nearest = cap * torch.tanh((scores.abs() - error - drift) / cap)  # tanh is steepest towards zero
+        scores = cap * torch.tanh(scores / cap)
+        error = scores.abs() * (1 + unit.tanh) - nearest + 8 * u_sum * cap * q.any(-1, keepdim=True)
+        drift = torch.zeros_like(drift)
+    reach = per_head(problem.slopes, 0).abs() * (keys + len(sequence.q))  # some kernels add slope * j
+    if problem.slopes is not None:
+        scores -= per_head(problem.slopes, 0) * distance.abs()
+    flat = ~q.any(-1, keepdim=True) & (problem.slopes is None and problem.sinks is None)
+
+    # The sink is one more key, with no value. A drift of all the scores is an error of the sink alone.
+    sink = per_head(problem.sinks, -math.inf)
+    scores = torch.cat([scores.masked_fill_(hidden, -math.inf), sink], -1)
+    lse = scores.logsumexp(-1, keepdim=True)
+    centre = lse.nan_to_num(neginf=0)
+    size = centre.abs() + reach
+    # A merge weighs each half by its own float32 LSE, which is as far from 0 as that half's scores are.
+    merged = problem.case.check == "merge"
+    u_score = max(4 * u_sum, 2**-24 * merged)
+    error = torch.cat([error, drift], -1) + u_score * ~flat * (scores.nan_to_num(neginf=0).abs_() + size + 1)
+    scores -= centre
+    weights, shaken, lse_error = _shake(scores, error)
+
+    weights, shaken, magnitude = weights[..., :-1], shaken[..., :-1], v.abs()
+    out = weights @ v
+    sums = u_sum * (2 * seen + 6 + (4 + seen.sqrt() / 2) * size)
+    if merged:  # the halves' LSEs are float32
+        sums += 2**-22 * (size + seen.log1p())
+    # Equal weights are exact until they are normalised, and a single key is copied.
+    rounded = torch.where(flat & (seen == 1), 0.0, u) if u > u_sum and not spec.allow_fp8_query else u
+    inexact_v = bool((problem.scales[1].frexp().mantissa != 0.5).any())
+    spread = rounded * (2 + merged) + 2 * u * inexact_v + sums
+    bound = (shaken + spread * (weights + shaken)) @ magnitude + rounded * (2 - flat.double()) * out.abs()
+    visible = (~hidden).double() @ magnitude
+    lost = visible * (weights + shaken).amax(-1, keepdim=True) if spec.allow_fp8_query and keys else visible
+    bound += unit.underflow * (lost + 3 * max(float(problem.scales[1].max()), 1) * (visible > 0))
+    lse_bound = lse_error + drift + sums + ~flat * (u + seen * unit.underflow) + 2**-23 * size
+    lse_bound = lse_bound.masked_fill(lse == -math.inf, 0)
+
+    def by_row(x: Tensor) -> Tensor:
+        return torch.unflatten(x, 1, (len(rows), group)).transpose(0, 1).flatten(1, 2)
+
+    return [by_row(out), by_row(bound), by_row(lse)[..., 0], by_row(lse_bound)[..., 0]]
+
+
+def _score_error(problem: Problem, q: Tensor, k: Tensor, unit: Roundoff) -> tuple[Tensor, Tensor]:
+    """The error of each score before the cap, apart from a drift that all of a row's scores share."""
+    spec, size = problem.spec, k.abs()
+    inexact_k = bool((problem.scales[0].frexp().mantissa != 0.5).any())
+    floor = unit.underflow * max(spec.scale, 1) / min(float(problem.scales[0].min()), 1)
+    if spec.allow_fp8_query:  # the queries share one scale, or have none
+        floor = max(unit.underflow, max(float(each.q.abs().max()) for each in problem.sequences if len(each.q)) / 2**18)
+        floor *= spec.scale
+    rounding = q.abs() * unit.operand * (1 + 2 * inexact_k) + floor * (q != 0)
+    summing = q.abs() * unit.accumulator * (2 * (q != 0).sum(-1, keepdim=True).double() + 6)
+    # A rounding in a channel where all keys agree moves every score alike, which the softmax ignores.
+    agreed = (k == k[:, :1]).all(1, keepdim=True)
+    drift = ((rounding * agreed) @ size[:, :1].mT).sum(-1, keepdim=True)
+    return (rounding * ~agreed + summing) @ size.mT, drift
+
+
+def _shake(scores: Tensor, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Weights from normalised scores, and the most that each weight and the LSE move when scores move by `error`."""
+    ends = []
+    for moved in (scores + error, scores - error):
+        total = moved.logsumexp(-1, keepdim=True).nan_to_num_(neginf=0)
+        ends.append((moved.sub_(total).exp_(), total))
+    (high, rise), (low, fall) = ends
+    # A weight is largest when its own score rises and all the others fall.
+    gap, weights = (fall - rise).exp_(), scores.exp()
+    most = (high / (high + gap * (1 - low))).nan_to_num_(nan=1).masked_fill_(scores == -math.inf, 0)
+    least = low * gap / (low * gap + (1 + 2**-50 - high))
+    return weights, torch.maximum(most - weights, weights - least), torch.maximum(rise, -fall)

@@ -1,0 +1,108 @@
+"""The properties that engines rely on, and that show most on a GPU: graph replay, and very large caches."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from attnlib import Batch, KVCache, UnsupportedError
+from attnlib.conformance.checking.case_run import Inapplicable, Trial, require
+from attnlib.conformance.checking.compare import Violation
+from attnlib.conformance.generation.layout import Result, bits, strided
+
+
+class ReplayDeclined(Exception):
+    """A clean refusal of a graph bucket. Regions do not describe buckets, so it breaks no promise."""
+
+
+@contextmanager
+def _may_decline() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise ReplayDeclined(str(error)) from None
+
+
+def graph(trial: Trial) -> None:
+    """A graph captured on a short batch replays a new plan as the eager run does. Without CUDA, both run eagerly."""
+    case, inputs = trial.case, trial.place(trial.problem)
+    query_lens, rows = [queries for queries, _ in case.lengths], len(inputs.q)
+    longest = max(query_lens)
+    spare = int(trial.subject.admits(replace(case, lengths=(*case.lengths, (longest, 0)))))
+    attention = inputs.build(trial.backend, spare, spare * longest)
+    uniform = min(query_lens) == longest
+    fits = {"none": False, "decode": uniform and longest == 1, "uniform": uniform, "any": True}
+    require(longest > 0 and fits[attention.graph_support])
+    bucket = len(query_lens) + spare, rows + spare * longest, longest
+
+    # The captured batch differs in its order, lengths and pages, so a graph that froze any of them goes wrong.
+    short = tuple((queries, min(keys, max(queries, 16))) for queries, keys in case.lengths[::-1])
+    require(trial.subject.admits(replace(case, lengths=short)))
+    table = None if inputs.table is None else [[0] * len(row) for row in inputs.table]
+    early = Batch([queries for queries, _ in short], [keys for _, keys in short], table)
+    q = strided(torch.cat([inputs.q, inputs.q.new_ones(spare * longest, *inputs.q.shape[1:])]), case.strides)
+    target = q.new_empty(q.shape)
+    with _may_decline():
+        attention.plan(early, graph=bucket)
+        replay = _capture(lambda: inputs.run(attention, q, target), q.device)
+
+    attention.plan(inputs.batch())
+    trial.judge(inputs.run(attention), " of a plain plan after a capture")
+    with _may_decline():
+        attention.plan(inputs.batch(), graph=bucket)
+    target.fill_(torch.nan)
+    out, lse = replay()
+    trial.judge((out[:rows], None if lse is None else lse[:rows]), " of a replay after a new plan")
+    if (out[rows:] != 0).any():
+        raise Violation("padding not zero", f"the padding rows of graph bucket {bucket} are not zero")
+    trial.same((out, lse), inputs.run(attention, q), "replay differs", "between a replay and the eager run")
+
+
+def _capture(run: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
+    run()  # compiles, which a capture may not
+    if device.type != "cuda":
+        return run
+    captured, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # freeing an earlier case's graph would spoil this capture
+    try:
+        # The outer block restores the stream, which a capture that fails leaves switched.
+        with torch.cuda.stream(torch.cuda.current_stream(device)), torch.cuda.graph(captured):
+            result = run()
+    finally:
+        if collecting:
+            gc.enable()
+
+    def replay() -> Result:
+        captured.replay()
+        return result
+
+    return replay
+
+
+def far_pages(trial: Trial) -> None:
+    """Pages that lie more than 2**31 elements into the cache give the same result as low ones."""
+    device = trial.subject.device
+    require(trial.case.phase == "decode" and device.type == "cuda")
+    inputs = trial.place(trial.problem)
+    near, table = inputs.cache, inputs.table
+    assert near is not None
+    assert table is not None
+    count, stride = near.num_pages, near.k.stride(0)
+    skipped = 2**31 // stride + 1
+    size = (skipped + 2 * count) * stride
+    require(torch.cuda.mem_get_info(device)[0] > 2 * size * near.k.element_size())
+    try:
+        memory = torch.zeros(size, dtype=bits(near.k).dtype, device=device)
+    except torch.OutOfMemoryError:
+        raise Inapplicable from None
+    # K and V overlap where neither is used, which halves the memory.
+    k, v = (memory.as_strided((skipped + count, *near.k.shape[1:]), near.k.stride(), n) for n in (0, count * stride))
+    k[skipped:], v[skipped:] = bits(near.k), bits(near.v)
+    cache = KVCache(k.view(near.dtype), v.view(near.dtype), near.k_scale, near.v_scale)
+    table = [[page + skipped if 0 <= page < count else page for page in row] for row in table]
+    result = replace(inputs, k=cache.k, v=cache.v, cache=cache, table=table).call(trial.backend)
+    del memory, k, v, cache
+    torch.cuda.empty_cache()
+    trial.judge(result, f" on pages from {skipped} up")

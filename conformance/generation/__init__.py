@@ -1,0 +1,1 @@
+"""Choosing cases, and making their tensors."""

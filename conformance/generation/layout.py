@@ -1,0 +1,154 @@
+"""A problem laid out in device memory: packed or in pages, dense or strided."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnlib import Attention, Backend, Batch, KVCache
+from attnlib.conformance.generation.values import Problem
+
+Result = tuple[Tensor, Tensor | None]
+_NO_PAGE = (-1, 2**31 - 1)
+
+
+@dataclass
+class Inputs:
+    problem: Problem
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cache: KVCache | None
+    table: list[list[int]] | None
+    per_head: dict[str, Any]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Everything that a backend is given and must leave alone."""
+        found = {"q": self.q, "k": self.k, "v": self.v, **self.per_head}
+        if self.cache is not None:
+            found |= {"scales": self.cache.scales, "k_scale": self.cache.k_scale, "v_scale": self.cache.v_scale}
+        return {name: x for name, x in found.items() if isinstance(x, Tensor)}
+
+    def batch(self) -> Batch:
+        query_lens, kv_lens = map(list, zip(*self.problem.lengths, strict=True))
+        if not self.problem.case.device_lengths:
+            return Batch(query_lens, kv_lens, self.table)
+        on_device: dict[str, Any] = {"dtype": torch.int32, "device": self.q.device}
+        table = None if self.table is None else torch.tensor(self.table, **on_device)
+        return Batch(query_lens, torch.tensor(kv_lens, **on_device), table, max_kv_len=max(kv_lens) + 1)
+
+    def build(self, backend: Backend, spare_seqs: int = 0, spare_tokens: int = 0) -> Attention:
+        """An `Attention` whose limits this batch meets exactly, with a workspace that holds NaN."""
+        batch = self.batch()
+        attention = backend.build(
+            self.problem.spec,
+            max_seqs=len(batch) + spare_seqs,
+            max_tokens=max(len(self.q) + spare_tokens, 1),
+            max_kv_len=max(batch.max_kv_len, 1),
+        )
+        attention.workspace.fill_(0xFF)
+        return attention
+
+    def run(self, attention: Attention, q: Tensor | None = None, out: Tensor | None = None) -> Result:
+        keys = {} if self.cache else {"k": self.k, "v": self.v}
+        q, lse = self.q if q is None else q, self.problem.case.return_lse
+        return _pair(attention.run(q, self.cache, out=out, return_lse=lse, **keys, **self.per_head))
+
+    def call(self, backend: Backend) -> Result:
+        """One call, through `prefill` or `decode` where they can express it."""
+        case = self.problem.case
+        if case.device_lengths:
+            attention = self.build(backend)
+            attention.plan(self.batch())
+            return self.run(attention)
+        names = "causal", "scale", "soft_cap", "sliding_window", "batch_invariant", "allow_fp8_query", "return_lse"
+        options = {name: getattr(case, name) for name in names} | self.per_head
+        query_lens, kv_lens = zip(*self.problem.lengths, strict=True)
+        if self.cache is None or self.table is None:
+            return _pair(backend.prefill(self.q, self.k, self.v, query_lens, kv_lens, **options))
+        return _pair(backend.decode(self.q, self.cache, self.table, kv_lens, query_lens, **options))
+
+
+def place(problem: Problem, alignment: int) -> Inputs:
+    case, device = problem.case, problem.spec.device
+    per_head = {"alibi_slopes": problem.slopes, "sinks": problem.sinks}
+    per_head = {name: None if x is None else x.to(device, copy=True) for name, x in per_head.items()}
+    q, k, v = (torch.cat([getattr(each, name) for each in problem.sequences]) for name in "qkv")
+    if case.phase == "prefill":
+        q, k, v = (strided(x.to(device), case.strides, i) for i, x in enumerate((q, k, v)))
+        return Inputs(problem, q, k, v, None, None, per_head)
+    table, pages = _page_table(problem)
+    position = [torch.arange(keys) for _, keys in problem.lengths]
+    page = torch.cat([torch.tensor(row)[at // case.page_size] for row, at in zip(table, position, strict=True)])
+    slots = page.to(device), (torch.cat(position) % case.page_size).to(device)
+    k_pages, v_pages = _pool(problem, pages, alignment)
+    for pool, rows in ((k_pages, k), (v_pages, v)):
+        bits(pool)[slots] = bits(rows).to(device)
+    for row, (queries, keys) in zip(table, problem.lengths, strict=True):
+        if case.sliding_window and case.unused != "zero":
+            freed = max(keys - queries - case.sliding_window + 1, 0) // case.page_size
+            row[:freed] = _NO_PAGE[:1] * freed
+    scales = [row.clone() if case.kv_scales == "heads" else float(row[0]) for row in problem.scales]
+    cache = KVCache(k_pages, v_pages, *scales)
+    return Inputs(problem, strided(q.to(device), case.strides), cache.k, cache.v, cache, table, per_head)
+
+
+def bits(x: Tensor) -> Tensor:
+    """The same memory as integers, which compare NaN with NaN and index where fp8 does not."""
+    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
+
+
+def strided(x: Tensor, kind: str, index: int = 0) -> Tensor:
+    """A copy of `[tokens, heads, head_dim]` inside a larger buffer. Tensors of different `index` differ in strides."""
+    tokens, heads, width = x.shape
+    if kind == "fused":
+        view = x.new_full((tokens, heads + 2 + index, width), 77)[:, 1 : heads + 1]
+    elif kind == "transposed":
+        view = x.new_full((heads, (tokens + index) // 16 * 16 + 16, width), 77).transpose(0, 1)[:tokens]
+    elif kind == "odd":
+        view = x.new_full((tokens, heads, width + 1 + 2 * index), 77)[..., 1 : width + 1]
+        view = _odd_where_single(view)
+    else:
+        return x
+    return view.copy_(x)
+
+
+def _odd_where_single(x: Tensor) -> Tensor:
+    return x.as_strided(x.shape, [1 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True)])
+
+
+def _page_table(problem: Problem) -> tuple[list[list[int]], int]:
+    """Rows of equal width with at least one spare entry, and the number of pages in the cache."""
+    case, size = problem.case, problem.case.page_size
+    names = [
+        [(-1 if (page + 1) * size <= each.shared else seq, page) for page in range(-(-len(each.k) // size))]
+        for seq, each in enumerate(problem.sequences)
+    ]
+    distinct = dict.fromkeys(name for row in names for name in row)
+    order = list(range(len(distinct) + 2))
+    if case.pages != "ordered":
+        Random(f"{case.seed} {case.pages}").shuffle(order)
+    numbers, width = dict(zip(distinct, order, strict=False)), max(map(len, names)) + 1
+    spare = [0 if case.unused == "zero" else _NO_PAGE[i % 2] for i in range(width)]
+    return [[numbers[name] for name in row] + spare[len(row) :] for row in names], len(order)
+
+
+def _pool(problem: Problem, pages: int, alignment: int) -> list[Tensor]:
+    """K and V pages in the case's layout and strides, filled with what unused slots hold."""
+    case, spec = problem.case, problem.spec
+    step = max(alignment // spec.kv_dtype.itemsize, 1)
+    page = (case.page_size, case.kv_heads)[:: 1 if case.layout == "NHD" else -1]
+    width = -(-case.head_dim // step) * step + (16 * step if case.strides == "transposed" else 0)
+    fill = {"zero": 0.0, "junk": 384.0, "nan": torch.nan}[case.unused]
+    row = (fill * (-1) ** (torch.arange(width) // 3)).to(spec.kv_dtype)
+    shape = (pages, 2, *page, width) if case.strides == "fused" else (2, pages, *page, width)
+    both = bits(row).to(spec.device).expand(shape).contiguous().view(spec.kv_dtype)[..., : case.head_dim]
+    pools = both.unbind(1 if case.strides == "fused" else 0)
+    views = [x if case.layout == "NHD" else x.transpose(1, 2) for x in pools]
+    return [_odd_where_single(x) for x in views] if case.strides == "odd" else views
+
+
+def _pair(result: Tensor | tuple[Tensor, Tensor]) -> Result:
+    return result if isinstance(result, tuple) else (result, None)

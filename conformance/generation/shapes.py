@@ -1,0 +1,104 @@
+"""Choosing shapes, the part of a case that kernels are compiled for, so that few of them cover much."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+from random import Random
+from typing import Any
+
+from attnlib import Region
+from attnlib.checks import show
+from attnlib.conformance.case import STRIDES, SWITCHES, Case
+from attnlib.conformance.target import Subject
+
+# Tried wherever a region allows them. Repeats make the sizes that models use likelier.
+_USUAL = {
+    "head_dim": (64, 128, 64, 128, 32, 16, 8, 24, 40, 72, 80, 96, 112, 160, 192, 256),
+    "page_size": (16, 16, 1, 2, 4, 8, 32, 64, 128, 256, 512, 3, 24, 48),
+    "group_size": (1, 1, 2, 4, 8, 3, 5, 6, 7, 16),
+}
+_OPTIONS = {"scale": 0.1, "soft_cap": 30.0, "sliding_window": 8}
+_CANDIDATES = 6
+
+
+class Shapes:
+    """A source of shapes. Each new one is the candidate with the most values, and pairs of values, not yet tried."""
+
+    def __init__(self, subject: Subject, only: Mapping[str, Collection[Any]], seed: int) -> None:
+        self.subject, self.random = subject, Random(f"shapes {seed}")
+        self.boxes = [box for region in subject.regions if all((box := _axes(region, only))[0].values())]
+        self.tried: Counter[Any] = Counter()
+        self.count = 0
+
+    def new(self, context: str = "", light: bool = False) -> Case | None:
+        """`context` names the kind of lengths, to be paired with every value. A `light` shape has few heads."""
+        self.count += 1
+        candidates: list[Case] = []
+        for _ in range(200 if self.boxes else 0):
+            candidates += filter(None, [self.subject.fit(self._draw(light))])
+            if len(candidates) == _CANDIDATES:
+                break
+        if not candidates:
+            return None
+        scored = [(case, _combinations(case, context)) for case in candidates]
+        best, covered = max(scored, key=lambda each: self._novelty(each[1]))
+        self.tried.update(covered)
+        return best
+
+    def _novelty(self, covered: Sequence[tuple[Any, ...]]) -> float:
+        weights = [8 if len(each) == 1 else 4 if each[0][0] == "context" else 1 for each in covered]
+        return sum(w / (1 + self.tried[each]) ** 2 for w, each in zip(weights, covered, strict=True)) / sum(weights)
+
+    def _draw(self, light: bool) -> Case:
+        random = self.random
+        axes, region = random.choice(self.boxes)
+        drawn = {name: random.choice(values) for name, values in axes.items()}
+        # Fast paths need every feature off, and clashes need many on. Both come early.
+        density = {1: 0.5, 2: 0.0, 3: 1.0}.get(self.count, random.choice([0.1, 0.3, 0.5, 0.8]))
+        drawn |= {name: on for name, on in _OPTIONS.items() if getattr(region, name) and random.random() < density}
+        drawn |= {name: getattr(region, name) and random.random() < density for name in SWITCHES}
+        drawn["return_lse"] = region.return_lse and random.random() < 0.6
+        if drawn["phase"] == "prefill":
+            drawn |= {"page_size": 16, "layout": "NHD", "kv_dtype": None}
+        group = drawn.pop("group_size")
+        most = min(8 // group, 128 // drawn["head_dim"]) if light else min(40 // group, 1024 // drawn["head_dim"])
+        kv_heads = random.choice([count for count in (1, 2, 2, 2, 3, 4, 8) if count <= max(most, 1)])
+        return Case(
+            **drawn,
+            heads=kv_heads * group,
+            kv_heads=kv_heads,
+            allow_fp8_query=bool(drawn["kv_dtype"]) and not region.exact_queries,
+            strides=random.choice(("dense", *STRIDES)),
+        )
+
+
+def _axes(region: Region, only: Mapping[str, Collection[Any]]) -> tuple[dict[str, list[Any]], Region]:
+    axes: dict[str, list[Any]] = {name: sorted(getattr(region, name)) for name in ("phase", "layout", "causal")}
+    axes["dtype"] = sorted(map(show, region.dtype))
+    if len(axes["dtype"]) > 1 and "float64" in axes["dtype"]:
+        axes["dtype"] += [name for name in axes["dtype"] if name != "float64"] * 2
+    axes["kv_dtype"] = [None] * max(len(region.kv_dtype), 1) + sorted(map(show, region.kv_dtype))
+    for name, usual in _USUAL.items():
+        allowed = getattr(region, name)
+        axes[name] = [size for size in only.get(name, usual) if allowed is None or size in allowed]
+        if name not in only and allowed is not None:
+            # Sizes beyond any model's are left out, unless there are no others.
+            declared = sorted(allowed[:4096] if isinstance(allowed, range) else allowed)
+            declared = [size for size in declared if size <= 2 * max(usual)] or declared[:1]
+            declared = declared if len(declared) <= 32 else [declared[0], declared[-1]]
+            axes[name] += axes[name] + [size for size in declared if size not in usual]
+    return {name: [v for v in values if v in only.get(name, values)] for name, values in axes.items()}, region
+
+
+def _combinations(case: Case, context: str) -> list[tuple[Any, ...]]:
+    point = {"context": context, **case.coordinates(), "kv_heads": min(case.kv_heads, 3), "strides": case.strides}
+    return [*combinations(point.items(), 1), *combinations(point.items(), 2)]
+
+
+def shape_of(case: Case) -> Case:
+    """The case with everything that is not compiled in reset."""
+    compiled = "phase", "dtype", "head_dim", "heads", "kv_heads", "kv_dtype", "page_size", "layout", "causal", "strides"
+    shape = Case(**{name: getattr(case, name) for name in (*compiled, *SWITCHES, "allow_fp8_query")})
+    options: dict[str, Any] = {name: on for name, on in _OPTIONS.items() if getattr(case, name) is not None}
+    return replace(shape, **options)

@@ -1,0 +1,126 @@
+"""A fixed schedule of the edges that catch the most, so that even a short run meets them all."""
+
+from dataclasses import replace
+from random import Random
+from typing import NamedTuple
+
+from attnlib.conformance.case import KV_SCALES, LEVELS, PAGES, SCORES, Case, Lengths
+
+SCALES = (0.3, 1.0, 0.0625, 0.02, 0.11, 1.7)
+SOFT_CAPS = (50.0, 30.0, 5.0, 1.0, 2.5, 100.0)
+WINDOWS = (1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 127, 128, 129, 256, 334, 512, 1024, 2048, 4096)
+
+
+class Step(NamedTuple):
+    lengths: str
+    checks: tuple[str, ...] = ("bound",)
+    """Successive rounds take these in turn."""
+
+    @property
+    def heavy(self) -> bool:
+        return self.lengths in ("medium", "long", "tall", "crowd", "longest")
+
+
+# Cheap steps come first, so that a gross fault is found, and a slow backend timed, before a costly one.
+ROUND = (
+    Step("probe"),
+    Step("ragged"),
+    Step("decode", ("pages", "merge")),
+    Step("square", ("chunked", "bound")),
+    Step("long"),
+    Step("small", ("repeat",)),
+    Step("medium"),
+    Step("uniform", ("graph", "packed")),
+    Step("ragged", ("out", "neighbours", "replan")),
+    Step("tall"),
+    Step("decode", ("graph", "bound")),
+    Step("single", ("bound", "merge")),
+    Step("crowd"),
+    Step("long", ("bound", "neighbours", "graph")),
+    Step("small", ("refusal", "merge", "graph")),
+    Step("equal", ("replan", "out")),
+    Step("medium", ("bound", "chunked", "packed", "repeat")),
+    Step("small", ("merge", "neighbours", "pages")),
+    Step("single"),
+    Step("longest"),
+)
+
+
+def sweep_case(shape: Case, step: Step, turn: int, random: Random) -> Case:
+    """The case for a step of round `turn`, in a given shape."""
+    lengths = _lengths(step.lengths, shape, turn, random)
+    longest, probe = max(keys for _, keys in lengths), step.lengths == "probe"
+    windows = [size for size in WINDOWS if size < longest] or [1]
+    # A narrow window would hide most of a long sequence.
+    windows = windows[-3:] + windows[-1:] * 2 + [random.choice(windows)] if step.heavy else windows
+    window = random.choice([*windows, *windows, max(longest + random.randint(-1, 1), 1), 2 * longest + 5])
+    return replace(
+        shape,
+        lengths=lengths,
+        scale=shape.scale and random.choice(SCALES),
+        soft_cap=shape.soft_cap and random.choice(SOFT_CAPS),
+        sliding_window=shape.sliding_window and window,
+        scores="flat" if probe else "mixed" if random.random() < 0.85 else random.choice(SCORES),
+        level=LEVELS[0] if probe else random.choice([*LEVELS, LEVELS[-1]]),
+        values="one-hot" if probe else "mixed",
+        kv_scales=random.choice([*KV_SCALES, "heads"]) if shape.kv_dtype else "one",
+        pages=random.choice([*PAGES, "shuffled"]) if shape.phase == "decode" else "ordered",
+        unused="junk" if shape.phase == "decode" else "zero",
+        check=step.checks[turn % len(step.checks)],
+        seed=random.getrandbits(24),
+    )
+
+
+def _lengths(kind: str, shape: Case, turn: int, random: Random) -> Lengths:
+    def near(*edges: int) -> int:
+        return max(random.choice(edges) + random.choice([-1, 0, 0, 1, 1, random.randint(2, 13)]), 1)
+
+    def rung(*sizes: int) -> int:
+        """Each round takes the next size, and passes it by a little or by a lot."""
+        size = sizes[turn % len(sizes)]
+        return size + random.choice([1, random.randint(2, 70), random.randint(2, size // 4 + 2)])
+
+    page, few, queries = min(shape.page_size, 256), random.randint(2, 9), random.choice([1, 1, 1, 2, 3, 5])
+    if kind == "probe":
+        pairs = [(8, 8), (1, 8), (16, 64), (5, 3)]
+    elif kind == "ragged":
+        tile = near(16, 32, 64)
+        pairs = [(tile, tile), (1, near(page, 64)), (few, near(page, 2 * page, 128)), (few + near(2, 16), few)]
+        pairs += random.sample([(0, few), (few, 0), (0, 0), (1, 1), (1, 0)], 3)
+    elif kind == "decode":
+        pairs = [(1, keys) for keys in (page, page + 1, max(page - 1, 1), 2 * page, near(32, 64), near(128, 256), 1)]
+        pairs += [(1, 0)] * (turn % 2)
+    elif kind == "square":
+        pairs = [(size, size) for size in (near(16, 32), near(64, 128), few)]
+    elif kind == "small":
+        pairs = [(random.randint(1, 6), random.randint(1, 40)) for _ in range(random.randint(2, 3))]
+    elif kind == "uniform":
+        pairs = [(few, few + near(1, page, 32, 64, 128)) for _ in range(3)]
+    elif kind == "equal":
+        size = near(8, 16, 32, 64)
+        pairs = [(random.choice([1, few, size, size]), size)] * random.randint(2, 4)
+    elif kind == "single":
+        size = random.choice([near(16, 32, 64, 128), random.randint(1, 200)])
+        pairs = [(random.choice([1, few, size, size, near(16, 64)]), size)]
+    elif kind == "medium":
+        pairs = [(near(2, 16, 32, 64), near(256, 384, 512)), (queries, random.choice([256, 512, 768, 1024]))]
+        pairs.append((1, random.randint(130, 1000)))
+    elif kind == "long":
+        size = rung(4096, 2048, 4096, 1024)
+        pairs = [(random.choice([queries, queries, near(16)]), size), (queries, near(2, 100, 1024))]
+        pairs = random.choice([pairs, pairs[:1], [(queries, size // 1024 * 1024), (queries, size)]])
+    elif kind == "tall":
+        size = rung(256, 512, 128, 1024, 256, 299, 512, 2048)
+        size = min(size, int((2**23 / shape.heads) ** 0.5))
+        pairs = [(size, random.choice([size, size, size + near(64, 256), size - near(64)]))]
+        pairs = [(300, 4096)] if turn % 8 == 5 and shape.heads <= 8 else pairs
+    elif kind == "crowd":
+        count = (33, 9, 65, 17, 129, 12, 40, 257)[turn % 8]
+        pairs = [(random.choice([1, 1, queries]), random.randint(1, 40)) for _ in range(count)]
+    else:
+        size = rung(8192, 16384, 8192, 32768, 8192, 65536, 16384, 131072)
+        while size * shape.kv_heads * shape.head_dim > 2**23:
+            size = size // 2 + 1
+        pairs = [(min(queries, 2), size)]
+    random.shuffle(pairs)
+    return tuple(pairs)
