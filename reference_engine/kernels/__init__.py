@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from attnlib.reference_engine.kernels.plain import Activation, Kernels, Linear, Norm
+from attnlib.reference_engine.kernels.reference import Activation, Kernels, Linear, Norm
 
 __all__ = ["Activation", "Kernels", "Linear", "Norm", "kernels_for"]
 

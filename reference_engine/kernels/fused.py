@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnlib.reference_engine.kernels import drawing, layers, projections
-from attnlib.reference_engine.kernels.plain import Activation, Kernels, Linear, Norm
+from attnlib.reference_engine.kernels import layers, matmul, sampling
+from attnlib.reference_engine.kernels.reference import Activation, Kernels, Linear, Norm
 from attnlib.reference_engine.transfer import upload
 
 _NO_NORM = None, 0.0, 0.0
@@ -67,7 +67,7 @@ class FusedKernels(Kernels):
             tile = _SMALL_TILE if small else _LARGE_TILE
             block = min(max(_power_of_two(inputs), 16), tile.most_columns)
             rows = tile.elements // block
-            projections.project_one[(-(-size // rows),)](
+            matmul.project_one[(-(-size // rows),)](
                 *(x, out, *linear, *(norm or _NO_NORM), *shape, rows, block, tile.unroll),
                 num_warps=tile.warps,
                 **self._launch,
@@ -76,7 +76,7 @@ class FusedKernels(Kernels):
             x, bands = self.norm(x, norm) if norm else x, -(-tokens // _HEIGHT)
             fitting = (tile for tile in _FEW_TILES if bands * -(-size // tile[0]) <= self._cores)
             rows, block, stages = next(fitting, _FEW_TILES[-1])
-            projections.project_few[bands, -(-size // rows)](
+            matmul.project_few[bands, -(-size // rows)](
                 x, out, *linear, tokens, *shape, _HEIGHT, rows, block, num_stages=stages, **self._launch
             )
         return out
@@ -93,9 +93,9 @@ class FusedKernels(Kernels):
         (rows, size), logits = logits.shape, logits.contiguous()
         settings = upload(np.column_stack([temperatures, seeds]), logits.device)
         weights = logits.new_empty(rows, -(-size // _DRAW_BLOCK), dtype=torch.float32)
-        drawing.weigh_blocks[weights.shape](logits, settings, weights, size, _DRAW_BLOCK)
+        sampling.weigh_blocks[weights.shape](logits, settings, weights, size, _DRAW_BLOCK)
         most_blocks = max(_power_of_two(weights.shape[1]), 2)
-        drawing.pick[(rows,)](logits, settings, weights, out, size, _DRAW_BLOCK, most_blocks, num_warps=16)
+        sampling.pick[(rows,)](logits, settings, weights, out, size, _DRAW_BLOCK, most_blocks, num_warps=16)
 
 
 def _power_of_two(least: int) -> int:
