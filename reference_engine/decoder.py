@@ -51,7 +51,7 @@ class Decoder:
             x *= self.embedding_scale
         for layer in self.layers:
             qkv = kernels.project(x, layer.qkv, norm=layer.attention_norm).view(len(x), -1, self.angles.shape[1])
-            kernels.rotate(qkv[:, : self.heads + self.kv_heads], self.angles, positions, layer.head_norm)
+            kernels.rope(qkv[:, : self.heads + self.kv_heads], self.angles, positions, layer.head_norm)
             q, k, v = qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], dim=1)
             mixed = attend(q, k, v, None).flatten(1).contiguous()
             if rows is not None and layer is self.layers[-1]:  # of the other tokens, only keys and values were needed
@@ -73,4 +73,4 @@ class Decoder:
         update = self.kernels.project(inner, linear)
         if self.ranks and len(update):
             self.ranks.add_up(update)
-        torch.add(x, self.kernels.norm(update, norm) if norm else update, out=x)
+        torch.add(x, self.kernels.rms_norm(update, norm) if norm else update, out=x)

@@ -38,7 +38,7 @@ class Runner:
                 for count in (2, 1):
                     zeros = torch.zeros(count, dtype=torch.int64, device=self.device)
                     logits = self.model.forward(zeros, zeros, zeros, lambda q, k, v, sinks: q)
-                self.kernels.draw(logits, [0.0], [0], self.drawn[:1])
+                self.kernels.sample(logits, [0.0], [0], self.drawn[:1])
                 attention.result()
 
     @torch.inference_mode()

@@ -33,7 +33,7 @@ def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence], masks: d
             rows = upload(filtered, logits.device)
             logits[rows] = _filter(logits[rows], [params[row] for row in filtered])
     temperatures = [0.0 if each.greedy or each.top_k == 1 else each.temperature for each in params]
-    kernels.draw(logits, temperatures, [sequence.random.getrandbits(53) for sequence in sequences], out)
+    kernels.sample(logits, temperatures, [sequence.random.getrandbits(53) for sequence in sequences], out)
 
 
 def _penalise(logits: Tensor, rows: list[int], sequences: list[Sequence]) -> None:

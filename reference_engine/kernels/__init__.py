@@ -1,4 +1,4 @@
-"""Everything that a step computes but attention: in plain torch, and as fused Triton kernels with the same meaning."""
+"""A step's operations other than attention: a reference in torch, and fused Triton kernels that match it."""
 
 import logging
 from functools import cache
@@ -17,12 +17,12 @@ def kernels_for(device: torch.device) -> Kernels:
     try:
         from attnlib.reference_engine.kernels.fused import FusedKernels
 
-        card = torch.cuda.get_device_properties(device)
-        generation = 0 if torch.version.hip else card.major
-        kernels = FusedKernels(generation >= 9, card.multi_processor_count if generation == 9 else 0)
+        props = torch.cuda.get_device_properties(device)
+        major = 0 if torch.version.hip else props.major
+        kernels = FusedKernels(use_pdl=major >= 9, hopper_sms=props.multi_processor_count if major == 9 else 0)
         with torch.cuda.device(device):
-            kernels.draw(torch.zeros(1, 1, device=device), [0.0], [0], torch.zeros(1, dtype=torch.int64, device=device))
-    except Exception as error:  # it may be absent, too old, or without a C compiler
+            kernels.sample(torch.zeros(1, 1, device=device), [0.0], [0], torch.arange(1, device=device))
+    except Exception as error:  # Triton may be absent or too old, or find no C compiler
         logging.getLogger("attnlib").warning("Triton cannot run here, so the engine's layers are not fused: %s", error)
         return Kernels()
     return kernels

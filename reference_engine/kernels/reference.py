@@ -1,4 +1,4 @@
-"""The definitions, which run on any device. Activations are dense `[tokens, features]`."""
+"""The reference for each kernel, in torch, which runs on any device. Activations are dense `[tokens, features]`."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -9,7 +9,7 @@ from torch.nn import functional
 Activation: TypeAlias = Literal["silu", "gelu_pytorch_tanh"]
 
 
-_FEW_TOKENS = 64  # up to here, a CPU's BLAS is faster with the weights on the left, and tokens in fours
+_FEW_TOKENS = 64  # up to here, CPU BLAS is faster with the weights as the left operand and tokens padded to fours
 
 
 class Linear(NamedTuple):
@@ -26,12 +26,12 @@ class Norm(NamedTuple):
 
 
 class Kernels:
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         squares: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square_()
         scales = norm.weight.float() + norm.offset if norm.offset else norm.weight
         return (x * squares.div_(x.shape[-1]).add_(norm.eps).rsqrt_()).mul_(scales).to(x.dtype)
 
-    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, x: Tensor, activation: Activation) -> Tensor:
         """The activation of each row's first half, times its second half."""
         gate, up = x.chunk(2, dim=1)
         return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")).mul_(up)
@@ -45,36 +45,36 @@ class Kernels:
         activation: Activation | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        """A matrix product, after a norm, and before either a gate or an addition in place."""
-        x = self.norm(x, norm) if norm else x
+        """A matrix product, after a norm, and before either `act_and_mul` or an addition in place."""
+        x = self.rms_norm(x, norm) if norm else x
         if x.is_cpu and 1 < len(x) <= _FEW_TOKENS and linear.bias is None:
             x = (linear.weight @ functional.pad(x, (0, 0, 0, -len(x) % 4)).T).T[: len(x)].contiguous()
         elif add_to is not None and linear.bias is None:
             return add_to.addmm_(x, linear.weight.T)
         else:
             x = functional.linear(x, *linear)
-        return add_to.add_(x) if add_to is not None else self.gate(x, activation) if activation else x
+        return add_to.add_(x) if add_to is not None else self.act_and_mul(x, activation) if activation else x
 
-    def rotate(self, heads: Tensor, angles: Tensor, positions: Tensor, norm: Norm | None) -> None:
+    def rope(self, heads: Tensor, cos_sin: Tensor, positions: Tensor, norm: Norm | None) -> None:
         """Apply RoPE in place to `[tokens, heads, head_dim]`, after a norm with a row of weights for each head.
 
-        A position's row of `angles` holds its cosines and then its sines.
+        A position's row of `cos_sin` holds its cosines and then its sines.
         """
-        first, second = (self.norm(heads.float(), norm) if norm else heads).chunk(2, dim=2)
-        cos, sin = angles[positions, None].chunk(2, dim=2)
+        first, second = (self.rms_norm(heads.float(), norm) if norm else heads).chunk(2, dim=2)
+        cos, sin = cos_sin[positions, None].chunk(2, dim=2)
         heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2))
 
-    def draw(self, logits: Tensor, temperatures: list[float], seeds: list[int], out: Tensor) -> None:
-        """A token for each row, which depends on that row's 53-bit seed alone. At temperature 0 it is the likeliest.
+    def sample(self, logits: Tensor, temperatures: list[float], seeds: list[int], out: Tensor) -> None:
+        """A token for each row, which depends on that row's 53-bit seed alone. Temperature 0 is greedy.
 
         A row with NaN, or with no finite maximum, gives -1.
         """
-        peaks, tokens = logits.max(dim=1)
+        row_max, tokens = logits.max(dim=1)
         generator = torch.Generator(logits.device)
         for row, (temperature, seed) in enumerate(zip(temperatures, seeds, strict=True)):
             if temperature:
-                # The first of several exponential clocks to ring is a draw in proportion to their rates.
-                rates = ((logits[row].float() - peaks[row]) / temperature).exp_()
-                clocks = torch.empty_like(rates).uniform_(generator=generator.manual_seed(seed)).log_().neg_()
-                tokens[row] = (rates / clocks.clamp_(1e-30, 1e30)).argmax()
-        out.copy_(tokens.masked_fill_(~peaks.isfinite(), -1))
+                # The argmax of probability / Exponential(1) noise is a sample from those probabilities.
+                probs = ((logits[row].float() - row_max[row]) / temperature).exp_()
+                noise = torch.empty_like(probs).uniform_(generator=generator.manual_seed(seed)).log_().neg_()
+                tokens[row] = (probs / noise.clamp_(1e-30, 1e30)).argmax()
+        out.copy_(tokens.masked_fill_(~row_max.isfinite(), -1))

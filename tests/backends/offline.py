@@ -60,8 +60,8 @@ def launch_engine_kernels(dtype, arch):
     for tokens in (1, 2, 300):
         x = weight.new_empty(tokens, 64)
         kernels.project(x, Linear(weight, weight[0]), norm=Norm(weight[0], 1e-6), activation="silu")
-    kernels.rotate(weight.view(4, 16, 64), weight.float(), torch.arange(4), Norm(weight, 1e-6))
-    kernels.draw(weight[:1], [1.0], [0], torch.arange(1))
+    kernels.rope(weight.view(4, 16, 64), weight.float(), torch.arange(4), Norm(weight, 1e-6))
+    kernels.sample(weight[:1], [1.0], [0], torch.arange(1))
 
 
 def layers(arch):

@@ -14,7 +14,7 @@ triton = pytest.importorskip("triton")
 
 # The most that one block may use.
 SHARED_KIB = {"sm75": 64, "sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64}
-ENGINE = {"norm", "gate", "rotate", "project_one", "weigh_blocks", "pick"}
+ENGINE = {"rms_norm", "act_and_mul", "rope", "gemv", "block_logsumexp", "sample_token"}
 
 
 @pytest.mark.parametrize("arch", BACKEND.compiled_for)
@@ -24,7 +24,7 @@ def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    engine = ENGINE | ({"project_few"} if arch == "sm90" else set())
+    engine = ENGINE | ({"skinny_gemm"} if arch == "sm90" else set())
     assert {kernel["name"] for kernel in kernels} == {"schedule", "attend", "_write", "_merge"} | engine
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[arch] * 1024
     assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]

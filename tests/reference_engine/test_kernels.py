@@ -20,7 +20,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 @pytest.fixture
 def kernels():
     torch.manual_seed(0)
-    found = kernels_for(DEVICE) if DEVICE.type == "cuda" else fused.FusedKernels(early=False, hopper_cores=4)
+    found = kernels_for(DEVICE) if DEVICE.type == "cuda" else fused.FusedKernels(use_pdl=False, hopper_sms=4)
     assert isinstance(found, fused.FusedKernels)
     return found
 
@@ -71,7 +71,7 @@ def test_a_few_tokens_are_projected_in_16_bits(kernels, tokens, inputs, outputs,
         found = kernels.project(x[:-1], linear, add_to=residual[:-1])
     else:
         norm, activation = Norm(normal(inputs).half(), 0.1), None if ending == "plain" else ending
-        normed = kernels.norm(x[:-1], norm)  # rounded to 16 bits, as the product's input is
+        normed = kernels.rms_norm(x[:-1], norm)  # rounded to 16 bits, as the product's input is
         expected = Kernels().project(normed.float(), wide, activation=activation)
         found = kernels.project(x[:-1], linear, norm=norm, activation=activation)
     assert_close(found, expected.half())
@@ -79,20 +79,20 @@ def test_a_few_tokens_are_projected_in_16_bits(kernels, tokens, inputs, outputs,
 
 
 @pytest.mark.parametrize(("heads", "head_dim", "normed"), [(3, 16, False), (10, 80, True)])
-def test_rotate_changes_only_the_heads_that_it_is_given(kernels, heads, head_dim, normed):
+def test_rope_changes_only_the_heads_that_it_is_given(kernels, heads, head_dim, normed):
     found, angles, positions = (
         normal(4, heads + 2, head_dim),
         normal(9, head_dim),
         torch.tensor([8, 0, 3, 3]).to(DEVICE),
     )
     expected, norm = found.clone(), Norm(normal(heads, head_dim), 0.1) if normed else None
-    kernels.rotate(found[:, :heads], angles, positions, norm)
-    Kernels().rotate(expected[:, :heads], angles, positions, norm)
+    kernels.rope(found[:, :heads], angles, positions, norm)
+    Kernels().rope(expected[:, :heads], angles, positions, norm)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
 
 
 def draw(kernels, logits, temperatures, seeds):
-    kernels.draw(logits, temperatures, seeds, out := torch.empty(len(logits), dtype=torch.int64, device=DEVICE))
+    kernels.sample(logits, temperatures, seeds, out := torch.empty(len(logits), dtype=torch.int64, device=DEVICE))
     return out.tolist()
 
 
