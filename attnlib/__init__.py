@@ -5,6 +5,7 @@ from types import ModuleType
 
 from attnlib.attention import Attention
 from attnlib.backend import Backend
+from attnlib.base.version import __version__ as __version__
 from attnlib.batch import Batch
 from attnlib.cache import KVCache
 from attnlib.capabilities import Exclusion, Region
@@ -15,14 +16,12 @@ from attnlib.errors import (
     NoBackendError,
     UnsupportedError,
 )
-from attnlib.explanation import Explanation
-from attnlib.merging import merge
 from attnlib.registry import backend_names, get_backend
-from attnlib.selection import explain, select
+from attnlib.runtime.merging import merge
+from attnlib.selection.api import explain, select
+from attnlib.selection.explanation import Explanation
 from attnlib.spec import Spec
 from attnlib.wrapping import wrap
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Attention",

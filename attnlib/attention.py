@@ -1,21 +1,20 @@
 """A backend bound to a spec: plan once per step, run once per layer."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from attnlib import checks, memory, planning
+from attnlib.base import checks, memory
 from attnlib.batch import Batch
 from attnlib.cache import KVCache
 from attnlib.errors import InvalidInputError, UnsupportedError
 from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
-from attnlib.planning import Bucket, Step
+from attnlib.runtime import planning
+from attnlib.runtime.planning import Bucket, Step
+from attnlib.runtime.support import Support
 from attnlib.spec import Phase, Spec
-
-if TYPE_CHECKING:
-    from attnlib.backend import Backend
 
 
 @dataclass
@@ -32,8 +31,8 @@ class _Lane:
 class Attention:
     """Made by `Backend.build`. Layers with equal specs share one. Use it from one thread and one stream at a time."""
 
-    def __init__(self, backend: "Backend", spec: Spec, limits: Limits, workspace: Tensor | None) -> None:
-        from attnlib import compilation  # registers a custom op, which `import attnlib` should not pay for
+    def __init__(self, backend: Support, spec: Spec, limits: Limits, workspace: Tensor | None) -> None:
+        from attnlib.runtime import custom_op  # registers a custom op, which `import attnlib` should not pay for
 
         self.backend, self.spec = backend, spec
         self.graph_support: GraphSupport = backend.graph_support(spec)
@@ -41,14 +40,14 @@ class Attention:
         self._limits = limits
         self._lanes: dict[tuple[Phase, Bucket | None], _Lane] = {}
         self._lane: _Lane | None = None
-        self._handle = compilation.register(self)
+        self._handle = custom_op.register(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy needs a handle of its own, or its compiled runs would follow the original's plan."""
-        from attnlib import compilation
+        from attnlib.runtime import custom_op
 
         self.__dict__.update(state)
-        self._handle = compilation.register(self)
+        self._handle = custom_op.register(self)
 
     def plan(self, batch: Batch, graph: tuple[int, int, int] | None = None) -> None:
         """Set the batch for the `run` calls that follow.
@@ -108,9 +107,9 @@ class Attention:
         sinks = self._per_head("sinks", sinks, "sinks", spec.sinks)
         call = Call(q, k, v, cache, alibi_slopes, sinks, out, checks.flag("return_lse", return_lse))
         if torch.compiler.is_compiling():
-            from attnlib import compilation
+            from attnlib.runtime import custom_op
 
-            out, lse = compilation.trace(self._handle, call)
+            out, lse = custom_op.trace(self._handle, call)
         else:
             out, lse = self._execute(call)
         return out if lse is None else (out, lse)

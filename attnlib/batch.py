@@ -6,8 +6,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from attnlib import checks
-from attnlib.checks import Ints
+from attnlib.base import checks
+from attnlib.base.checks import Ints
 from attnlib.errors import InvalidInputError
 from attnlib.spec import Phase
 

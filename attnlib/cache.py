@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnlib import checks, memory
-from attnlib.checks import Ints
+from attnlib.base import checks, memory, utilities
+from attnlib.base.checks import Ints
 from attnlib.errors import InvalidInputError
 from attnlib.hardware import require_present
 from attnlib.spec import Layout, Spec
@@ -68,8 +68,6 @@ class KVCache:
 
     def write(self, k: Tensor, v: Tensor, slots: Ints) -> None:
         """Store `k[i]` and `v[i]`, each `[kv_heads, head_dim]`, at slot `page * page_size + offset`; -1 skips one."""
-        from attnlib import registry  # the registry's backends read caches
-
         dtypes = (self.dtype,) if self.scales is None else checks.FLOAT_DTYPES
         checks.tensor("k", k, ("tokens", self.num_kv_heads, self.head_dim), dtypes, self.device)
         checks.tensor("v", v, tuple(k.shape), (k.dtype,), self.device)
@@ -83,7 +81,7 @@ class KVCache:
         if self.k.data_ptr() == self.v.data_ptr():
             raise InvalidInputError("k_pages and v_pages are the same memory, so each value would overwrite its key")
         if len(where):
-            registry.utilities(self.device, k.dtype).write(self, memory.aligned(k, 1), memory.aligned(v, 1), where)
+            utilities.kernels(self.device, k.dtype).write(self, memory.aligned(k, 1), memory.aligned(v, 1), where)
 
     def _check_slots(self, slots: list[int]) -> None:
         capacity, written = self.num_pages * self.page_size, set()

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from packaging.specifiers import SpecifierSet
 
-from attnlib.checks import show
+from attnlib.base.checks import show
 from attnlib.hardware import NVIDIA, Hardware
 from attnlib.spec import LAYOUTS, PHASES, Phase, Spec
 

@@ -1,13 +1,19 @@
 """What a backend implements, and what the core hands it. Everything here has been validated."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from itertools import islice
 from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from attnlib.cache import KVCache
-from attnlib.spec import Spec
+from attnlib.capabilities import Demand, Exclusion, Region, demand_of, objections
+from attnlib.hardware import Hardware, hardware_of
+from attnlib.libraries import Installed, Library
+from attnlib.spec import Phase, Spec
 
 GraphSupport: TypeAlias = Literal["none", "decode", "uniform", "any"]
 Result: TypeAlias = tuple[Tensor, Tensor | None]
@@ -76,3 +82,64 @@ class Kernel(ABC):
     @abstractmethod
     def run(self, plan: Plan, call: Call) -> Result:
         """The output and, if asked for, the LSE. Must not wait for the device."""
+
+
+class BackendHooks(ABC):
+    """The part of `attnlib.Backend` that its author declares or overrides. Subclass `Backend`, not this.
+
+    A backend's module must import without its library: declarations are read on machines that cannot run it.
+    """
+
+    name: str
+    regions: Sequence[Region]
+    exclusions: Sequence[Exclusion] = ()
+    libraries: Sequence[Library] = ()
+    """The builds that it can use, the preferred one first."""
+    alignment = 1
+    """In bytes. The core copies inputs that lack it, and refuses such a cache."""
+    ignores_unused_nan = False
+    """Whether even NaN in cache slots that no query sees has no effect."""
+    pads_graphs = False
+    """Whether a graph bucket always takes as long as its longest possible batch, so that plain plans are faster."""
+    third_party = True
+    """Whether its library is imported and tried in a child process first, where a crash does no harm."""
+    sinks_cost_us = 0.0
+    """What sinks add to each call. Profiles are measured without them."""
+    compiled_for: Sequence[str] = ()
+    """The architectures that its kernels are known to compile for, without having been run there."""
+
+    @abstractmethod
+    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel: ...
+
+    def workspace_bytes(self, spec: Spec, limits: Limits) -> int:
+        """Scratch memory that is enough for every batch within the limits."""
+        return 0
+
+    def graph_support(self, spec: Spec) -> GraphSupport:
+        return "none"
+
+    def load(self, library: Library) -> None:
+        """Import a build, and raise if it cannot serve."""
+        import_module(library.module)
+
+    def compiles_on_demand(self) -> bool:
+        """Whether it builds kernels as they are needed, so that none can have been left out."""
+        return False
+
+    def obstacle(self, hardware: Hardware) -> str | None:
+        """What, if anything, keeps an importable library from running on this machine's device."""
+        return None
+
+    def refusals(self, demand: Demand, installed: Installed | None) -> list[str]:
+        """Every declared reason against a demand, for one build or, with `None`, for whichever build suits it."""
+        build, version = (installed.library.build, installed.version) if installed else (None, None)
+        regions = [region for region in self.regions if build is None or region.build in (None, build)]
+        faults = [str(fault) for fault in self.exclusions if fault.applies(demand, build, version)]
+        return objections(regions, demand) + faults
+
+    def nearest_page_size(self, spec: Spec, installed: Installed | None, hardware: Hardware | None = None) -> int:
+        """Of the page sizes that one build declares for the spec, the nearest to 16, larger ones first."""
+        demand = demand_of(spec, "decode", hardware or hardware_of(spec.device))
+        declared = {size for region in self.regions for size in islice(region.page_size or (16,), 64)}
+        sizes = sorted(declared, key=lambda size: (size < 16, abs(size - 16)))
+        return next(size for size in sizes if not self.refusals(demand | {"page_size": size}, installed))

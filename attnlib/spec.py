@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from attnlib import checks
+from attnlib.base import checks
 from attnlib.errors import InvalidInputError
 from attnlib.hardware import hardware_of, resolve_device
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from attnlib import checks
 from attnlib.backend import Backend
+from attnlib.base import checks
 from attnlib.capabilities import Region
 from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import resolve_device

@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from attnlib import checks, memory
+from attnlib.base import checks, memory
 from attnlib.errors import BackendUnavailableError, summarise
 from attnlib.kernel import Call, Kernel, Plan, Result
 from attnlib.libraries import Library

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnlib import checks
 from attnlib.backend import Backend
 from attnlib.backends.adapter import HALF, SINKS_COST_US, LibraryKernel, locate, upload_ints
+from attnlib.base import checks
 from attnlib.capabilities import Region
 from attnlib.errors import UnsupportedError
 from attnlib.hardware import hardware_of, sm

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from attnlib.backend import Backend
+from attnlib.base.checks import FLOAT_DTYPES, FP8_DTYPES
 from attnlib.capabilities import FEATURES, Region
-from attnlib.checks import FLOAT_DTYPES, FP8_DTYPES
 from attnlib.kernel import Call, Kernel, Limits, Plan, Result
 from attnlib.spec import Phase, Spec
 

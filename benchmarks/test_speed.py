@@ -17,8 +17,8 @@ from attnlib.benchmarks.kernels.choosing import choose
 from attnlib.benchmarks.kernels.measuring import DECLINING, prepare
 from attnlib.benchmarks.workloads import Workload
 from attnlib.hardware import resolve_device
-from attnlib.profiles import AUTO
-from attnlib.routing import candidates
+from attnlib.selection.profiles import AUTO
+from attnlib.selection.router import candidates
 
 DEVICE = resolve_device(None)
 ON_GPU = DEVICE.type == "cuda"

@@ -9,10 +9,11 @@ from types import ModuleType
 import torch
 
 import attnlib
-from attnlib import Backend, BackendUnavailableError, InvalidInputError, routing
+from attnlib import Backend, BackendUnavailableError, InvalidInputError
 from attnlib.errors import summarise
 from attnlib.hardware import require_present, resolve_device
-from attnlib.profiles import AUTO
+from attnlib.selection import router
+from attnlib.selection.profiles import AUTO
 
 
 def load(target: Backend | str, device: torch.device | str | None = None) -> Backend:
@@ -22,7 +23,7 @@ def load(target: Backend | str, device: torch.device | str | None = None) -> Bac
     if not isinstance(target, str):
         raise InvalidInputError(f"backend must be a Backend or a name, not {type(target).__name__}; see attnlib.wrap")
     if ":" not in target:
-        return routing.everything(device) if target.lower() == AUTO else attnlib.get_backend(target)
+        return router.everything(device) if target.lower() == AUTO else attnlib.get_backend(target)
     source, name = target.rsplit(":", 1)
     try:
         found = _from_file(Path(source).expanduser(), name) if source.endswith(".py") else resolve_name(target)

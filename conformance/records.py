@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from attnlib._files import cache_folder
 from attnlib.errors import InvalidInputError
-from attnlib.storage import cache_folder
 
 FORMAT = 1
 

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 import attnlib
-from attnlib import AttnlibError, Backend, BackendUnavailableError, UnsupportedError, checks
+from attnlib import AttnlibError, Backend, BackendUnavailableError, UnsupportedError
+from attnlib.base import checks
 from attnlib.conformance import loading
 from attnlib.conformance.case import Case
 from attnlib.conformance.checking.case_run import Trial

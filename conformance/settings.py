@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from attnlib import InvalidInputError, checks
+from attnlib import InvalidInputError
+from attnlib.base import checks
 from attnlib.conformance.case import LEVELS
 from attnlib.spec import PHASES
 

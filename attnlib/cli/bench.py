@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from attnlib import checks, profiles
+from attnlib.base import checks
 from attnlib.cli.extras import require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import hardware_of, require_present, resolve_device
+from attnlib.selection import profiles
 
 if TYPE_CHECKING:
     from attnlib.benchmarks.reporting.report import BenchReport

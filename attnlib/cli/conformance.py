@@ -8,11 +8,12 @@ import typer
 from typer import Option
 
 import attnlib
-from attnlib import checks, registry
+from attnlib import registry
+from attnlib._files import check_writable, write_atomically
+from attnlib.base import checks
 from attnlib.errors import InvalidInputError
 from attnlib.hardware import require_present
-from attnlib.profiles import AUTO
-from attnlib.storage import check_writable, write_atomically
+from attnlib.selection.profiles import AUTO
 
 _NARROWING = "Narrowing (repeat an option, or separate values with commas)"
 Several = Annotated[list[str] | None, Option(rich_help_panel=_NARROWING, show_default=False)]

@@ -12,7 +12,7 @@ from attnlib import registry
 from attnlib.errors import BackendUnavailableError
 
 if TYPE_CHECKING:
-    from attnlib.doctor import Checkup
+    from attnlib.diagnostics.doctor import Checkup
 
 
 def doctor(
@@ -22,7 +22,7 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say whether each kernel library is absent, broken, too old or working, and how to mend it."""
-    from attnlib.doctor import VERSION, environment, examine
+    from attnlib.diagnostics.doctor import VERSION, environment, examine
 
     required = {name: registry.resolve(name) for name in require or ()}
     with Console(stderr=True).status("Trying each library in a process of its own"):

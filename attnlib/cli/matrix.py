@@ -14,7 +14,7 @@ from rich.text import Text
 from attnlib.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from attnlib.matrix import Cell, Matrix
+    from attnlib.diagnostics.matrix import Cell, Matrix
 
 _LEGEND = "S: supported (declared). V: verified by conformance on this card. -: not supported."
 _INSTALL_LEGEND = "U: usable in this install. x: not usable. ?: not tried yet; attnlib doctor tries it."
@@ -36,7 +36,7 @@ def matrix(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Print backends against features, for this machine or a named card."""
-    from attnlib.matrix import VERSION, build
+    from attnlib.diagnostics.matrix import VERSION, build
 
     if markdown and as_json:
         raise InvalidInputError("choose one of --markdown and --json")

@@ -8,7 +8,7 @@ import torch
 import typer
 
 import attnlib
-from attnlib import checks
+from attnlib.base import checks
 
 
 def _flag(name: str, text: str) -> Any:

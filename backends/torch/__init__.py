@@ -6,8 +6,8 @@ from torch import Tensor
 
 from attnlib.backend import Backend
 from attnlib.backends.torch.attention import TorchKernel
+from attnlib.base.checks import FLOAT_DTYPES, FP8_DTYPES
 from attnlib.capabilities import Region
-from attnlib.checks import FLOAT_DTYPES, FP8_DTYPES
 from attnlib.kernel import GraphSupport, Kernel, Limits
 from attnlib.spec import Phase, Spec
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from attnlib import memory
+from attnlib.base import memory
 from attnlib.kernel import Call, Kernel, Plan, Result
 from attnlib.spec import Spec
 

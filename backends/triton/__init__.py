@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attnlib.backend import Backend
+from attnlib.base.checks import FP8_DTYPES
 from attnlib.capabilities import FEATURES, POWERS_OF_TWO, Region
-from attnlib.checks import FP8_DTYPES
 from attnlib.errors import summarise
 from attnlib.hardware import Hardware, sm
 from attnlib.kernel import GraphSupport, Kernel, Limits

@@ -14,10 +14,10 @@ from attnlib.backends.triton.schedule import ITEM_SIZE, schedule
 from attnlib.backends.triton.shapes import Shape, Strides
 from attnlib.backends.triton.tiles import Tile
 from attnlib.backends.triton.utilities import MANTISSA
-from attnlib.checks import INT32_MAX
+from attnlib.base.checks import INT32_MAX
+from attnlib.base.memory import is_aligned
 from attnlib.hardware import hardware_of, sm
 from attnlib.kernel import Call, Kernel, Limits, Plan, Result
-from attnlib.memory import is_aligned
 from attnlib.spec import Phase, Spec
 
 _UNBOUNDED = 2**30  # further than any key, with room to add a length

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from attnlib import AttnlibError, InvalidInputError, checks
+from attnlib import AttnlibError, InvalidInputError
+from attnlib.base import checks
 from attnlib.benchmarks import workloads
 from attnlib.benchmarks.workloads import Workload
 from attnlib.hardware import hardware_of

@@ -7,22 +7,15 @@ import torch
 from torch import Tensor
 
 import attnlib
-from attnlib import (
-    Attention,
-    Backend,
-    BackendUnavailableError,
-    NoBackendError,
-    UnsupportedError,
-    profiles,
-    ranking,
-)
+from attnlib import Attention, Backend, BackendUnavailableError, NoBackendError, UnsupportedError
 from attnlib.benchmarks.kernels.inputs import Inputs
 from attnlib.benchmarks.kernels.timing import time_eager, time_graph, time_host
 from attnlib.benchmarks.reporting.report import Row, Status
 from attnlib.benchmarks.workloads import Workload
 from attnlib.errors import summarise
-from attnlib.profiles import AUTO
-from attnlib.routing import Routed
+from attnlib.selection import profiles, ranking
+from attnlib.selection.profiles import AUTO
+from attnlib.selection.router import Routed
 
 DECLINING = UnsupportedError, NoBackendError, BackendUnavailableError
 

@@ -22,8 +22,8 @@ from attnlib.benchmarks.kernels.worker import Worker
 from attnlib.benchmarks.reporting.report import BenchReport, Row
 from attnlib.benchmarks.workloads import Workload
 from attnlib.hardware import hardware_of
-from attnlib.profiles import AUTO
-from attnlib.routing import candidates
+from attnlib.selection.profiles import AUTO
+from attnlib.selection.router import candidates
 
 TIMEOUT = 300.0
 """Seconds. FlashInfer can take over two minutes to compile a module."""

@@ -41,7 +41,7 @@ class Worker:
             # A fork server pays for importing torch once. It has no CUDA context, so its children may make their own.
             forks = "forkserver" in multiprocessing.get_all_start_methods()
             context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-            context.set_forkserver_preload([__name__, "attnlib.compilation"])
+            context.set_forkserver_preload([__name__, "attnlib.runtime.custom_op"])
             ours, theirs = context.Pipe()
             blank, environment = self.cells.blank, dict(os.environ)
             if blank.build:

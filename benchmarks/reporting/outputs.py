@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from attnlib import AttnlibError, InvalidInputError
+from attnlib._files import check_writable, write_atomically
 from attnlib.benchmarks.reporting import tables
 from attnlib.benchmarks.reporting.report import BenchReport
-from attnlib.storage import check_writable, write_atomically
 
 
 def check(path: Path) -> None:

@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from attnlib.benchmarks.reporting.report import BenchReport
 from attnlib.benchmarks.reporting.tables import figure, printable
 from attnlib.benchmarks.workloads import Workload
-from attnlib.profiles import AUTO
+from attnlib.selection.profiles import AUTO
 
 _SETTINGS: dict[Any, Any] = {
     "svg.fonttype": "none",

@@ -1,4 +1,4 @@
-"""The results of a run, and their JSON form. `attnlib.profiles` reads the same form."""
+"""The results of a run, and their JSON form. `attnlib.selection.profiles` reads the same form."""
 
 import json
 import math
@@ -8,9 +8,11 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args, get_origin
 
-from attnlib import InvalidInputError, checks, profiles
+from attnlib import InvalidInputError
+from attnlib.base import checks
 from attnlib.benchmarks.workloads import Workload
-from attnlib.profiles import AUTO
+from attnlib.selection import profiles
+from attnlib.selection.profiles import AUTO
 
 Status: TypeAlias = Literal[
     "ok", "refused", "unavailable", "wrong", "failed", "out of memory", "crashed", "hung", "skipped"

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from attnlib.benchmarks.reporting.report import DECLINED, BenchReport, Row
-from attnlib.profiles import AUTO
+from attnlib.selection.profiles import AUTO
 
 
 class Strong(str):

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from attnlib import Region
-from attnlib.checks import show
+from attnlib.base.checks import show
 from attnlib.conformance.case import STRIDES, SWITCHES, Case
 from attnlib.conformance.target import Subject
 

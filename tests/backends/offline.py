@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 import attnlib
 from attnlib.attention import Attention
 from attnlib.backends.triton import BACKEND, launch, tiles, utilities
-from attnlib.checks import FP8_DTYPES
+from attnlib.base.checks import FP8_DTYPES
 from attnlib.hardware import Hardware
 from attnlib.kernel import Limits
 from attnlib.reference_engine.kernels import Linear, Norm

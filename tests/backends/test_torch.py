@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import attnlib
 from attnlib.backends.torch import attention as blocks
-from attnlib.checks import FLOAT_DTYPES, FP8_DTYPES
+from attnlib.base.checks import FLOAT_DTYPES, FP8_DTYPES
 from tests.backends.subjects import both_phases, build, device_batch, keys_of
 from tests.cases import DEVICE, Case, assert_close
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnlib
-from attnlib.checks import FP8_DTYPES
+from attnlib.base.checks import FP8_DTYPES
 from tests.cases import DEVICE, assert_close
 
 
@@ -14,7 +14,7 @@ from tests.cases import DEVICE, assert_close
 def _utilities(request, monkeypatch):
     """A CPU would otherwise never reach Triton's."""
     module = pytest.importorskip(f"attnlib.backends.{request.param}.utilities")
-    monkeypatch.setattr("attnlib.registry.utilities", lambda device, dtype: module)
+    monkeypatch.setattr("attnlib.base.utilities.kernels", lambda device, dtype: module)
 
 
 def draw(*shape, dtype=torch.float16, seed=0):

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from attnlib import profiles, registry
+from attnlib.base import discovery
 from attnlib.benchmarks.reporting.report import BenchReport, Row
 from attnlib.benchmarks.workloads import Workload
+from attnlib.selection import profiles
 from tests.benchmarks import plugins
 
 LAYER = Workload(num_heads=4, num_kv_heads=2, head_dim=32, dtype="float32", kv_dtype="float32")
@@ -42,7 +43,7 @@ class Machine:
         entries = (f"{name} = {plugins.__name__}:{name}\n" for name in names)
         (metadata / "entry_points.txt").write_text("[attnlib.backends]\n" + "".join(entries))
         self.patch.syspath_prepend(metadata.parent)
-        registry._plugins.cache_clear()
+        discovery.plugins.cache_clear()
 
     def ship(self, report):
         (profiles.SHIPPED / f"{profiles.card(report.gpu)}.json").write_text(report.to_json())
@@ -56,8 +57,8 @@ def machine_in(folder):
             plugins.RAN.clear()
             yield Machine(folder, patch)
     finally:
-        registry._plugins.cache_clear()
-        registry.declared.cache_clear()
+        discovery.plugins.cache_clear()
+        discovery.load.cache_clear()
         profiles.forget()
 
 

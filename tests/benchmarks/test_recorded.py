@@ -7,11 +7,12 @@ from statistics import geometric_mean
 import pytest
 
 import attnlib
-from attnlib import profiles, ranking, registry
+from attnlib import registry
 from attnlib.benchmarks import manual
 from attnlib.benchmarks.reporting.report import load
 from attnlib.benchmarks.workloads import BASELINE
 from attnlib.hardware import named_gpu
+from attnlib.selection import profiles, ranking
 from tests.benchmarks.support import report_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"

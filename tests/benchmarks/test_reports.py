@@ -11,13 +11,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from attnlib import profiles
 from attnlib.benchmarks.reporting import tables
 from attnlib.benchmarks.reporting.compare import compare
 from attnlib.benchmarks.reporting.page import to_html
 from attnlib.benchmarks.reporting.plots import plots
 from attnlib.benchmarks.reporting.report import Row, load
 from attnlib.benchmarks.workloads import sweep
+from attnlib.selection import profiles
 from tests import commands
 from tests.benchmarks.support import LAYER, ROW, edited, report_of
 

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import attnlib
-from attnlib import profiles
 from attnlib.benchmarks.kernels import runner
 from attnlib.benchmarks.kernels.measuring import Cells
 from attnlib.benchmarks.kernels.worker import Worker
 from attnlib.benchmarks.reporting.report import Row, load
+from attnlib.selection import profiles
 from tests import commands
 from tests.benchmarks.support import LAYER, by_kind, save
 

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from attnlib import findings, loading, registry, selection
+from attnlib import registry
 from attnlib.backends.torch import Torch
 from attnlib.backends.torch.attention import TorchKernel
+from attnlib.base import discovery
 from attnlib.hardware import hardware_of
 from attnlib.libraries import Library
+from attnlib.probing.builds import Builds
+from attnlib.selection import api
 
 ADAPTERS = ("fa2", "fa3", "flashinfer", "xformers")
 DISTRIBUTIONS = {
@@ -136,12 +139,11 @@ class Machine:
             del sys.modules[name]
         sys.modules.update(dict.fromkeys(name for name in DISTRIBUTIONS if not (self.site / name).exists()))
         importlib.invalidate_caches()
-        for name in (*ADAPTERS, "triton"):
-            registry.declared(name)._forget_build()
-        caches = findings.of, loading._find, loading._import, registry.declared, registry._plugins
-        for each in (*caches, selection._select, hardware_of):
+        for backend in map(registry.declared, (*ADAPTERS, "triton")):
+            backend._builds = Builds(backend)
+        for each in (discovery.load, discovery.plugins, api._select, hardware_of):
             each.cache_clear()
-        selection._reported.clear()
+        api._reported.clear()
 
     def close(self):
         self._patch.undo()

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import attnlib
-from attnlib import doctor
+from attnlib.diagnostics import doctor
 from attnlib.hardware import named_gpu
 from tests import commands
 from tests.core import machine as faults

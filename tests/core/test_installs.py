@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import attnlib
-from attnlib import BackendUnavailableError, InvalidInputError, NoBackendError, findings, registry
+from attnlib import BackendUnavailableError, InvalidInputError, NoBackendError, registry
+from attnlib.probing.cache import TIMEOUT
 from attnlib.reference_engine import LLM
 from tests import commands
 from tests.core import machine as faults
@@ -66,7 +67,7 @@ def test_an_undefined_symbol_is_broken_and_never_missing(machine):
 
 
 def test_an_import_may_raise_anything_abort_or_hang(machine, monkeypatch):
-    monkeypatch.setenv(findings.TIMEOUT, "3")
+    monkeypatch.setenv(TIMEOUT, "3")
     machine.install("flash_attn_interface", faults.HANGS)
     machine.install("flash_attn", faults.ABORTS)
     machine.install("flashinfer", "raise SystemExit('no driver')")
@@ -197,6 +198,6 @@ def test_a_library_that_cannot_start_on_the_device_is_in_the_log(machine, monkey
 
 def test_a_bad_time_limit_is_named(machine, monkeypatch):
     machine.install("flash_attn", faults.HANGS)
-    monkeypatch.setenv(findings.TIMEOUT, "soon")
+    monkeypatch.setenv(TIMEOUT, "soon")
     status, _, err = commands.run("select")
     assert (status, err) == (1, "attnlib: ATTNLIB_PROBE_TIMEOUT must be a number of seconds, up to a day, not 'soon'\n")

@@ -7,7 +7,7 @@ import pytest
 
 import attnlib
 from attnlib.conformance.records import FORMAT, saved_folder
-from attnlib.features import FEATURES
+from attnlib.diagnostics.rows import MATRIX_ROWS
 from attnlib.hardware import named_gpu
 from tests import commands
 from tests.core import machine as faults
@@ -40,7 +40,7 @@ def test_the_manuals_copy_is_current():
 @pytest.mark.parametrize("card", CARDS)
 def test_supported_is_what_selection_admits(card):
     found = columns("--gpu", card)
-    for feature in (each for each in FEATURES if "return_lse" not in each.change):
+    for feature in (each for each in MATRIX_ROWS if "return_lse" not in each.change):
         spec = feature.spec(named_gpu(card))
         verdicts = [each for phase in feature.phases for each in attnlib.explain(spec, phase=phase, gpu=card).verdicts]
         admitted = {each.backend for each in verdicts if each.status != "refused"} | {"reference"}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from attnlib import InvalidInputError, checks, storage
+from attnlib import InvalidInputError, _files
+from attnlib.base import checks
 from tests import commands
 
 
@@ -42,9 +43,9 @@ def test_both_commands_say_why_a_report_cannot_be_written(command, tmp_path):
 def test_a_file_needs_a_writable_folder_and_a_device_does_not(tmp_path, monkeypatch):
     (file := tmp_path / "a.json").touch()
     monkeypatch.setattr(os, "access", lambda path, _: not path.is_dir())  # root may write whatever the mode says
-    storage.check_writable(Path(os.devnull))
+    _files.check_writable(Path(os.devnull))
     with pytest.raises(InvalidInputError, match="is not a folder that you may write to"):
-        storage.check_writable(file)
+        _files.check_writable(file)
     monkeypatch.setattr(os, "access", lambda path, _: path.is_dir())
     with pytest.raises(InvalidInputError, match="read-only"):
-        storage.check_writable(file)
+        _files.check_writable(file)

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import attnlib
-from attnlib import AttnlibError, profiles
+from attnlib import AttnlibError
 from attnlib.hardware import Hardware
+from attnlib.selection import profiles
 from tests.benchmarks.support import FIELDS, LAYER, ROW, by_kind, edited, machine_in, report_of, save
 
 CPU = Hardware("CPU", "cpu", "cpu")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import attnlib
-from attnlib import ranking
 from attnlib.benchmarks.workloads import FP8, Workload
+from attnlib.selection import ranking
 from tests.benchmarks import plugins
 from tests.benchmarks.support import BATCHES, FIELDS, LAYER, by_kind, machine_in, report_of, save
 

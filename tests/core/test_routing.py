@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import attnlib
-from attnlib import Batch, routing
+from attnlib import Batch
+from attnlib.selection import router
 from tests.benchmarks import plugins
 from tests.benchmarks.support import FIELDS, by_kind, machine_in, save
 from tests.cases import Case, assert_close, assert_lse_close
@@ -167,5 +168,5 @@ def test_the_routed_backend_passes_conformance():
 
 
 def test_routing_over_everything_leaves_out_what_select_would_never_choose():
-    names = [member.name for member in routing.everything("cpu").members]
+    names = [member.name for member in router.everything("cpu").members]
     assert names == ["alpha", "beta", "eager", "hosted", "plain", "torch"]

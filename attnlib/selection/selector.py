@@ -1,22 +1,24 @@
-"""Deciding between backends: who may enter, who ranks first, and whether the winners really work here."""
+"""Deciding between backends: which are candidates, which ranks first, and whether the winners really work here."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from attnlib import findings, loading, ranking, registry
+from attnlib import registry
 from attnlib.backend import Backend
 from attnlib.capabilities import demand_of
 from attnlib.errors import BackendUnavailableError
 from attnlib.hardware import Hardware
 from attnlib.libraries import Installed
-from attnlib.probes import Probe, probe_for
-from attnlib.ranking import Estimate, Kind
+from attnlib.probing.probe import Probe, probe_for
+from attnlib.runtime.support import builds_of
+from attnlib.selection import ranking
+from attnlib.selection.ranking import Estimate, Kind
 from attnlib.spec import Phase, Spec
 
-# One more library to import and compile for is not worth less than this.
-_WORTH_A_ROUTE = 1.015
+# Add another backend, with its import and compilation, only if it is 1.5% faster.
+_MIN_SPEEDUP = 1.015
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Request:
     """Judge by declared support alone, whatever is installed here."""
 
 
-class Contest:
+class Selector:
     """Ranks on what is already known, tries only the winners, and ranks again if one of them fails."""
 
     def __init__(self, request: Request) -> None:
@@ -39,9 +41,9 @@ class Contest:
     def winners(self, names: Sequence[str], routes: Iterable[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
         """The backend for each route, which is the kinds of batch that it must serve. Empty if none can."""
         routes = list(routes)
-        while entrants := [name for name in names if next(self.reasons(name), None) is None]:
-            chosen = self._share(entrants, routes)
-            if self.request.named_card or self._work(list(dict.fromkeys(chosen.values()))):
+        while candidates := [name for name in names if next(self.reasons(name), None) is None]:
+            chosen = self._assign(candidates, routes)
+            if self.request.named_card or self._try_winners(list(dict.fromkeys(chosen.values()))):
                 return chosen
         return {}
 
@@ -49,7 +51,7 @@ class Contest:
         return {name: self._estimate(registry.declared(name), self.build(name), kinds) for name in names}
 
     def build(self, name: str) -> Installed | None:
-        return None if self.request.named_card else loading.presume(registry.declared(name))
+        return None if self.request.named_card else builds_of(registry.declared(name)).presume()
 
     def reasons(self, name: str) -> Iterator[str]:
         """What is known against a backend, cheapest first. Nothing is imported or launched to find out."""
@@ -64,21 +66,21 @@ class Contest:
             return
         yield from (declared := self._declared_reasons(backend, None))
         # Nobody should be told to install a library that would then refuse the job.
-        if not request.named_card and (problems := loading.problems(backend, with_fix=not declared)):
+        if not request.named_card and (problems := builds_of(backend).problems(with_fix=not declared)):
             yield from problems
             return
         found = self.build(name)
         if found and not declared:
             yield from (declared := [f"{each} by {found}" for each in self._declared_reasons(backend, found)])
         if found and not declared:
-            known = findings.of(backend, found).faults
+            known = builds_of(backend).findings(found).faults
             for probe in self._probes(backend, found):
                 if fault := known.get(str(probe)):
                     yield f"{found} failed a trial launch: {fault}"
         if obstacle := self._obstacles.get(name):
             yield obstacle
 
-    def look_closer(self, names: Iterable[str]) -> None:
+    def check_imports(self, names: Iterable[str]) -> None:
         """Find out whether each library imports and can run here, even where it would not win."""
 
         def look(name: str) -> None:
@@ -101,37 +103,37 @@ class Contest:
             spec = replace(spec, page_size=backend.nearest_page_size(spec, installed, hardware))
         return ranking.estimate(backend, installed, spec, hardware, kinds)
 
-    def _share(self, entrants: list[str], routes: list[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
-        best = self._first(entrants, tuple(kind for kinds in routes for kind in kinds), [])
+    def _assign(self, candidates: list[str], routes: list[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
+        best = self._first(candidates, tuple(kind for kinds in routes for kind in kinds), [])
         in_use: list[str] = []
         for kinds in routes:
-            in_use.append(self._first(entrants, kinds, [best, *in_use]))
-        members = [name for name in entrants if name in in_use]
+            in_use.append(self._first(candidates, kinds, [best, *in_use]))
+        members = [name for name in candidates if name in in_use]
         lacking = [name for name in members if self._declared_reasons(registry.declared(name), self.build(name), True)]
         if 0 < len(lacking) < len(members):  # a plan is routed before `run` says whether it wants the LSE
-            return self._share([best] if best in lacking else [x for x in entrants if x not in lacking], routes)
+            return self._assign([best] if best in lacking else [x for x in candidates if x not in lacking], routes)
         # A backend that is in use costs nothing more, so each route takes the best of those, as `Routed` will.
         return {kinds: self._first(members, kinds, []) for kinds in routes}
 
-    def _first(self, entrants: list[str], kinds: tuple[Kind, ...], in_use: list[str]) -> str:
+    def _first(self, candidates: list[str], kinds: tuple[Kind, ...], in_use: list[str]) -> str:
         if self.request.forced:
-            return entrants[0]
-        estimates = self.estimates(entrants, kinds)
+            return candidates[0]
+        estimates = self.estimates(candidates, kinds)
         order = ranking.rank(estimates)
         if best := estimates[order[0]]:
             for name in order:
-                if name in in_use and (each := estimates[name]) and each.slowdown <= best.slowdown * _WORTH_A_ROUTE:
+                if name in in_use and (each := estimates[name]) and each.slowdown <= best.slowdown * _MIN_SPEEDUP:
                     return name
         return order[0]
 
-    def _work(self, names: list[str]) -> bool:
+    def _try_winners(self, names: list[str]) -> bool:
         """Try the winners. False if that taught us anything that could change the ranking."""
         presumed = {name: self.build(name) for name in names}
 
         def examine(name: str) -> None:
             backend, found = registry.declared(name), presumed[name]
             if found and backend.third_party:
-                loading.examine(backend, found, self._probes(backend, found))
+                builds_of(backend).examine(found, self._probes(backend, found))
 
         with ThreadPoolExecutor() as pool:
             list(pool.map(examine, names))
@@ -140,7 +142,7 @@ class Contest:
             if next(self.reasons(name), None) or self.build(name) != presumed[name]:
                 return False
             try:
-                loading.activate(backend)
+                builds_of(backend).activate()
             except BackendUnavailableError:
                 return False
             self._obstacles[name] = backend.obstacle(self.request.hardware)

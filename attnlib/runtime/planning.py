@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnlib import checks, memory
+from attnlib.base import checks, memory
 from attnlib.batch import Batch
 from attnlib.errors import InvalidInputError
 from attnlib.kernel import GraphSupport, Limits, Plan

@@ -9,16 +9,17 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from attnlib import ranking, registry
+from attnlib import registry
 from attnlib.backend import Backend
 from attnlib.capabilities import Demand, Region, demand_of, objections
-from attnlib.contest import Contest, Request
 from attnlib.errors import BackendUnavailableError
 from attnlib.hardware import hardware_of, resolve_device
 from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
 from attnlib.libraries import Installed
-from attnlib.profiles import AUTO
-from attnlib.ranking import Kind
+from attnlib.selection import ranking
+from attnlib.selection.profiles import AUTO
+from attnlib.selection.ranking import Kind
+from attnlib.selection.selector import Request, Selector
 from attnlib.spec import PHASES, Phase, Spec
 
 
@@ -70,11 +71,11 @@ class Routed(Backend):
             promised = _level(self.graph_support(spec))
             able = [member for member in able if _level(member.graph_support(spec)) >= promised]
         spec = replace(spec, device_lengths=spec.device_lengths or device_lengths)
-        contest = Contest(Request(spec, hardware_of(spec.device), (phase,)))
+        selector = Selector(Request(spec, hardware_of(spec.device), (phase,)))
         names = [name for name in registry.backend_names() if any(member.name == name for member in able)]
-        if winners := contest.winners(names, [kinds]):
+        if winners := selector.winners(names, [kinds]):
             return registry.declared(winners[kinds])
-        reasons = "; ".join(f"{name}: {reason}" for name in names for reason in contest.reasons(name))
+        reasons = "; ".join(f"{name}: {reason}" for name in names for reason in selector.reasons(name))
         raise BackendUnavailableError(f"no route of {self.name} can run {phase} for {spec}: {reasons}")
 
     def _able(self, spec: Spec, phase: Phase) -> list[Backend]:

@@ -6,11 +6,12 @@ from functools import cache
 from math import exp, log, log2
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from attnlib import checks, profiles
 from attnlib.backend import Backend
+from attnlib.base import checks
 from attnlib.hardware import Hardware
 from attnlib.libraries import Installed
-from attnlib.profiles import Timing
+from attnlib.selection import profiles
+from attnlib.selection.profiles import Timing
 from attnlib.spec import Phase, Spec
 
 Kind: TypeAlias = Literal[

@@ -16,22 +16,21 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from attnlib import checks
+from attnlib._files import cache_folder, write_atomically
+from attnlib.backend import Backend
+from attnlib.base import checks
+from attnlib.base.version import __version__
 from attnlib.errors import AttnlibError
 from attnlib.hardware import Hardware
-from attnlib.storage import cache_folder, write_atomically
-
-if TYPE_CHECKING:
-    from attnlib.backend import Backend
 
 VERSION = 1
 AUTO = "auto"
 """The name for whatever `select` chooses. In a report, its rows never rank anything."""
-SHIPPED = Path(__file__).parent / "benchmarks" / "recorded"
+SHIPPED = Path(__file__).parents[1] / "benchmarks" / "recorded"
 DAMAGE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 """What reading and parsing a damaged file may raise."""
 
@@ -70,10 +69,8 @@ def timings(hardware: Hardware) -> Mapping[str, tuple[Timing, ...]]:
     return _timings(hardware.name, os.environ.get("ATTNLIB_CACHE_DIR"))
 
 
-def identify(backend: "Backend") -> tuple[str | None, str | None]:
+def identify(backend: Backend) -> tuple[str | None, str | None]:
     """The `build` and `version` that a row measured here would have. Raises `BackendUnavailableError`."""
-    from attnlib import __version__
-
     installed = backend.installed
     if installed is None:
         return None, f"{torch.__version__.partition('+')[0]}+attnlib.{__version__}"

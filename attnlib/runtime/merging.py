@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnlib import checks, memory, registry
+from attnlib.base import checks, memory, utilities
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -14,5 +14,6 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
         checks.tensor(name, lse, tuple(out_a.shape[:2]), (torch.float32,), out_a.device)
     if not out_a.numel():
         return torch.empty_like(out_a), torch.logaddexp(lse_a, lse_b)
-    kernels = registry.utilities(out_a.device, out_a.dtype)
-    return kernels.merge(memory.aligned(out_a, 1), lse_a, memory.aligned(out_b, 1), lse_b)
+    kernels = utilities.kernels(out_a.device, out_a.dtype)
+    out, lse = kernels.merge(memory.aligned(out_a, 1), lse_a, memory.aligned(out_b, 1), lse_b)
+    return out, lse

@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 
-from attnlib import checks, loading, profiles, ranking, registry
+from attnlib import registry
 from attnlib.backend import Backend
-from attnlib.contest import Contest, Request
+from attnlib.base import checks, discovery
 from attnlib.errors import InvalidInputError, NoBackendError
-from attnlib.explanation import Explanation, account
 from attnlib.hardware import Hardware, hardware_of, named_gpu, resolve_device
-from attnlib.ranking import Kind
-from attnlib.routing import Routed
+from attnlib.runtime.support import builds_of
+from attnlib.selection import profiles, ranking
+from attnlib.selection.explanation import Explanation, explain_choice
+from attnlib.selection.ranking import Kind
+from attnlib.selection.router import Routed
+from attnlib.selection.selector import Request, Selector
 from attnlib.spec import PHASES, Phase, Spec
 
 _log = logging.getLogger("attnlib")
@@ -68,47 +71,47 @@ def explain(
 
 @lru_cache(maxsize=1024)
 def _select(request: Request, _: _Profile, names: tuple[str, ...]) -> Backend:
-    contest = Contest(request)
-    routes = _routes(contest)
+    selector = Selector(request)
+    routes = _routes(selector)
     if not routes:
         subject = f"the forced backend {' or '.join(request.forced)} cannot" if request.forced else "no backend can"
         raise NoBackendError(f"{subject} run {_explain(request)}")
     members = [registry.declared(name) for name in dict.fromkeys(routes.values())]
     chosen = members[0] if len(members) == 1 else Routed(members)
-    faults = [] if request.named_card or request.forced else [f"{n}: {f}" for n in names if (f := _fault(n, contest))]
+    faults = [] if request.named_card or request.forced else [f"{n}: {f}" for n in names if (f := _fault(n, selector))]
     message = f"attnlib chose {chosen.name} for {request.spec}" + "".join(f"; passed over {each}" for each in faults)
     _log.log(logging.INFO if _reported.issuperset(faults) else logging.WARNING, "%s", message)
     _reported.update(faults)
     return chosen
 
 
-def _fault(name: str, contest: Contest) -> str | None:
+def _fault(name: str, selector: Selector) -> str | None:
     """Why a library that is installed, and declares the request, was passed over: its owner would want to know."""
-    if next(Contest(replace(contest.request, named_card=True)).reasons(name), None):
+    if next(Selector(replace(selector.request, named_card=True)).reasons(name), None):
         return None
     backend = registry.declared(name)
-    if all(each.state == "absent" for each in loading.diagnoses(backend)):
+    if all(each.state == "absent" for each in builds_of(backend).diagnoses()):
         return None
-    if problems := loading.problems(backend, with_fix=False):
+    if problems := builds_of(backend).problems(with_fix=False):
         return problems[0]
-    undeclared = f" by {contest.build(name)}"  # another build has it, which is no fault of this one
-    return next((reason for reason in contest.reasons(name) if not reason.endswith(undeclared)), None)
+    undeclared = f" by {selector.build(name)}"  # another build has it, which is no fault of this one
+    return next((reason for reason in selector.reasons(name) if not reason.endswith(undeclared)), None)
 
 
-def _routes(contest: Contest) -> dict[Kind, str]:
-    request = contest.request
+def _routes(selector: Selector) -> dict[Kind, str]:
+    request = selector.request
     kinds = [kind for phase, each in ranking.KINDS.items() if phase in request.phases for kind in each]
     # Two kernels round differently, so under invariance one serves every kind.
     routes = [tuple(kinds)] if request.spec.batch_invariant else [(kind,) for kind in kinds]
-    winners = contest.winners(request.forced or registry.backend_names(), routes)
+    winners = selector.winners(request.forced or registry.backend_names(), routes)
     return {kind: name for route, name in winners.items() for kind in route}
 
 
 def _explain(request: Request) -> Explanation:
-    contest = Contest(request)
+    selector = Selector(request)
     if not request.named_card:
-        contest.look_closer(registry.backend_names())
-    return account(contest, _routes(contest))
+        selector.check_imports(registry.backend_names())
+    return explain_choice(selector, _routes(selector))
 
 
 def _request(
@@ -123,7 +126,7 @@ def _request(
     if card and spec.device.type != "cuda":
         spec = replace(spec, device=torch.device("cuda"))
     phases = PHASES if phase is None else (checks.one_of("phase", phase, PHASES),)
-    return Request(spec, card or hardware_of(spec.device), phases, registry.forced(backend), card is not None)
+    return Request(spec, card or hardware_of(spec.device), phases, discovery.forced(backend), card is not None)
 
 
 def _query(given: dict[str, Any], card: Hardware | None) -> Spec:

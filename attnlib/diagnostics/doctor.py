@@ -8,14 +8,16 @@ from typing import Literal
 
 import torch
 
-from attnlib import findings, loading, registry
+from attnlib import registry
 from attnlib.backend import Backend
+from attnlib.base.version import __version__
 from attnlib.capabilities import objections
+from attnlib.diagnostics.rows import MATRIX_ROWS
 from attnlib.errors import BackendUnavailableError
-from attnlib.features import FEATURES
 from attnlib.hardware import Hardware, hardware_of, resolve_device
 from attnlib.libraries import Installed, Library
-from attnlib.probes import Probe, probe_for
+from attnlib.probing.probe import Probe, probe_for
+from attnlib.runtime.support import builds_of
 
 VERSION = 1
 
@@ -40,8 +42,6 @@ class Checkup:
 
 def environment() -> dict[str, str]:
     """What a bug report needs. It holds no path, user or host name."""
-    from attnlib import __version__
-
     toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda
     settings = sorted(name for name in os.environ if name.startswith("ATTNLIB_") and name != "ATTNLIB_CACHE_DIR")
     return {
@@ -79,7 +79,7 @@ def trials(backend: Backend, found: Installed, hardware: Hardware) -> dict[str, 
         return {}
     return {
         feature.name: [probe_for(backend, found, feature.spec(hardware), phase) for phase in phases]
-        for feature in FEATURES
+        for feature in MATRIX_ROWS
         if (phases := feature.supported(backend, found, hardware))
     }
 
@@ -91,15 +91,15 @@ def _tried(backend: Backend, found: Installed, hardware: Hardware) -> dict[str, 
 
 
 def _try(backend: Backend, library: Library, hardware: Hardware) -> None:
-    diagnosis = loading.diagnose(backend, library)
+    diagnosis = builds_of(backend).diagnose(library)
     if diagnosis.state not in ("absent", "too old"):
         probes = [probe for each in _tried(backend, diagnosis.found, hardware).values() for probe in each]
-        findings.of(backend, diagnosis.found).examine(probes, afresh=True)
-        backend._forget_build()
+        builds_of(backend).findings(diagnosis.found).examine(probes, afresh=True)
+        builds_of(backend).forget()
 
 
 def _checkup(backend: Backend, library: Library, hardware: Hardware) -> Checkup:
-    diagnosis = loading.diagnose(backend, library)
+    diagnosis = builds_of(backend).diagnose(library)
     found = diagnosis.found
     subject = backend.name, library.build, library.module, found.version
     if hardware.device != "cpu" and (reason := _wrong_card(backend, hardware)):
@@ -107,14 +107,14 @@ def _checkup(backend: Backend, library: Library, hardware: Hardware) -> Checkup:
         return Checkup(*subject, "absent" if diagnosis.state == "absent" else "cannot run here", cause, fix)
     if diagnosis.state != "present":
         return Checkup(*subject, diagnosis.state, diagnosis.cause, diagnosis.fix)
-    known, tried = findings.of(backend, found).faults, _tried(backend, found, hardware)
+    known, tried = builds_of(backend).findings(found).faults, _tried(backend, found, hardware)
     faults = {str(probe): known.get(str(probe)) for probes in tried.values() for probe in probes}
     launched = sum(not fault for fault in faults.values())
     if faults and not launched:
         cause = f"it imports, but no kernel runs: {next(iter(faults.values()))}"
         return Checkup(*subject, "broken", cause, library.fix(broken=True))
     missing = {name: fault for name, probes in tried.items() for probe in probes if (fault := faults[str(probe)])}
-    in_use = not loading.problems(backend, with_fix=False) and loading.presume(backend) == found
+    in_use = not builds_of(backend).problems(with_fix=False) and builds_of(backend).presume() == found
     fix = f"none is needed, as select avoids what is missing; to have it, {library.fix(broken=True)}" if missing else ""
     return Checkup(*subject, "working", fix=fix, in_use=in_use, launched=launched, missing=missing)
 

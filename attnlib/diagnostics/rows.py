@@ -13,7 +13,7 @@ from attnlib.spec import PHASES, Phase, Spec
 
 
 @dataclass(frozen=True)
-class Feature:
+class MatrixRow:
     name: str
     change: dict[str, Any] = field(default_factory=dict)
     """Fields of a `Spec`, or `return_lse`."""
@@ -33,23 +33,23 @@ class Feature:
 
 
 _PAGED: tuple[Phase, ...] = ("decode",)
-FEATURES = (
-    Feature("packed keys", phases=("prefill",)),
-    Feature("paged keys", phases=_PAGED),
-    *(Feature(f"pages of {size}", {"page_size": size}, _PAGED) for size in (1, 16, 256)),
-    Feature("HND layout", {"layout": "HND"}, _PAGED),
-    *(Feature(name, {"dtype": getattr(torch, name)}) for name in ("float16", "bfloat16", "float32")),
-    *(Feature(f"head dim {size}", {"head_dim": size}) for size in (64, 72, 80, 96, 128, 256)),
-    Feature("not causal", {"causal": False}),
-    Feature("soft-cap", {"soft_cap": 50.0}),
-    Feature("sliding window", {"sliding_window": 4096}),
-    Feature("window, not causal", {"sliding_window": 4096, "causal": False}),
-    Feature("ALiBi", {"alibi": True}),
-    Feature("sinks", {"sinks": True}),
-    Feature("LSE", {"return_lse": True}),
-    Feature("e4m3 cache", {"kv_dtype": torch.float8_e4m3fn}, _PAGED),
-    Feature("e5m2 cache", {"kv_dtype": torch.float8_e5m2}, _PAGED),
-    Feature("e4m3, fp8 queries allowed", {"kv_dtype": torch.float8_e4m3fn, "allow_fp8_query": True}, _PAGED),
-    Feature("lengths on the device", {"device_lengths": True}),
-    Feature("batch invariance", {"batch_invariant": True}),
+MATRIX_ROWS = (
+    MatrixRow("packed keys", phases=("prefill",)),
+    MatrixRow("paged keys", phases=_PAGED),
+    *(MatrixRow(f"pages of {size}", {"page_size": size}, _PAGED) for size in (1, 16, 256)),
+    MatrixRow("HND layout", {"layout": "HND"}, _PAGED),
+    *(MatrixRow(name, {"dtype": getattr(torch, name)}) for name in ("float16", "bfloat16", "float32")),
+    *(MatrixRow(f"head dim {size}", {"head_dim": size}) for size in (64, 72, 80, 96, 128, 256)),
+    MatrixRow("not causal", {"causal": False}),
+    MatrixRow("soft-cap", {"soft_cap": 50.0}),
+    MatrixRow("sliding window", {"sliding_window": 4096}),
+    MatrixRow("window, not causal", {"sliding_window": 4096, "causal": False}),
+    MatrixRow("ALiBi", {"alibi": True}),
+    MatrixRow("sinks", {"sinks": True}),
+    MatrixRow("LSE", {"return_lse": True}),
+    MatrixRow("e4m3 cache", {"kv_dtype": torch.float8_e4m3fn}, _PAGED),
+    MatrixRow("e5m2 cache", {"kv_dtype": torch.float8_e5m2}, _PAGED),
+    MatrixRow("e4m3, fp8 queries allowed", {"kv_dtype": torch.float8_e4m3fn, "allow_fp8_query": True}, _PAGED),
+    MatrixRow("lengths on the device", {"device_lengths": True}),
+    MatrixRow("batch invariance", {"batch_invariant": True}),
 )

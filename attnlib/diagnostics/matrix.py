@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from attnlib import checks, doctor, findings, loading, profiles, registry
+from attnlib import registry
 from attnlib.backend import Backend
+from attnlib.base import checks
 from attnlib.conformance.records import Verification, verifications
-from attnlib.contest import Contest, Request
+from attnlib.diagnostics import doctor
+from attnlib.diagnostics.rows import MATRIX_ROWS, MatrixRow
 from attnlib.errors import BackendUnavailableError
-from attnlib.features import FEATURES, Feature
 from attnlib.hardware import Hardware, hardware_of, named_gpu, resolve_device, sm
 from attnlib.libraries import Installed
+from attnlib.runtime.support import builds_of
+from attnlib.selection import profiles
+from attnlib.selection.selector import Request, Selector
 from attnlib.spec import PHASES, Phase
 
 VERSION = 1
@@ -53,8 +57,8 @@ def build(gpu: str | None = None) -> Matrix:
     """For a named card, or else for this machine. It checks imports, and launches nothing."""
     hardware = hardware_of(resolve_device(None)) if gpu is None else named_gpu(gpu)
     names, records, columns = registry.backend_names(), verifications(), []
-    contest = Contest(Request(FEATURES[0].spec(hardware), hardware, PHASES))
-    contest.look_closer(names)
+    selector = Selector(Request(MATRIX_ROWS[0].spec(hardware), hardware, PHASES))
+    selector.check_imports(names)
     for name in names:
         with suppress(BackendUnavailableError):  # a plug-in that does not load declares nothing; the doctor shows it
             columns.append(_column(registry.declared(name), hardware, records))
@@ -64,12 +68,12 @@ def build(gpu: str | None = None) -> Matrix:
 def _column(backend: Backend, hardware: Hardware, records: Sequence[Verification]) -> Column:
     found, install, loads = None, None, None
     if hardware.present:
-        problems = loading.problems(backend, with_fix=False)
+        problems = builds_of(backend).problems(with_fix=False)
         found = None if problems else backend.installed
         problems = problems or list(filter(None, [backend.obstacle(hardware)]))
         install, loads = "; ".join(problems) or str(found or "built in"), not problems
     records = [each for each in records if each.backend == backend.name and _describes(each, hardware, found)]
-    cells = {feature.name: _cell(feature, backend, hardware, found, loads, records) for feature in FEATURES}
+    cells = {feature.name: _cell(feature, backend, hardware, found, loads, records) for feature in MATRIX_ROWS}
     runs = any(cell.supported for cell in cells.values())
     return Column(
         backend.name,
@@ -89,7 +93,7 @@ def _describes(record: Verification, hardware: Hardware, found: Installed | None
 
 
 def _cell(
-    feature: Feature,
+    feature: MatrixRow,
     backend: Backend,
     hardware: Hardware,
     found: Installed | None,
@@ -103,14 +107,14 @@ def _cell(
     if loads and found:
         usable = bool(feature.supported(backend, found, hardware))
         if usable and backend.third_party:
-            known = findings.of(backend, found).faults
+            known = builds_of(backend).findings(found).faults
             steps = [str(probe) for probe in doctor.trials(backend, found, hardware).get(feature.name, ())]
             usable = False if any(map(known.get, steps)) else all(step in known for step in steps) or None
     verified = any(_checked(record, feature, phases) for record in records)
     return Cell(True, phases[0] if len(phases) < len(feature.phases) else None, usable, verified)
 
 
-def _checked(record: Verification, feature: Feature, phases: Sequence[Phase]) -> bool:
+def _checked(record: Verification, feature: MatrixRow, phases: Sequence[Phase]) -> bool:
     wanted: list[tuple[str, object]] = [("phase", phase) for phase in phases]
     for name, value in feature.change.items():
         if name == "allow_fp8_query":  # it only admits kernels, so the cache's type is what there is to check
@@ -123,5 +127,5 @@ def _checked(record: Verification, feature: Feature, phases: Sequence[Phase]) ->
 
 def _graph_support(backend: Backend, hardware: Hardware) -> str:
     """xFormers' depends on the page size, through an operator that cards before sm80 lack."""
-    levels = {size: backend.graph_support(Feature("", {"page_size": size}).spec(hardware)) for size in (16, 64)}
+    levels = {size: backend.graph_support(MatrixRow("", {"page_size": size}).spec(hardware)) for size in (16, 64)}
     return levels[16] if levels[16] == levels[64] or hardware.arch in sm(0, 75) else f"{levels[64]}, pages of 64n"

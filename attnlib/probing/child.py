@@ -8,56 +8,20 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
-from attnlib.backend import Backend
+from attnlib.base import discovery
 from attnlib.cache import KVCache
-from attnlib.capabilities import demand_of
 from attnlib.errors import BackendUnavailableError, summarise
-from attnlib.hardware import hardware_of
-from attnlib.libraries import Installed
-from attnlib.spec import Phase, Spec
+from attnlib.probing.probe import Probe
 
 _BATCHES = ([(37, 300), (1, 70), (20, 20)], [(1, 300), (1, 9)])  # libraries have other kernels for decode alone
 
 
-class Probe(NamedTuple):
-    """One small launch, which stands for every spec that needs the same compiled kernel."""
-
-    spec: Spec
-    phase: Phase
-
-    def __str__(self) -> str:
-        return f"{self.phase} on {hardware_of(self.spec.device).name}: {self.spec}"
-
-
-def probe_for(backend: Backend, installed: Installed, spec: Spec, phase: Phase) -> Probe:
-    """The spec with one value for everything that no library compiles in. The build must declare the spec."""
-    hardware, paged = hardware_of(spec.device), phase == "decode"
-    page_size = (spec.page_size or backend.nearest_page_size(spec, installed)) if paged else None
-    small = replace(
-        spec,
-        num_heads=spec.group_size,
-        num_kv_heads=1,
-        kv_dtype=spec.kv_dtype if paged else spec.dtype,
-        page_size=page_size,
-        layout=spec.layout if paged else "NHD",
-        scale=spec.head_dim**-0.5,
-        soft_cap=spec.soft_cap and 2.0,
-        sliding_window=spec.sliding_window and 24,
-        sinks=False,
-        device_lengths=False,
-        allow_fp8_query=spec.allow_fp8_query and spec.fp8_kv and paged,
-    )
-    usual = replace(small, num_heads=4, num_kv_heads=2)
-    return Probe(small if backend.refusals(demand_of(usual, phase, hardware), installed) else usual, phase)
-
-
-def launch(backend: Backend, oracle: Backend, probe: Probe) -> None:
+def launch(backend: Any, oracle: Any, probe: Probe) -> None:
     """Raise unless the backend comes near the oracle. Conformance judges accuracy; this finds what is plainly wrong."""
     spec, page_size = probe.spec, probe.spec.page_size or 1
     draw = partial(torch.randn, dtype=spec.dtype, device=spec.device)
@@ -81,16 +45,14 @@ def launch(backend: Backend, oracle: Backend, probe: Probe) -> None:
             raise BackendUnavailableError(f"its kernel gave a wrong result, with a relative error of {error:.2g}")
 
 
-def _serve() -> None:
-    from attnlib import registry
-
+def serve() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever the library prints must not pass for an answer
     name, installed, probes = pickle.load(sys.stdin.buffer)
-    backend = registry.declared(name)
-    backend.__dict__["installed"] = installed
+    backend = discovery.load(name)
+    backend.installed = installed
     steps: list[Callable[[], None]] = [partial(backend.load, installed.library)]
-    steps += [partial(launch, backend, registry.declared("reference"), probe) for probe in probes]
+    steps += [partial(launch, backend, discovery.load("reference"), probe) for probe in probes]
     print("null", file=answers)  # started: from here on, the time and any crash are the library's
     for step in steps:
         try:

@@ -11,7 +11,6 @@ import sysconfig
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from tempfile import TemporaryFile
@@ -20,26 +19,27 @@ from typing import Any
 
 import torch
 
-from attnlib.backend import Backend
+from attnlib._files import cache_folder, write_atomically
+from attnlib.base.version import __version__
 from attnlib.errors import InvalidInputError
+from attnlib.kernel import BackendHooks
 from attnlib.libraries import Installed
-from attnlib.probes import Probe
-from attnlib.storage import cache_folder, write_atomically
+from attnlib.probing.probe import Probe
 
 IMPORT = "import"
 TIMEOUT = "ATTNLIB_PROBE_TIMEOUT"
 
 _VERSION = 1
 _START_SECONDS, _STEP_SECONDS, _COMPILE_SECONDS = 300.0, 60.0, 900.0
-# These may say more about the moment than about the build, so they are believed for ten minutes only.
-_PASSING, _PASSING_SECONDS = ("did not finish", "out of memory", "busy or unavailable", "SIGKILL", "not start"), 600
+# These faults may be transient, so they are remembered for ten minutes only.
+_TRANSIENT, _TRANSIENT_SECONDS = ("did not finish", "out of memory", "busy or unavailable", "SIGKILL", "not start"), 600
 
 
-class Findings:
+class ProbeCache:
     """Maps `IMPORT`, and each probe's text, to what went wrong, or to `None`."""
 
-    def __init__(self, backend: Backend, installed: Installed, path: Path) -> None:
-        self.backend, self.installed, self.path = backend, installed, path
+    def __init__(self, backend: BackendHooks, installed: Installed) -> None:
+        self.backend, self.installed, self.path = backend, installed, _path(backend, installed)
         self.faults = {step: entry["fault"] for step, entry in self._stored().items()}
 
     def examine(self, probes: Sequence[Probe] = (), *, afresh: bool = False) -> None:
@@ -80,16 +80,14 @@ class Findings:
     def _store(self, found: dict[str, str | None]) -> None:
         steps = self._stored()
         for step, fault in found.items():
-            passing = fault and any(words in fault for words in _PASSING)
-            steps[step] = {"fault": fault} | ({"until": time.time() + _PASSING_SECONDS} if passing else {})
+            transient = fault and any(words in fault for words in _TRANSIENT)
+            steps[step] = {"fault": fault} | ({"until": time.time() + _TRANSIENT_SECONDS} if transient else {})
         with suppress(OSError):  # with a read-only home, each process finds out for itself
             write_atomically(self.path, json.dumps({"version": _VERSION, "steps": steps}, indent=1))
 
 
-@cache
-def of(backend: Backend, installed: Installed) -> Findings:
-    from attnlib import __version__
-
+def _path(backend: BackendHooks, installed: Installed) -> Path:
+    """A file whose name changes with anything that could change a finding."""
     place = installed.library.location() or Path()
     site = place.parents[installed.library.module.count(".")] if place.is_absolute() else place
     # Installing or removing any package touches its folder, and a fix is often another package.
@@ -98,7 +96,7 @@ def of(backend: Backend, installed: Installed) -> Findings:
     loader = [os.environ.get(name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_HOME")]
     machine = sys.executable, torch.__version__, torch.cuda.is_available(), loader, backend.compiles_on_demand()
     digest = hashlib.sha256(repr((__version__, installed, place, times, machine)).encode()).hexdigest()[:16]
-    return Findings(backend, installed, cache_folder() / "findings" / f"{backend.name}-{digest}.json")
+    return cache_folder() / "findings" / f"{backend.name}-{digest}.json"
 
 
 def _step_seconds() -> float:
@@ -111,7 +109,7 @@ def _step_seconds() -> float:
 
 def _converse(job: bytes, limits: list[float]) -> Iterator[str | None]:
     """One answer for each time limit, until the child gives up. A crash or a hang is the last answer."""
-    command = [sys.executable, "-P", "-c", "from attnlib.probes import _serve; _serve()"]
+    command = [sys.executable, "-P", "-c", "from attnlib.probing.child import serve; serve()"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     lines: SimpleQueue[bytes] = SimpleQueue()
     with TemporaryFile() as source, TemporaryFile() as log:

@@ -1,7 +1,7 @@
 """`Attention.run` as a custom op, so that `torch.compile` passes through it without tracing a backend."""
 
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,15 +10,19 @@ from torch import Tensor
 from attnlib.cache import KVCache
 from attnlib.kernel import Call, Result
 
-if TYPE_CHECKING:
-    from attnlib.attention import Attention
+
+class Executor(Protocol):
+    """An `Attention`, as far as the op needs it."""
+
+    def _execute(self, call: Call) -> Result: ...
+
 
 # An op takes only tensors and numbers, so an Attention travels as a number.
-_attentions: "WeakValueDictionary[int, Attention]" = WeakValueDictionary()
+_attentions: WeakValueDictionary[int, Executor] = WeakValueDictionary()
 _handles = count()
 
 
-def register(attention: "Attention") -> int:
+def register(attention: Executor) -> int:
     handle = next(_handles)
     _attentions[handle] = attention
     return handle

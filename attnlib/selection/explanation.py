@@ -1,11 +1,12 @@
-"""A contest between backends, in words."""
+"""A selection, in words."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from attnlib import ranking, registry
-from attnlib.contest import Contest
-from attnlib.ranking import Estimate, Kind
+from attnlib import registry
+from attnlib.selection import ranking
+from attnlib.selection.ranking import Estimate, Kind
+from attnlib.selection.selector import Selector
 from attnlib.spec import Phase, Spec
 
 
@@ -56,11 +57,11 @@ class Explanation:
     __repr__ = __str__
 
 
-def account(contest: Contest, winners: dict[Kind, str]) -> Explanation:
-    request = contest.request
-    against = {name: tuple(dict.fromkeys(contest.reasons(name))) for name in registry.backend_names()}
-    entrants = [name for name, reasons in against.items() if not reasons]
-    estimates = {} if request.forced else {kind: contest.estimates(entrants, (kind,)) for kind in winners}
+def explain_choice(selector: Selector, winners: dict[Kind, str]) -> Explanation:
+    request = selector.request
+    against = {name: tuple(dict.fromkeys(selector.reasons(name))) for name in registry.backend_names()}
+    candidates = [name for name, reasons in against.items() if not reasons]
+    estimates = {} if request.forced else {kind: selector.estimates(candidates, (kind,)) for kind in winners}
     # One measurement alone decides nothing.
     measured = any(sum(map(bool, each.values())) > 1 for each in estimates.values())
     verdicts = []
@@ -72,7 +73,7 @@ def account(contest: Contest, winners: dict[Kind, str]) -> Explanation:
         if request.forced:
             why = "forced by name" if won else f"could run it, but {' or '.join(request.forced)} is forced"
         elif measured:
-            why = _standing(contest, name, winners, [each[name] for each in estimates.values()])
+            why = _standing(selector, name, winners, [each[name] for each in estimates.values()])
         elif won:
             why = "the first in the default order that can run it; no profile compares the backends that can"
         else:
@@ -82,7 +83,7 @@ def account(contest: Contest, winners: dict[Kind, str]) -> Explanation:
     return Explanation(request.spec, str(request.hardware), request.phases, tuple(verdicts), routes)
 
 
-def _standing(contest: Contest, name: str, winners: dict[Kind, str], estimates: list[Estimate | None]) -> str:
+def _standing(selector: Selector, name: str, winners: dict[Kind, str], estimates: list[Estimate | None]) -> str:
     won = [kind for kind, winner in winners.items() if winner == name]
     lead = "could run it" if not won else "for every batch" if len(won) == len(winners) else f"for {', '.join(won)}"
     rows = [each.nearest for each in estimates if each]
@@ -90,7 +91,7 @@ def _standing(contest: Contest, name: str, winners: dict[Kind, str], estimates: 
         return f"{lead}; no profile compares it, so it keeps its place in the default order"
     text = f"{lead}; ranked by {' and '.join(dict.fromkeys(row.source for row in rows))}"
     found, versions = (
-        contest.build(name),
+        selector.build(name),
         {(row.version or "an unknown version").partition("+attnlib")[0] for row in rows},
     )
     if found and found.version and found.version not in versions:

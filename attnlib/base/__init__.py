@@ -1,0 +1,1 @@
+"""What every other part of the core builds on. Nothing here knows of a `Spec` or a `Backend`."""

@@ -1,0 +1,1 @@
+"""Reports on an install: the doctor and the capability matrix."""

@@ -1,0 +1,1 @@
+"""What happens under `Attention.plan` and `Attention.run`."""
