@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from attnlib import AttnlibError
-from attnlib.reference_engine import sampler
-from attnlib.reference_engine.admission import Admission
+from attnlib.reference_engine.execution.model_runner import Runner
 from attnlib.reference_engine.outputs import FinishReason, Logprobs, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
-from attnlib.reference_engine.runner import Runner
-from attnlib.reference_engine.scheduler import Chunk, Scheduler
-from attnlib.reference_engine.scores import Scores
-from attnlib.reference_engine.sequence import Sequence
+from attnlib.reference_engine.sampling import sampler
+from attnlib.reference_engine.sampling.logprobs import Scores
+from attnlib.reference_engine.scheduling.admission import Admission
+from attnlib.reference_engine.scheduling.scheduler import Chunk, Scheduler
+from attnlib.reference_engine.scheduling.sequence import Sequence
 from attnlib.reference_engine.transfer import Download, upload
 
 if TYPE_CHECKING:
-    from attnlib.reference_engine.guidance import Grammars
+    from attnlib.reference_engine.text.grammar import Grammars
 
 NOT_FINITE = "the model's logits are not finite; if it runs in float16, try bfloat16 or float32"
 

@@ -12,16 +12,18 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from attnlib import AttnlibError, Backend, Explanation, InvalidInputError, Spec
-from attnlib.reference_engine import arguments, prompting, workers
-from attnlib.reference_engine.admission import Admission
+from attnlib.reference_engine import validation
+from attnlib.reference_engine.config import Settings
 from attnlib.reference_engine.engine import NOT_FINITE, Engine
-from attnlib.reference_engine.loading import Blueprint
+from attnlib.reference_engine.execution import workers
+from attnlib.reference_engine.execution.loader import Blueprint
 from attnlib.reference_engine.outputs import RequestOutput
-from attnlib.reference_engine.pages import PagePool
 from attnlib.reference_engine.params import SamplingParams
-from attnlib.reference_engine.scheduler import Scheduler
-from attnlib.reference_engine.settings import Settings
-from attnlib.reference_engine.tables import PageTables
+from attnlib.reference_engine.scheduling.admission import Admission
+from attnlib.reference_engine.scheduling.page_pool import PagePool
+from attnlib.reference_engine.scheduling.page_tables import PageTables
+from attnlib.reference_engine.scheduling.scheduler import Scheduler
+from attnlib.reference_engine.text.prompts import Encoded, encode_chat, encode_prompt
 
 Prompt: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -66,7 +68,7 @@ class LLM:
         device: str | torch.device | None = None,
         enable_prefix_caching: bool = True,
     ) -> None:
-        ranks = arguments.integer("tensor_parallel_size", tensor_parallel_size)
+        ranks = validation.integer("tensor_parallel_size", tensor_parallel_size)
         if workers.under_torchrun(ranks) and str(device) in ("None", "cuda") and torch.cuda.is_available():
             device = f"cuda:{os.environ['LOCAL_RANK']}"
         self.device = Spec(1, 1, device=device, page_size=page_size).device
@@ -74,24 +76,24 @@ class LLM:
         max_tokens = max_tokens or (2048 if self.device.type == "cpu" else 8192)
         settings = Settings(
             model=model,
-            trust_remote_code=arguments.flag("trust_remote_code", trust_remote_code),
-            dummy=arguments.choice("load_format", load_format, {"auto": False, "dummy": True}),
+            trust_remote_code=validation.flag("trust_remote_code", trust_remote_code),
+            dummy=validation.choice("load_format", load_format, {"auto": False, "dummy": True}),
             seed=_optional("seed", seed, least=-(2**63)),
             device=self.device,
-            dtype=arguments.choice("dtype", dtype, _DTYPES),
-            kv_dtype=arguments.choice("kv_cache_dtype", kv_cache_dtype, _KV_DTYPES),
+            dtype=validation.choice("dtype", dtype, _DTYPES),
+            kv_dtype=validation.choice("kv_cache_dtype", kv_cache_dtype, _KV_DTYPES),
             backend=backend,
             page_size=page_size,
             num_pages=_optional("num_pages", num_pages),
-            utilization=arguments.number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, open_below=True),
+            utilization=validation.number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, open_below=True),
             max_model_len=_optional("max_model_len", max_model_len, 2),
-            max_seqs=min(arguments.integer("max_num_seqs", max_num_seqs), max_tokens),
+            max_seqs=min(validation.integer("max_num_seqs", max_num_seqs), max_tokens),
             max_tokens=max_tokens,
-            eager=arguments.flag("enforce_eager", enforce_eager),
+            eager=validation.flag("enforce_eager", enforce_eager),
             ranks=ranks,
         )
-        arguments.flag("skip_tokenizer_init", skip_tokenizer_init)
-        arguments.flag("enable_prefix_caching", enable_prefix_caching)
+        validation.flag("skip_tokenizer_init", skip_tokenizer_init)
+        validation.flag("enable_prefix_caching", enable_prefix_caching)
 
         blueprint = Blueprint(settings)
         checkpoint, attention = blueprint.checkpoint, blueprint.attention
@@ -145,8 +147,8 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Complete each prompt, which is text or `{"prompt_token_ids": [...]}`. Results keep the prompts' order."""
-        given = [prompts] if isinstance(prompts, str | Mapping) else arguments.listed("prompts", prompts, "prompts")
-        encode = partial(prompting.encode, self.get_tokenizer, self.max_model_len)
+        given = [prompts] if isinstance(prompts, str | Mapping) else validation.listed("prompts", prompts, "prompts")
+        encode = partial(encode_prompt, self.get_tokenizer, self.max_model_len)
         return self._run(given, encode, sampling_params, use_tqdm)
 
     def chat(
@@ -162,7 +164,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, a list of `{"role": ..., "content": ...}`, or each of a list of them."""
-        given = arguments.listed("messages", messages, "messages")
+        given = validation.listed("messages", messages, "messages")
         conversations = given if given and not isinstance(given[0], Mapping) else [given]
         options = {
             "chat_template": chat_template,
@@ -171,11 +173,11 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        encode = partial(prompting.encode_chat, self.get_tokenizer(), self.max_model_len, options)
+        encode = partial(encode_chat, self.get_tokenizer(), self.max_model_len, options)
         return self._run(conversations, encode, sampling_params, use_tqdm)
 
     def _run(
-        self, prompts: list[Any], encode: Callable[[Any], prompting.Encoded], params: Params, show: bool
+        self, prompts: list[Any], encode: Callable[[Any], Encoded], params: Params, show: bool
     ) -> list[RequestOutput]:
         each = _per_prompt(params, len(prompts))
         with self._lock:
@@ -188,7 +190,7 @@ class LLM:
             return workers.lead_or_follow(self._peers, self.engine.runner, work)
 
     def _complete(
-        self, prompts: list[Any], encode: Callable[[Any], prompting.Encoded], each: list[SamplingParams], show: bool
+        self, prompts: list[Any], encode: Callable[[Any], Encoded], each: list[SamplingParams], show: bool
     ) -> list[RequestOutput]:
         requests = []
         for i, prompt in enumerate(prompts):
@@ -219,15 +221,15 @@ class LLM:
 
 
 def _optional(name: str, value: int | None, least: int = 1) -> int | None:
-    return None if value is None else arguments.integer(name, value, least)
+    return None if value is None else validation.integer(name, value, least)
 
 
 def _per_prompt(params: Params, prompts: int) -> list[SamplingParams]:
     if params is None or isinstance(params, SamplingParams):
         return [params or SamplingParams()] * prompts
-    each = arguments.listed("sampling_params", params, "SamplingParams, or a single one")
+    each = validation.listed("sampling_params", params, "SamplingParams, or a single one")
     if not all(isinstance(one, SamplingParams) for one in each):
-        arguments.refuse("sampling_params", "a list of SamplingParams, or a single one", params)
+        validation.refuse("sampling_params", "a list of SamplingParams, or a single one", params)
     if len(each) != prompts:
         raise InvalidInputError(f"there are {prompts} prompts, but sampling_params has {len(each)} entries")
     return each

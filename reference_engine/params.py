@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from attnlib import InvalidInputError, UnsupportedError
-from attnlib.reference_engine import arguments
+from attnlib.reference_engine import validation
 
 _LARGE = 1e6  # keeps scaled logits finite in float32
 
@@ -32,11 +32,11 @@ class StructuredOutputsParams:
             if (value := getattr(self, name)) is not None:
                 check(f"structured_outputs.{name}", value)
         given = [name for name in _GUIDES if getattr(self, name) is not None]
-        if self.json_object is not None and arguments.flag("structured_outputs.json_object", self.json_object):
+        if self.json_object is not None and validation.flag("structured_outputs.json_object", self.json_object):
             given.append("json_object")
         if len(given) != 1:
-            arguments.refuse("structured_outputs", f"exactly one of {', '.join(_GUIDES)} and json_object", given)
-        arguments.flag("structured_outputs.disable_any_whitespace", self.disable_any_whitespace)
+            validation.refuse("structured_outputs", f"exactly one of {', '.join(_GUIDES)} and json_object", given)
+        validation.flag("structured_outputs.disable_any_whitespace", self.disable_any_whitespace)
         if self.whitespace_pattern is not None:
             _text("structured_outputs.whitespace_pattern", self.whitespace_pattern)
             if self.disable_any_whitespace or given[0] not in ("json", "json_object"):
@@ -76,20 +76,20 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        self.n = arguments.integer("n", self.n, most=16384)
-        self.temperature = arguments.number("temperature", self.temperature, 0, _LARGE)
-        self.top_k = arguments.integer("top_k", self.top_k, least=-1)
-        self.top_p = arguments.number("top_p", self.top_p, 0, 1, open_below=True)
-        self.min_p = arguments.number("min_p", self.min_p, 0, 1)
-        self.presence_penalty = arguments.number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = arguments.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = arguments.number("repetition_penalty", self.repetition_penalty, 1 / _LARGE, _LARGE)
-        self.min_tokens = arguments.integer("min_tokens", self.min_tokens, least=0)
+        self.n = validation.integer("n", self.n, most=16384)
+        self.temperature = validation.number("temperature", self.temperature, 0, _LARGE)
+        self.top_k = validation.integer("top_k", self.top_k, least=-1)
+        self.top_p = validation.number("top_p", self.top_p, 0, 1, open_below=True)
+        self.min_p = validation.number("min_p", self.min_p, 0, 1)
+        self.presence_penalty = validation.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = validation.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = validation.number("repetition_penalty", self.repetition_penalty, 1 / _LARGE, _LARGE)
+        self.min_tokens = validation.integer("min_tokens", self.min_tokens, least=0)
         for name, least in (("seed", -(2**63)), ("max_tokens", 1), ("logprobs", -1), ("prompt_logprobs", -1)):
             if (value := getattr(self, name)) is not None:
-                setattr(self, name, arguments.integer(name, value, least))
+                setattr(self, name, validation.integer(name, value, least))
         for name in ("include_stop_str_in_output", "ignore_eos", "detokenize", "skip_special_tokens"):
-            arguments.flag(name, getattr(self, name))
+            validation.flag(name, getattr(self, name))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidInputError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
         self._check_stops()
@@ -97,13 +97,13 @@ class SamplingParams:
 
     def _check_stops(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        self.stop = [] if stop is None else arguments.listed("stop", stop, "strings")
+        self.stop = [] if stop is None else validation.listed("stop", stop, "strings")
         if not all(isinstance(each, str) and each for each in self.stop):
-            arguments.refuse("stop", "one or more non-empty strings", self.stop)
+            validation.refuse("stop", "one or more non-empty strings", self.stop)
         if self.stop and not self.detokenize:
             raise InvalidInputError("stop strings need detokenize=True")
         ids = self.stop_token_ids
-        self.stop_token_ids = [] if ids is None else arguments.token_ids("stop_token_ids", ids)
+        self.stop_token_ids = [] if ids is None else validation.token_ids("stop_token_ids", ids)
 
     def _check_guides(self) -> None:
         given = []
@@ -113,7 +113,7 @@ class SamplingParams:
                 given.append(name)
         if self.structured_outputs is not None:
             if not isinstance(self.structured_outputs, StructuredOutputsParams):
-                arguments.refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
+                validation.refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
             replace(self.structured_outputs)  # checks it again, since its owner may have changed it
             given.append("structured_outputs")
         if len(given) > 1:
@@ -146,17 +146,17 @@ def json_schema(name: str, value: Any) -> dict[str, Any]:
         schema = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{name} is not valid JSON: {error}") from None
-    return dict(schema) if isinstance(schema, Mapping) else arguments.refuse(name, "a JSON schema", value)
+    return dict(schema) if isinstance(schema, Mapping) else validation.refuse(name, "a JSON schema", value)
 
 
 def _text(name: str, value: object) -> None:
     if not isinstance(value, str) or not value:
-        arguments.refuse(name, "a non-empty string", value)
+        validation.refuse(name, "a non-empty string", value)
 
 
 def _choices(name: str, value: object) -> None:
     if not isinstance(value, list | tuple) or not value or not all(isinstance(each, str) for each in value):
-        arguments.refuse(name, "a list of one or more strings", value)
+        validation.refuse(name, "a list of one or more strings", value)
 
 
 _GUIDES: dict[str, Callable[[str, Any], object]] = {

@@ -76,8 +76,8 @@ def choose(
 def model_layers(model: str) -> list[Workload]:
     """The distinct attention layers of a Hugging Face model, from its config alone."""
     try:
-        from attnlib.reference_engine.checkpoint import Checkpoint
-        from attnlib.reference_engine.inspection import layer_specs
+        from attnlib.reference_engine.models.checkpoint import Checkpoint
+        from attnlib.reference_engine.models.layer_specs import layer_specs
     except ImportError as error:
         raise AttnlibError(f"--model needs the engine extra (pip install 'attnlib[engine]'): {error}") from None
 

@@ -9,12 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from attnlib.reference_engine.server.answers import ChatAnswer, CompletionAnswer
-from attnlib.reference_engine.server.dispatcher import Dispatcher
+from attnlib.reference_engine.server.async_engine import Dispatcher
 from attnlib.reference_engine.server.errors import ApiError
-from attnlib.reference_engine.server.exchange import GONE, Exchange
-from attnlib.reference_engine.server.preparation import Preparer
+from attnlib.reference_engine.server.handler import GONE, Exchange
+from attnlib.reference_engine.server.preprocess import Preparer
 from attnlib.reference_engine.server.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody
+from attnlib.reference_engine.server.responses import ChatAnswer, CompletionAnswer
 
 
 def create_app(

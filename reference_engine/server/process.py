@@ -12,8 +12,8 @@ import uvicorn
 from attnlib import AttnlibError
 from attnlib.reference_engine.llm import LLM
 from attnlib.reference_engine.server.app import create_app
-from attnlib.reference_engine.server.dispatcher import Dispatcher
-from attnlib.reference_engine.server.preparation import Preparer
+from attnlib.reference_engine.server.async_engine import Dispatcher
+from attnlib.reference_engine.server.preprocess import Preparer
 
 GRACE_SECONDS = 5
 """How long clients have to finish sending or reading, once the server is ending and the engine has no more work."""

@@ -9,8 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import attnlib
-from attnlib.reference_engine import LLM, CompletionOutput, RequestOutput, SamplingParams, fusing
-from attnlib.reference_engine.sequence import Sequence
+from attnlib.reference_engine import LLM, CompletionOutput, RequestOutput, SamplingParams
+from attnlib.reference_engine.models import weights
+from attnlib.reference_engine.scheduling.sequence import Sequence
 
 VOCAB = 300
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
@@ -62,7 +63,7 @@ def save(folder, family, **settings):
 
 def through_transformers(folder, **options):
     """An engine on transformers' classes, whatever the family."""
-    with patch.object(fusing, "FAMILIES", ()):
+    with patch.object(weights, "FAMILIES", ()):
         return load(folder, **options)
 
 

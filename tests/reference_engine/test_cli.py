@@ -4,14 +4,14 @@ from functools import partial
 
 import pytest
 
-from attnlib.reference_engine import sizing
+from attnlib.reference_engine.execution import memory_profile
 from tests import commands
 from tests.reference_engine import models
 
 
 @pytest.fixture
 def generate(monkeypatch):
-    monkeypatch.setattr(sizing, "_CPU_POOL_BYTES", 0)  # one sequence's worth, which is quick to clear
+    monkeypatch.setattr(memory_profile, "_CPU_POOL_BYTES", 0)  # one sequence's worth, which is quick to clear
     return partial(commands.run, "generate")
 
 

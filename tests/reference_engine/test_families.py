@@ -7,7 +7,7 @@ import torch
 
 import attnlib
 from attnlib.reference_engine import LLM
-from attnlib.reference_engine.decoder import Decoder
+from attnlib.reference_engine.models.decoder import Decoder
 from tests.reference_engine import models
 
 

@@ -7,8 +7,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from attnlib.reference_engine import fusing, runner
+from attnlib.reference_engine.execution import model_runner
 from attnlib.reference_engine.kernels import Kernels, Linear, Norm, kernels_for
+from attnlib.reference_engine.models import weights
 from tests.cases import assert_close
 from tests.reference_engine import models
 
@@ -119,7 +120,10 @@ def test_the_likeliest_token_wins_and_bad_rows_are_marked(kernels, temperature):
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_a_fused_model_equals_transformers(kernels, checkpoint, family):
-    with patch.object(fusing, "kernels_for", lambda _: kernels), patch.object(runner, "kernels_for", lambda _: kernels):
+    with (
+        patch.object(weights, "kernels_for", lambda _: kernels),
+        patch.object(model_runner, "kernels_for", lambda _: kernels),
+    ):
         llm = models.load(checkpoint(family), device=DEVICE, dtype="float32", max_num_seqs=4)
     assert bool(llm.engine.runner.graphs) == (DEVICE.type == "cuda")
     models.assert_greedy_like(models.judge(checkpoint(family)), llm, (4, 7, 2), (3, 9, 5))

@@ -9,7 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 import attnlib
-from attnlib.reference_engine import LLM, fusing, sizing
+from attnlib.reference_engine import LLM
+from attnlib.reference_engine.execution import memory_profile
+from attnlib.reference_engine.models import weights
 from tests.reference_engine import models
 from tests.reference_engine.models import refused
 
@@ -189,7 +191,7 @@ def test_weights_are_never_loaded_without_their_scales(tmp_path, checkpoint, met
 
 def test_weights_that_do_not_fit_are_named(checkpoint):
     with (
-        patch.object(fusing, "fuse", side_effect=torch.OutOfMemoryError("out of memory")),
+        patch.object(weights, "fuse", side_effect=torch.OutOfMemoryError("out of memory")),
         refused("weights .*out of memory"),
     ):
         models.load(checkpoint("llama"))
@@ -197,8 +199,8 @@ def test_weights_that_do_not_fit_are_named(checkpoint):
 
 def test_the_default_pool_on_a_cpu_is_a_gibibyte_or_one_sequence(llm):
     runner, page_bytes = llm.engine.runner, 2 * 2 * 16 * 2 * 16 * 4
-    assert sizing.default_pages(runner, None, 512, 0) == 2**30 // page_bytes
-    assert sizing.default_pages(runner, None, 2**24, 0) == 2**24 // 16
+    assert memory_profile.default_pages(runner, None, 512, 0) == 2**30 // page_bytes
+    assert memory_profile.default_pages(runner, None, 2**24, 0) == 2**24 // 16
 
 
 def test_sharded_16_bit_weights_run_in_float32_on_a_cpu(tmp_path, checkpoint):

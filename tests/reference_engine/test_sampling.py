@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import attnlib
-from attnlib.reference_engine import SamplingParams, sampler
+from attnlib.reference_engine import SamplingParams
 from attnlib.reference_engine.kernels import Kernels
+from attnlib.reference_engine.sampling import sampler
 from tests.reference_engine import models
 from tests.reference_engine.models import refused, sequence
 

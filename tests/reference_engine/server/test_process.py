@@ -13,8 +13,8 @@ import pytest
 
 from attnlib import AttnlibError, reference_engine
 from attnlib.reference_engine.server.app import create_app
-from attnlib.reference_engine.server.dispatcher import Dispatcher
-from attnlib.reference_engine.server.preparation import Preparer
+from attnlib.reference_engine.server.async_engine import Dispatcher
+from attnlib.reference_engine.server.preprocess import Preparer
 from tests import commands
 from tests.reference_engine import models
 from tests.reference_engine.server.servers import CONTEXT, ENDLESS, PATIENCE, error_of, events, serving, until

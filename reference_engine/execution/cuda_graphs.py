@@ -1,0 +1,88 @@
+"""Steps as CUDA graphs, one for each of a few sizes."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnlib.reference_engine.execution.attention import Bucket, PagedAttention
+from attnlib.reference_engine.execution.step import Step
+from attnlib.reference_engine.transfer import staged
+
+_DECODE_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
+_MIXED_SIZES = range(128, 2049, 128)
+_MOST_PADDING = 128  # tokens; a step that needs more is a long one, and runs eagerly
+
+Replay: TypeAlias = Callable[[], Tensor]
+
+
+class _Graph(NamedTuple):
+    bucket: Bucket
+    inputs: Tensor
+    replay: Replay
+
+
+class Graphs:
+    def __init__(
+        self, forward: Callable[[Tensor], Tensor], attention: PagedAttention, max_seqs: int, max_tokens: int
+    ) -> None:
+        """`forward` takes `Step.inputs` on the device, and gives a row for each token."""
+        self._attention, tables, device = attention, len(attention.windows), attention.layers[0].device
+        self._decode_sizes = sorted({min(size, max_seqs) for size in _DECODE_SIZES})
+        mixed = (*_MIXED_SIZES, max_tokens) if attention.graphs_any_batch else ()
+        self._mixed_sizes = sorted({min(size, max_tokens) for size in mixed})
+        buckets = [(n, n, 1) for n in self._decode_sizes] + [(min(n, max_seqs), n, n) for n in self._mixed_sizes]
+        self._padding = Step.idle(max_tokens, tables).inputs
+        self._max_seqs, self._graphs = max_seqs, dict[Bucket, _Graph]()
+        with _capturing(device) as capture:
+            for bucket in sorted(set(buckets), key=lambda each: -each[1]):  # smaller ones fit in larger ones' memory
+                inputs = torch.tensor(self._padding[:, : bucket[1]], device=device)
+                attention.plan(Step.idle(1, tables), bucket)
+                self._graphs[bucket] = _Graph(bucket, inputs, capture(partial(forward, inputs)))
+
+    def run(self, step: Step) -> Tensor | None:
+        """A row for each token, valid until the next step; or `None` if no graph fits."""
+        count = step.inputs.shape[1]
+        decodes = count == len(step.query_lens)
+        sizes = self._decode_sizes if decodes else self._mixed_sizes
+        index = bisect_left(sizes, count)
+        if index == len(sizes) or (size := sizes[index]) - count >= _MOST_PADDING:
+            return None
+        graph = self._graphs[(size, size, 1) if decodes else (min(size, self._max_seqs), size, size)]
+        self._attention.plan(step, graph.bucket)
+        inputs = np.concatenate([step.inputs, self._padding[:, count:size]], axis=1)
+        graph.inputs.copy_(staged(inputs, graph.inputs.device), non_blocking=True)
+        return graph.replay()[:count]
+
+
+@contextmanager
+def _capturing(device: torch.device) -> Iterator[Callable[[Replay], Replay]]:
+    """Yields a function that turns a call into the replay of its graph. All of them share their memory."""
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def capture(call: Replay) -> Replay:
+        call()  # compiles, which a capture cannot
+        graph = torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would also empty the allocator's cache each time, which takes longer than the rest.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            result = call()
+        finally:
+            graph.capture_end()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        yield capture
+    stream.synchronize()
+    torch.cuda.empty_cache()  # what the first calls left on that stream serves no other

@@ -1,0 +1,155 @@
+"""What a model asks of attention, and whether the engine can run it right. No weights are needed."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+
+from attnlib import InvalidInputError, Spec, UnsupportedError
+from attnlib.reference_engine.models import hf_model
+from attnlib.reference_engine.models.checkpoint import Checkpoint
+
+_REFUSED_SETTINGS = {
+    "is_encoder_decoder": "it is an encoder-decoder model",
+    "add_cross_attention": "it has cross-attention",
+    "alibi": "it adds ALiBi outside transformers' attention interface",
+    "kv_lora_rank": "it uses multi-head latent attention (MLA)",
+    "attention_chunk_size": "it uses chunked attention",
+    "attn_temperature_tuning": "it scales queries by their row, which packing changes",
+}
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+# What a layer may pass to attention: options that we honour, then ones that mean nothing to it.
+_KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"} | {
+    "dropout",
+    "logits_to_keep",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "return_dict",
+    "use_cache",
+}
+
+
+class _Refusal(Exception):
+    pass
+
+
+def layer_specs(checkpoint: Checkpoint, dtype: torch.dtype, **fields: Any) -> list[Spec]:
+    """A spec for each attention call of a forward pass, in order; or `UnsupportedError` with the model's name.
+
+    The specs come from running the model without weights, since configs spell the same facts in many ways.
+    """
+    try:
+        _check_config(checkpoint)
+        model = checkpoint.skeleton(dtype)
+        _check_class(model)
+        calls = _trace(model)
+        if len(calls) < checkpoint.text_config.num_hidden_layers:
+            raise _Refusal("not all of its layers use transformers' attention interface")
+        return [_spec(call, dtype=dtype, **fields) for call in calls]
+    except Exception as error:
+        detail = " ".join(f"{type(error).__name__}: {error}".split())
+        reason = error if isinstance(error, _Refusal) else f"it fails on transformers' attention interface ({detail})"
+        raise UnsupportedError(f"cannot run {checkpoint.name} ({checkpoint.config.model_type}): {reason}") from error
+
+
+def context_length(checkpoint: Checkpoint, wanted: int | None) -> int:
+    """`max_model_len`: what the user wants, or else the most that the model can do."""
+    config = checkpoint.text_config
+    limit, why = getattr(config, "max_position_embeddings", None), "its config allows no more"
+    for rope in _ropes(config):
+        kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
+        if kind == "yarn" and original and rope.get("factor"):
+            limit = max(limit or 0, int(original * rope["factor"]))
+        elif kind in ("dynamic", "longrope"):
+            limit = original if kind == "longrope" and original else limit
+            why = f"beyond that, its {kind} RoPE would change with the longest sequence in the batch"
+    if limit is None:
+        if wanted is None:
+            raise InvalidInputError(f"the config of {checkpoint.name} states no context length; pass max_model_len")
+        return wanted
+    if wanted is not None and wanted > limit:
+        raise UnsupportedError(f"max_model_len is {wanted}, but {checkpoint.name} runs up to {limit} tokens: {why}")
+    return wanted or int(limit)
+
+
+def _ropes(config: Any) -> Iterator[dict[str, Any]]:
+    """The model's RoPE parameters, which may be one set or one per layer type."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return (each for each in (parameters, *parameters.values()) if isinstance(each, dict))
+
+
+def _check_config(checkpoint: Checkpoint) -> None:
+    config = checkpoint.text_config
+    for setting, reason in _REFUSED_SETTINGS.items():
+        if getattr(config, setting, None) or getattr(checkpoint.config, setting, None):
+            raise _Refusal(reason)
+    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise _Refusal(f"it has {' and '.join(sorted(others))} layers, which are not plain attention")
+    if not getattr(config, "is_causal", True):
+        raise _Refusal("its attention is not causal")
+    if type(checkpoint.config) in MODEL_FOR_MASKED_LM_MAPPING:  # even as decoders, some count positions from 2
+        raise _Refusal("it belongs to an encoder family")
+    if type(checkpoint.config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        _check_interface(MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)])
+    elif not hasattr(checkpoint.config, "auto_map"):
+        raise _Refusal("it is not a causal language model")
+
+
+def _check_interface(kind: Any) -> None:
+    if getattr(kind, "_is_stateful", False):  # newer releases drop the flag, and the other checks catch these models
+        raise _Refusal("it has recurrent layers, whose state is not a KV cache")
+    if not kind.is_backend_compatible():
+        raise _Refusal(f"{kind.__name__} does not use transformers' attention interface")
+
+
+def _check_class(model: Any) -> None:
+    _check_interface(type(model))  # remote code has a class only now
+    if missing := {"position_ids", "logits_to_keep"} - inspect.signature(model.forward).parameters.keys():
+        raise _Refusal(f"{type(model).__name__} takes no {' or '.join(sorted(missing))}, which packed sequences need")
+    if any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules()):
+        raise _Refusal("it has convolutions over tokens, whose state is not a KV cache")
+
+
+def _trace(model: Any) -> list[hf_model.LayerCall]:
+    calls = []
+
+    def record(call: hf_model.LayerCall) -> Tensor:
+        calls.append(call)
+        return call.q.new_empty(*call.q.shape[:2], call.v.shape[2])
+
+    for module in model.modules():
+        # Length-dependent RoPE reads the positions, and these have no values.
+        if isinstance(kind := getattr(module, "rope_type", None), str | dict):
+            module.rope_type = "default" if isinstance(kind, str) else dict.fromkeys(kind, "default")
+    tokens = torch.zeros(3, dtype=torch.int64, device="meta")
+    with torch.inference_mode():
+        hf_model.forward(model, tokens, tokens, tokens, record)
+    return calls
+
+
+def _spec(call: hf_model.LayerCall, **fields: Any) -> Spec:
+    options = {name: value for name, value in call.options.items() if value is not None}
+    if unknown := options.keys() - _KNOWN_OPTIONS:
+        raise _Refusal(f"its attention takes {', '.join(sorted(unknown))}, which the engine would have to drop")
+    if not options.get("is_causal", getattr(call.module, "is_causal", True)):
+        raise _Refusal("its attention is not causal")
+    if not isinstance(call.mask, hf_model.Mask) or call.mask.customised:
+        raise _Refusal("it builds an attention mask of its own")
+    if call.k.shape != call.v.shape or call.q.shape[::2] != call.k.shape[::2]:
+        raise _Refusal("its queries, keys and values differ in length or head dim")
+    _, heads, head_dim = call.q.shape
+    return Spec(
+        heads,
+        head_dim,
+        num_kv_heads=call.k.shape[1],
+        scale=options.get("scaling"),
+        soft_cap=options.get("softcap"),
+        sliding_window=call.mask.window,
+        sinks=call.sinks is not None,
+        **fields,
+    )

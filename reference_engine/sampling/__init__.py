@@ -1,0 +1,1 @@
+"""From logits to tokens and their log-probabilities, on the device."""

@@ -1,0 +1,100 @@
+"""From a request to its sequences, or to the reason why it cannot run."""
+
+import itertools
+import secrets
+from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from attnlib import InvalidInputError, UnsupportedError
+from attnlib.reference_engine import validation
+from attnlib.reference_engine.outputs import CompletionOutput, RequestOutput
+from attnlib.reference_engine.params import SamplingParams
+from attnlib.reference_engine.scheduling.sequence import Sequence
+from attnlib.reference_engine.text.detokenizer import Detokenizer
+
+if TYPE_CHECKING:
+    from attnlib.reference_engine.text.grammar import Grammars
+
+
+class Admission:
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        vocab_size: int,
+        max_model_len: int,
+        capacity: int,
+        end_tokens: frozenset[int],
+        seed: int | None,
+    ) -> None:
+        """`tokenizer` is transformers', or `None`. The pool holds `capacity` tokens of one sequence."""
+        self._wrapper, self.tokenizer = tokenizer, None if tokenizer is None else tokenizer.backend_tokenizer
+        self.vocab_size, self.max_model_len, self.end_tokens = vocab_size, max_model_len, end_tokens
+        self._capacity, self._ids = capacity, itertools.count()
+        self._random = _seeded(secrets.randbits(63) if seed is None else seed)
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        if find_spec("llguidance") is None:
+            raise UnsupportedError("guided decoding needs llguidance: pip install 'attnlib[engine]'")
+        from attnlib.reference_engine.text.grammar import Grammars
+
+        return Grammars(self._wrapper, self.vocab_size, self.end_tokens)
+
+    def sequences(self, prompt_token_ids: object, params: SamplingParams, prompt: str | None) -> list[Sequence]:
+        params = replace(params)  # checks it again, since its owner may have changed it
+        tokens = validation.listed("prompt_token_ids", prompt_token_ids, "token ids")
+        max_len = self._max_len(len(tokens), params)
+        tokens = validation.token_ids("the prompt", tokens, self.vocab_size)
+        end_tokens = self._end_tokens(params)
+        for name in ("logprobs", "prompt_logprobs"):
+            validation.integer(name, getattr(params, name) or 0, least=-1, most=self.vocab_size)
+        if params.stop and self.tokenizer is None:
+            raise InvalidInputError("stop strings need a tokenizer, and skip_tokenizer_init is set; use stop_token_ids")
+        guide = self.grammars.guide(params) if params.guided else None
+
+        outputs = [CompletionOutput(i, logprobs=None if params.logprobs is None else []) for i in range(params.n)]
+        request = RequestOutput(str(next(self._ids)), prompt, tokens, outputs)
+        if params.prompt_logprobs is not None:
+            request.prompt_logprobs = [None]
+        sequences = []
+        for output in outputs:
+            random = self._random if params.seed is None else _seeded(params.seed + output.index)
+            sequence = Sequence(request, output, params, max_len, random, end_tokens, guide=guide and guide.copy())
+            if self.tokenizer is not None and params.detokenize:
+                sequence.detokenizer = Detokenizer(self.tokenizer, tokens, params.skip_special_tokens)
+            sequences.append(sequence)
+        return sequences
+
+    def _max_len(self, prompt_len: int, params: SamplingParams) -> int:
+        """The length at which the request stops, once it is known to fit."""
+        if not prompt_len:
+            raise InvalidInputError("the prompt is empty")
+        if prompt_len + max(params.min_tokens, 1) > self.max_model_len:
+            raise InvalidInputError(
+                f"the prompt is too long: its {prompt_len} tokens and at least {max(params.min_tokens, 1)} of output "
+                f"exceed max_model_len={self.max_model_len}"
+            )
+        room = self._capacity + 1  # the last token's keys are never stored
+        wanted = params.max_tokens or max(room - prompt_len, params.min_tokens, 1)
+        max_len = min(prompt_len + wanted, self.max_model_len)
+        if max_len > room:
+            raise InvalidInputError(
+                f"the request is too large for the pool: {prompt_len} prompt and {max_len - prompt_len} output tokens, "
+                f"but its pages hold {self._capacity}; raise num_pages or lower max_tokens"
+            )
+        return max_len
+
+    def _end_tokens(self, params: SamplingParams) -> frozenset[int]:
+        tokens = frozenset(validation.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size))
+        tokens |= frozenset() if params.ignore_eos else self.end_tokens
+        if params.min_tokens and len(tokens) == self.vocab_size:
+            raise InvalidInputError("min_tokens cannot be met, since every token of the vocabulary is a stop token")
+        return tokens
+
+
+def _seeded(seed: int) -> Random:
+    return Random(seed % 2**64)  # it would drop a minus sign

@@ -1,0 +1,103 @@
+"""Each sequence's page tables: what it can reuse, what it needs next, and what it no longer reads."""
+
+from array import array
+from bisect import bisect_right
+from hashlib import sha256
+
+from attnlib.reference_engine.scheduling.page_pool import PagePool
+from attnlib.reference_engine.scheduling.sequence import Sequence
+
+GONE = -1
+"""Stands in a table for a page behind the window."""
+
+
+class PageTables:
+    """A sequence has one table for each of `windows`, since layers with different windows give up different pages."""
+
+    def __init__(self, pool: PagePool, windows: list[int | None], max_chunk: int, prefix_caching: bool) -> None:
+        self.pool, self.windows, self.max_chunk, self.prefix_caching = pool, windows, max_chunk, prefix_caching
+        self.capacity = bisect_right(range(2**40), pool.num_pages, key=self._peak) - 1
+        """The most tokens that a sequence can reach, alone in the pool."""
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Start a sequence on its longest cached prefix, if the rest of it has room."""
+        pool, tables = self.pool, self._cached_prefix(sequence)
+        hits = [page for table in tables for page in table if page != GONE]
+        if self._peak(len(sequence.tokens)) - sum(page in pool.holders for page in hits) > pool.free:
+            return False
+        for page in hits:
+            pool.share(page)
+        sequence.tables, sequence.published = tables, len(tables[0])
+        sequence.computed = sequence.published * pool.page_size
+        return True
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Extend its tables until they hold `tokens`; or return `False`, and change nothing."""
+        missing = -(-tokens // self.pool.page_size) - len(sequence.tables[0])
+        if missing * len(self.windows) > self.pool.free:
+            return False
+        if missing > 0:
+            for table in sequence.tables:
+                table.extend(self.pool.take() for _ in range(missing))
+        return True
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Record that keys up to `computed` are written: publish full pages, and free those behind the window."""
+        before, sequence.computed, full = sequence.computed, computed, computed // self.pool.page_size
+        if self.prefix_caching and full > sequence.published:
+            for index in range(sequence.published, full):
+                for group, table in enumerate(sequence.tables):
+                    self.pool.publish(table[index], (group, self._digest(sequence, index)))
+            sequence.published = full
+        for group, window in enumerate(self.windows):
+            if window:
+                table = sequence.tables[group]
+                for index in range(self._first_seen(window, before), self._first_seen(window, computed)):
+                    self.pool.release(table[index])
+                    table[index] = GONE
+
+    def release(self, sequence: Sequence) -> None:
+        # Last pages first, so that they are evicted first: a cached page is of no use without those before it.
+        for pages in zip(*map(reversed, sequence.tables), strict=True):
+            for page in pages:
+                if page != GONE:
+                    self.pool.release(page)
+        sequence.tables, sequence.computed = [], 0
+
+    def _cached_prefix(self, sequence: Sequence) -> list["array[int]"]:
+        """Tables for the longest prefix after which every page that the next query sees is cached."""
+        size, tables = self.pool.page_size, [array("i") for _ in self.windows]
+        # A position whose logits are wanted must run, and the last always is.
+        reusable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        longest, gaps = 0, [-1] * len(tables)
+        for index in range(reusable // size if self.prefix_caching else 0):
+            for group, table in enumerate(tables):
+                page = self.pool.find((group, self._digest(sequence, index)))
+                table.append(GONE if page is None else page)
+                gaps[group] = index if page is None else gaps[group]
+            lost = [
+                w for w, gap in zip(self.windows, gaps, strict=True) if gap >= self._first_seen(w, (index + 1) * size)
+            ]
+            if None in lost:
+                break
+            longest = longest if lost else index + 1
+        firsts = (self._first_seen(window, longest * size) for window in self.windows)
+        return [array("i", [GONE] * first) + table[first:longest] for first, table in zip(firsts, tables, strict=True)]
+
+    def _digest(self, sequence: Sequence, index: int) -> bytes:
+        """Names a page by all tokens up to its end. A collision would be a wrong answer, so the hash is strong."""
+        digests, size = sequence.digests, self.pool.page_size
+        for each in range(len(digests), index + 1):
+            own = sequence.tokens[each * size : (each + 1) * size].tobytes()
+            digests.append(sha256(digests[-1] + own if each else own).digest())
+        return digests[index]
+
+    def _first_seen(self, window: int | None, position: int) -> int:
+        """The first page that the query at `position` reads."""
+        return max(position - window + 1, 0) // self.pool.page_size if window else 0
+
+    def _peak(self, tokens: int) -> int:
+        """The most pages that a sequence holds at once, on its way to `tokens`. A window may start inside a page."""
+        size = self.pool.page_size
+        spans = (min(tokens, window + self.max_chunk + size - 2) if window else tokens for window in self.windows)
+        return sum(-(-span // size) for span in spans)

@@ -1,0 +1,89 @@
+"""Continuous batching: which tokens of which sequences run in the next step."""
+
+from collections import deque
+from typing import NamedTuple
+
+from attnlib.reference_engine.scheduling.page_tables import PageTables
+from attnlib.reference_engine.scheduling.sequence import Sequence
+
+MAX_SCORED = 256
+"""Prompt positions scored in one step. Each costs a row of logits as wide as the vocabulary."""
+
+
+class Chunk(NamedTuple):
+    """A sequence's share of one step: a decode token, a prompt, or a piece of one."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    scored: range
+    """The positions whose logits go to `prompt_logprobs`."""
+    samples: bool
+    """Whether it reaches the sequence's last token, and so yields the next."""
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the youngest sequence gives up its own and starts over later."""
+
+    def __init__(self, tables: PageTables, max_seqs: int) -> None:
+        self.tables, self.pool, self.max_seqs, self.max_tokens = tables, tables.pool, max_seqs, tables.max_chunk
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+
+    def schedule(self) -> list[Chunk]:
+        """The next step. Only its last chunk can stop short, so a long prompt never holds up a running decode."""
+        chunks: list[Chunk] = []
+        tokens, scores = self.max_tokens, MAX_SCORED
+        while tokens and scores and (len(chunks) < len(self.running) or self._admit()):
+            sequence = self.running[len(chunks)]
+            start, scored = sequence.computed, sequence.unscored
+            length = len(sequence.tokens) + (sequence.draw is not None)
+            end = min(length, start + tokens)
+            if scored:
+                end = min(end, scored.start + scores) if len(scored) > scores else end
+                scored = range(scored.start, min(scored.stop, end))
+            if self.tables.grow(sequence, end):
+                chunks.append(Chunk(sequence, start, end, scored, end == length))
+                tokens, scores = tokens - (end - start), scores - len(scored)
+            elif self.preempt() is sequence:
+                break
+        return chunks
+
+    def advance(self, chunk: Chunk) -> None:
+        """Record a chunk that has been sent to the device. Whatever reads its pages later is queued behind it."""
+        self.tables.advance(chunk.sequence, chunk.end)
+        if chunk.scored:
+            chunk.sequence.unscored = chunk.sequence.unscored[len(chunk.scored) :]
+
+    def preempt(self) -> Sequence:
+        """Send the youngest running sequence back to the head of the queue."""
+        sequence = self.running.pop()
+        self.tables.release(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+        return sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.tables:
+            self.running.remove(sequence)
+            self.tables.release(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def clear(self) -> None:
+        """Drop every sequence. It trusts no bookkeeping, which an interrupt may have left half done."""
+        self.waiting.clear()
+        self.running.clear()
+        self.pool.reset()
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) == self.max_seqs:
+            return False
+        sequence = self.waiting[0]
+        if sequence.draw is not None or not self.tables.admit(sequence):  # just preempted, or too large for now
+            return False
+        if sequence.request.num_cached_tokens is None:
+            sequence.request.num_cached_tokens = sequence.computed
+        self.running.append(self.waiting.popleft())
+        return True

@@ -1,0 +1,1 @@
+"""Between text and tokens: prompts, detokenized output, and the grammars that constrain it."""
