@@ -73,7 +73,7 @@ def bench(
     require_present(where)
     if max(checks.positive("--budget", budget) / 1e3, checks.positive("--timeout", timeout)) > _LONGEST:
         raise InvalidInputError("--budget and --timeout must not exceed a day")
-    blanks = runner.entrants(_listed(backend) or ["all"], where)
+    blanks = runner.blank_rows(_listed(backend) or ["all"], where)
     chosen = choosing.choose(
         where,
         _listed(workload),
@@ -186,9 +186,9 @@ def engine(
         "load_format": load_format,
         "max_model_len": max_model_len,
     }
-    entrants, entries = [name.lower() for name in _listed(backend)] or [profiles.AUTO], []
-    with engine.model_of(model, given) as options, _progress(len(entrants)) as advance:
-        for name in entrants:
+    engines, entries = [name.lower() for name in _listed(backend)] or [profiles.AUTO], []
+    with engine.model_of(model, given) as options, _progress(len(engines)) as advance:
+        for name in engines:
             entries.append(engine.measure(name, options, names, repeats))
             advance(name)
     if as_json:

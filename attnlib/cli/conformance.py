@@ -45,7 +45,7 @@ def conformance(
     max_score: Annotated[int, Option(help="The largest offset of scores.", rich_help_panel=_NARROWING)] = 100_000,
 ) -> None:
     """Check backends against the definition of attention, each in its own process."""
-    from attnlib.conformance.isolation import Job, check_apart
+    from attnlib.conformance.isolation import check_isolated
     from attnlib.conformance.records import saved_folder
     from attnlib.conformance.reporting.report import Report
     from attnlib.conformance.settings import Settings
@@ -64,11 +64,12 @@ def conformance(
     for name in names:
         if ":" not in name and name.lower() != AUTO:
             registry.resolve(name)
-    work = [Job(name) for name in names]
-    work = work or [Job(name, optional=True) for name in attnlib.backend_names() if name != "reference"]
+    targets = list(names) or [name for name in attnlib.backend_names() if name != "reference"]
 
     counts = {"shards": checks.count("shards", shards), "workers": checks.count("jobs", jobs)}
-    report = check_apart(work, settings, timeout=checks.positive("timeout", timeout), **counts)
+    report = check_isolated(targets, settings, timeout=checks.positive("timeout", timeout), **counts)
+    for run in report.runs:
+        run.optional = not names
     typer.echo(report, err="-" in (str(json), str(junit)))
     files = [(path, text) for path, text in ((json, report.json()), (junit, report.junit())) if path]
     for run in report.runs if save else ():

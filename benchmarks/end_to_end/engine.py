@@ -1,15 +1,15 @@
 """Whole-engine benchmarks: ours on each backend, and vLLM or transformers on the same requests."""
 
-import multiprocessing
-import os
+import math
+import resource
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from importlib import import_module
+from multiprocessing.connection import Connection
 from random import Random
 from statistics import median
 from time import monotonic
@@ -17,11 +17,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from attnlib import Spec
+from attnlib._process import Child, ChildLost
 from attnlib.benchmarks.reporting.tables import Table, figure
 from attnlib.errors import AttnlibError, summarise
 
 VERSION = 1
 _TEMPERATURE = 0.6
+_MAXRSS_PER_MIB = 2**20 if sys.platform == "darwin" else 2**10
 
 
 class Traffic(NamedTuple):
@@ -57,7 +60,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 
 
 @dataclass
-class Run:
+class WorkloadRun:
     workload: str
     tokens_per_s: float
     first_token_ms: float | None
@@ -68,13 +71,13 @@ class Run:
 
 
 @dataclass
-class Entry:
+class EngineResult:
     engine: str
     detail: str
     """What ran, or why nothing did."""
     start_s: float | None = None
     """From the start of its process to its first token."""
-    runs: list[Run] = field(default_factory=list)
+    runs: list[WorkloadRun] = field(default_factory=list)
 
 
 Latencies: TypeAlias = tuple[float, float] | None
@@ -97,16 +100,18 @@ def model_of(name: str, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield options | {"model": folder, "load_format": "dummy"}
 
 
-def measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int) -> Entry:
-    """Run a backend of ours, or a peer, in a new process. A failure is an entry with no runs."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int) -> EngineResult:
+    """WorkloadRun a backend of ours, or a peer, in a new process. A failure is an entry with no runs."""
+    with closing(Child(_child_main, engine, options, workloads, repeats, monotonic(), echo=True)) as child:
         try:
-            return pool.submit(_measure, engine, options, workloads, repeats, monotonic()).result()
-        except Exception as error:
-            return Entry(engine, str(error) if isinstance(error, AttnlibError) else summarise(error))
+            entry: EngineResult = child.receive(math.inf)
+        except ChildLost as error:
+            return EngineResult(engine, str(error))
+        child.close(grace=10)  # an engine's exit handlers remove its sockets and shared memory
+    return entry
 
 
-def describe(entries: list[Entry]) -> Iterator[Table | str]:
+def describe(entries: list[EngineResult]) -> Iterator[Table | str]:
     header = ["engine", "workload", "output tokens/s", "first token, ms", "per token, ms", "host MiB"]
     rows = [
         [entry.engine, name, *("" if value is None else figure(value) for value in values)]
@@ -125,14 +130,18 @@ def generate_in_vllm(llm: Any, prompts: list[list[int]], lengths: list[int]) -> 
     llm.generate(requests, [settings(max_tokens=length) for length in lengths], use_tqdm=False)
 
 
-def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int, started: float) -> Entry:
-    import resource
+def _child_main(pipe: Connection, engine: str, *arguments: Any) -> None:
+    try:
+        pipe.send(_measure(engine, *arguments))
+    except Exception as error:
+        pipe.send(EngineResult(engine, str(error) if isinstance(error, AttnlibError) else summarise(error)))
 
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # peers log there, and stdout is for the report
+
+def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int, started: float) -> EngineResult:
     with {"vllm": _vllm, "transformers": _transformers}.get(engine, _ours)(engine, options) as loaded:
         detail, vocab_size, generate = loaded
         generate(TRAFFIC["batch_1"].draw(10**7, vocab_size)[0], [1])
-        entry = Entry(engine, detail, monotonic() - started)
+        entry = EngineResult(engine, detail, monotonic() - started)
         for i, name in enumerate(workloads):
             traffic = TRAFFIC[name]
             generate(*traffic.warm_up.draw(10**6 + i, vocab_size))
@@ -141,10 +150,8 @@ def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats
                 start = monotonic()
                 first, each = generate(prompts, lengths) or (None, None)
                 rate = sum(lengths) / (monotonic() - start)
-                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-                    2**20 if sys.platform == "darwin" else 2**10
-                )
-                entry.runs.append(Run(name, rate, first, each, peak))
+                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MAXRSS_PER_MIB
+                entry.runs.append(WorkloadRun(name, rate, first, each, peak))
     return entry
 
 
@@ -187,8 +194,6 @@ def _vllm(_: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Generate]
 @contextmanager
 def _transformers(_: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Generate]]:
     """One batch, padded on the left, that runs until its longest output ends."""
-    from attnlib import Spec
-
     if options["kv_cache_dtype"] != "auto":
         raise AttnlibError("transformers has no fp8 cache")
     transformers, usual, name = import_module("transformers"), Spec(1, 1), options["model"]

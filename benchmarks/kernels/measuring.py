@@ -1,7 +1,7 @@
 """One backend on one workload: run it, check it, then time it. This is what a worker process does."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from attnlib.selection.profiles import AUTO
 from attnlib.selection.router import Routed
 
 DECLINING = UnsupportedError, NoBackendError, BackendUnavailableError
+Request: TypeAlias = Literal["load", "warm_up", "measure"]
 
 
 def prepare(name: str, workload: Workload, device: torch.device) -> tuple[Inputs, Attention]:
@@ -29,17 +30,17 @@ def prepare(name: str, workload: Workload, device: torch.device) -> tuple[Inputs
     return inputs, inputs.plan(backend)
 
 
-class Cells:
-    """Each method answers with a row, in which a failure is a status."""
+class Measurer:
+    """Answers each `Request` with a row, in which a failure is a status. `blank` is a row that names the backend."""
 
     def __init__(self, blank: Row, device: torch.device, budget_ms: float) -> None:
         self.blank, self.device, self.budget_ms = blank, device, budget_ms
 
-    def answer(self, method: str, workload: Workload | None) -> tuple[Row, bool]:
-        """The row, and whether this process is fit for more."""
+    def answer(self, request: Request, workload: Workload | None) -> tuple[Row, bool]:
+        """The row, and whether this process can take another request."""
         try:
             with torch.no_grad():
-                row: Row = getattr(self, method)(*([workload] if workload else []))
+                row: Row = getattr(self, request)(*([workload] if workload else []))
         except Exception as error:
             detail = str(error) if isinstance(error, attnlib.AttnlibError) else summarise(error)
             if workload and isinstance(error, UnsupportedError):  # the row already names the backend and the spec
@@ -62,7 +63,7 @@ class Cells:
             inputs.error(inputs.q)
         return self.blank
 
-    def rehearse(self, workload: Workload) -> Row:
+    def warm_up(self, workload: Workload) -> Row:
         """Run once, so that whatever the workload needs is compiled."""
         inputs, attention = prepare(self.blank.backend, workload, self.device)
         inputs.run(attention)
@@ -92,12 +93,12 @@ class Cells:
         fields: dict[str, Any] = {"repeats": timed.repeats, "eager": eager, "error": float(f"{error:.2g}")}
         if self.blank.backend == AUTO:
             times["select_us"] = time_host(lambda: attnlib.select(inputs.spec, phase=workload.phase), self.device)
-            fields["detail"] = _member(attention, inputs).name
+            fields["detail"] = _routed_backend(attention, inputs).name
         fields.update((name, round(us, 2)) for name, us in times.items())
         return replace(self.blank, **fields)
 
     def _release(self) -> bool:
-        """Leave the GPU idle and its memory free for the other workers; false if a fault has spoilt the context."""
+        """Leave the GPU idle and its memory free for the other workers; false if a fault has corrupted the context."""
         if self.device.type != "cuda" or not torch.cuda.is_initialized():
             return True
         try:
@@ -108,7 +109,7 @@ class Cells:
             return False
 
 
-def _member(attention: Attention, inputs: Inputs) -> Backend:
+def _routed_backend(attention: Attention, inputs: Inputs) -> Backend:
     """The backend whose kernel ran."""
     backend, spec, phase = attention.backend, attention.spec, inputs.workload.phase
     if not isinstance(backend, Routed):

@@ -70,8 +70,8 @@ class Run:
     def note_use(self, name: str, share: float) -> None:
         self.bound_used[name] = max(self.bound_used.get(name, 0.0), round(share, 3))
 
-    def absorb(self, other: "Run") -> None:
-        """Add another seed's results for the same backend."""
+    def merge(self, other: "Run") -> "Run":
+        """Add another seed's results for the same backend to this run, and return it."""
         for name in ("build", "version", "gpu", "arch"):
             setattr(self, name, getattr(self, name) or getattr(other, name))
         self.seeds = sorted(self.seeds + other.seeds)
@@ -84,3 +84,4 @@ class Run:
         for name, values in other.checked.items():
             self.checked.setdefault(name, set()).update(values)
         self.failures += other.failures
+        return self

@@ -2,19 +2,19 @@
 
 import csv
 import json
-import multiprocessing
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 import attnlib
 from attnlib.benchmarks.kernels import runner
-from attnlib.benchmarks.kernels.measuring import Cells
-from attnlib.benchmarks.kernels.worker import Worker
+from attnlib.benchmarks.kernels.measuring import Measurer
+from attnlib.benchmarks.kernels.worker import BackendWorker
 from attnlib.benchmarks.reporting.report import Row, load
 from attnlib.selection import profiles
 from tests import commands
@@ -28,8 +28,12 @@ def decode(keys, **layer):
     return replace(LAYER, **layer).with_batch(f"decode-{keys}", ((1, keys, 1),))
 
 
+def children():
+    return [each for each in psutil.Process().children() if "attnlib._process" in " ".join(each.cmdline())]
+
+
 def rows_of(workloads, *names):
-    *_, (report, _, _) = runner.run(workloads, runner.entrants(names, CPU), CPU, budget_ms=1)
+    *_, (report, _, _) = runner.run(workloads, runner.blank_rows(names, CPU), CPU, budget_ms=1)
     return {name: [row for _, row in report.rows() if row.backend == name] for name in names}
 
 
@@ -62,7 +66,7 @@ def test_auto_names_the_route_that_it_took(machine):
 def test_each_fault_costs_one_row_and_names_its_cause(machine):
     machine.install("faulty", "missing")
     expected = {
-        11: ("crashed", "Killed: last words"),
+        11: ("crashed", "on SIGKILL, after printing: last words"),
         12: ("out of memory", "allocate"),
         13: ("wrong", "on its first run, a relative error of 0.01"),
         14: ("failed", "RuntimeError: an internal error"),
@@ -76,12 +80,12 @@ def test_each_fault_costs_one_row_and_names_its_cause(machine):
         assert cause in row.detail
     assert {row.status for row in rows["torch"]} == {"ok"}
     assert {(row.status, "is not installed" in row.detail) for row in rows["missing"]} == {("unavailable", True)}
-    assert not multiprocessing.active_children()
+    assert not children()
 
 
-def test_a_hung_worker_is_ended_and_replaced(machine, tmp_path):
+def test_a_hung_worker_is_ended_and_replaced(machine):
     machine.install("faulty")
-    worker = Worker(Cells(Row(backend="faulty"), CPU, 1), 0.2, tmp_path)
+    worker = BackendWorker(Measurer(Row(backend="faulty"), CPU, 1), 0.2)
     try:
         assert (worker.ask("measure", decode(15)).status, worker.alive) == ("hung", False)
         worker.timeout = 120
@@ -94,25 +98,25 @@ def test_a_backend_that_keeps_crashing_is_given_up_and_the_run_fails(machine):
     machine.install("doomed")
     status, out, err = commands.run("bench", *TINY, "--length", "1,2,3", "-b", "doomed")
     assert status == 1
-    assert "doomed, crashed (decode-2x1, decode-2x2): exit status 3" in out
+    assert "doomed, crashed (decode-2x1, decode-2x2): it ended the process with status 3" in out
     assert "doomed, skipped (decode-2x3)" in out
     assert err.endswith("attnlib: no backend ran any of the workloads\n")
 
 
-def test_twins_rehearse_for_a_slow_worker_and_then_leave(machine, monkeypatch, tmp_path):
-    asked, ask = [], Worker.ask
+def test_extra_processes_warm_up_for_a_slow_worker_and_then_end(machine, monkeypatch):
+    asked, ask = [], BackendWorker.ask
 
     def noted(worker, method, workload):
         asked.append((workload, row := ask(worker, method, workload)))
         return row
 
-    monkeypatch.setattr(runner, "_COMPILING", 0)
-    monkeypatch.setattr(Worker, "ask", noted)
+    monkeypatch.setattr(runner, "_COMPILING_SECONDS", 0)
+    monkeypatch.setattr(BackendWorker, "ask", noted)
     workloads = [decode(keys, head_dim=dim) for dim in (16, 32, 64) for keys in (20, 30)]
-    worker = Worker(Cells(Row(backend="auto"), CPU, 1), 120, tmp_path)
+    worker = BackendWorker(Measurer(Row(backend="auto"), CPU, 1), 120)
     try:
         runner.warm_up([worker], workloads, spare=2)
-        assert len(multiprocessing.active_children()) == worker.alive == 1
+        assert len(children()) == worker.alive == 1
     finally:
         worker.stop()
     assert (len(asked), dict(asked)) == (6, dict.fromkeys(workloads, Row(backend="auto")))
@@ -130,7 +134,7 @@ def test_an_interrupted_run_keeps_and_shows_its_rows(machine, monkeypatch, tmp_p
     status, out, _ = commands.run("bench", *TINY, "--length", "32,64", "-b", "torch", "-o", tmp_path / "part.csv")
     assert status != 0
     assert all("decode-2x32" in text for text in (out, (tmp_path / "part.csv").read_text()))
-    assert not multiprocessing.active_children()
+    assert not children()
 
 
 @pytest.mark.parametrize(

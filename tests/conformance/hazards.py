@@ -16,6 +16,7 @@ class ReadsNull(Plain):
 
 class Hangs(Plain):
     def batch(self, *arguments):
+        print("hanging", flush=True)
         Event().wait()
 
 

@@ -4,13 +4,16 @@ import json
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 
 from attnlib.conformance import records
 from tests import commands
+from tests.processes import assert_ended
 
 ROOT = Path(__file__).parents[2]
 
@@ -26,7 +29,8 @@ def test_a_crash_is_a_finding_and_other_backends_finish(tmp_path):
     assert (other["backend"], other["status"]) == ("torch", "passed")
     (failure,) = crashed["failures"]
     assert failure["symptom"] == "crash"
-    assert "Segmentation fault" in failure["message"]
+    assert "on SIGSEGV, after printing: " in failure["message"]
+    assert "a kernel's own chatter" in done.stderr
     assert crashed["totals"] == {"passed": 5, "failed": 1, "refused": 0, "not_run": 0}
     assert len(crashed["seeds"]) == 2, "a new process should run the cases that are left"
     assert ElementTree.parse(tmp_path / "out.xml").find("*/testcase/failure").get("type") == "crash"
@@ -39,6 +43,18 @@ def test_a_hang_is_a_finding():
     assert result.status == 1
     assert "Hangs: hang: no answer within 0.5 seconds" in result.out
     assert "case = Case(" in result.out
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_hung_backend_ends_with_the_command(number):
+    command = [sys.executable, "-m", "attnlib", "conformance", "--backend", "tests.conformance.hazards:HANGS"]
+    heed = partial(signal.signal, number, signal.SIG_DFL)  # a background job inherits an ignored SIGINT
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as parent:
+        assert any("hanging" in line for line in parent.stderr)
+        children = [each.pid for each in psutil.Process(parent.pid).children(recursive=True)]
+        parent.send_signal(number)
+        assert_ended([parent.pid, *children])
+    assert children
 
 
 def test_a_saved_report_verifies_what_it_checked(tmp_path, monkeypatch):
