@@ -5,6 +5,7 @@ from types import ModuleType
 
 from attnlib.attention import Attention
 from attnlib.backend import Backend
+from attnlib.base.mask import Mask
 from attnlib.base.version import __version__ as __version__
 from attnlib.batch import Batch
 from attnlib.cache import KVCache
@@ -33,6 +34,7 @@ __all__ = [
     "Explanation",
     "InvalidInputError",
     "KVCache",
+    "Mask",
     "NoBackendError",
     "Region",
     "Spec",

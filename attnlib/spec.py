@@ -1,11 +1,13 @@
 """What stays fixed across the calls of one attention layer."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 import torch
 
 from attnlib.base import checks
+from attnlib.base.mask import Mask
 from attnlib.errors import InvalidInputError
 from attnlib.hardware import hardware_of, resolve_device
 
@@ -15,6 +17,7 @@ Phase: TypeAlias = Literal["prefill", "decode"]
 LAYOUTS: tuple[Layout, ...] = ("NHD", "HND")
 PHASES: tuple[Phase, ...] = ("prefill", "decode")
 SWITCHES = ("alibi", "sinks", "batch_invariant", "allow_fp8_query", "device_lengths")
+_mask = lru_cache(maxsize=256)(Mask)  # `plan` asks on every call
 
 
 @dataclass(frozen=True, init=False)
@@ -96,6 +99,11 @@ class Spec:
     @property
     def fp8_kv(self) -> bool:
         return self.kv_dtype != self.dtype
+
+    @property
+    def mask(self) -> Mask:
+        """Which keys each query sees."""
+        return _mask(self.causal, self.sliding_window)
 
     def __str__(self) -> str:
         parts = [f"heads {self.num_heads}/{self.num_kv_heads}", f"head_dim {self.head_dim}", checks.show(self.dtype)]

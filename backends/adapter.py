@@ -51,7 +51,7 @@ class LibraryKernel(Kernel):
         """The adapter's part of `run`."""
 
     def prepare(self, plan: Plan) -> None:
-        self._seen, self._rows = _without_blind_rows(plan, self.spec)
+        self._seen, self._rows = _without_empty_rows(plan, self.spec)
         try:
             if self._seen.tokens and self._seen.max_kv_len:
                 self.translate(self._seen)
@@ -92,15 +92,16 @@ class LibraryKernel(Kernel):
             raise BackendUnavailableError(f"this build has no kernel for {self.spec}: {summarise(error)}") from error
 
 
-def _without_blind_rows(plan: Plan, spec: Spec) -> tuple[Plan, Tensor | None]:
+def _without_empty_rows(plan: Plan, spec: Spec) -> tuple[Plan, Tensor | None]:
     """Libraries refuse or mishandle queries that see no key, so a plain plan leaves those out.
 
     They are a sequence's first rows, and positions count from its end, so the other rows mean what they did.
     """
     if plan.graph or plan.host_kv_lens is None:
         return plan, None
-    ahead = 0 if spec.causal else (spec.sliding_window or checks.INT32_MAX) - 1
-    lens = [min(q, kv + ahead) if kv else 0 for q, kv in zip(plan.host_query_lens, plan.host_kv_lens, strict=True)]
+    right = spec.mask.window_right
+    right = checks.INT32_MAX if right is None else right
+    lens = [min(q, kv + right) if kv else 0 for q, kv in zip(plan.host_query_lens, plan.host_kv_lens, strict=True)]
     if lens == plan.host_query_lens:
         return plan, None
     ends = accumulate(plan.host_query_lens)
@@ -138,10 +139,9 @@ def locate(starts: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def flash_window(spec: Spec) -> tuple[int, int]:
     """FlashAttention counts the keys on each side of a query's own, and -1 is no limit."""
-    if spec.sliding_window is None:
-        return -1, -1
-    reach = min(spec.sliding_window - 1, 2**30)
-    return reach, 0 if spec.causal else reach
+    mask = spec.mask
+    left, right = mask.window_left, mask.window_right
+    return (-1, -1) if left is None or right is None else (min(left, 2**30), min(right, 2**30))
 
 
 def flash_lse(lse: Tensor) -> Tensor:

@@ -147,11 +147,11 @@ def _reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Tensor, i
     kv_lens = memory.upload(kv_lens, device)[:, None]
     first_keys = torch.arange(0, table.shape[1] * page_size, page_size, device=device)
     reached = first_keys < kv_lens
-    if spec.sliding_window:
+    if (window_left := spec.mask.window_left) is not None:
         query_lens: Tensor | int = batch.query_lens[0]
         if len(set(batch.query_lens)) > 1:  # a uniform batch stages nothing, so that its plan can be captured
             query_lens = memory.upload(checks.integers("query_lens", batch.query_lens), device)[:, None]
-        reached &= first_keys + page_size > kv_lens - query_lens - (spec.sliding_window - 1)
+        reached &= first_keys + page_size > kv_lens - query_lens - window_left
     table = torch.where(reached, table, 0)
     if not table.is_cpu:
         return table.int().contiguous(), None

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from attnlib.backend import Backend
 from attnlib.base import checks
+from attnlib.base.mask import Mask
 from attnlib.hardware import Hardware
 from attnlib.libraries import Installed
 from attnlib.selection import profiles
@@ -31,9 +32,10 @@ class Estimate(NamedTuple):
     nearest: Timing
 
 
-def kind_of(query_lens: Sequence[int], kv_lens: Sequence[int], window: int | None) -> Kind:
+def kind_of(query_lens: Sequence[int], kv_lens: Sequence[int], mask: Mask) -> Kind:
     """The kind of a paged batch."""
-    keys = [min(n, window) for n in kv_lens] if window else kv_lens
+    most = mask.max_keys(1)
+    keys = [min(n, most) for n in kv_lens] if most else kv_lens
     total, longest_query = sum(keys), max(query_lens, default=0)
     if longest_query > FEW_QUERIES:
         decoded = sum(n for q, n in zip(query_lens, keys, strict=True) if q <= FEW_QUERIES)
@@ -113,7 +115,7 @@ def _kind(sequences: tuple[tuple[int, int, int], ...], page_size: int | None, wi
     if page_size is None:
         return "packed prefill"
     lengths = [(q, n) for q, n, count in sequences for _ in range(min(count, 4096))]
-    return kind_of([q for q, _ in lengths], [n for _, n in lengths], window)
+    return kind_of([q for q, _ in lengths], [n for _, n in lengths], Mask(sliding_window=window))
 
 
 def _workload(row: Timing) -> tuple[Any, ...]:

@@ -111,7 +111,7 @@ class _Router(Kernel):
             return ranking.KINDS["prefill"]
         if plan.graph or plan.host_kv_lens is None:
             return ranking.possible_kinds(len(plan.host_query_lens), plan.max_query_len)
-        return (ranking.kind_of(plan.host_query_lens, plan.host_kv_lens, self.spec.sliding_window),)
+        return (ranking.kind_of(plan.host_query_lens, plan.host_kv_lens, self.spec.mask),)
 
 
 def _level(support: GraphSupport) -> int:

@@ -114,7 +114,7 @@ def _routed_backend(attention: Attention, inputs: Inputs) -> Backend:
     backend, spec, phase = attention.backend, attention.spec, inputs.workload.phase
     if not isinstance(backend, Routed):
         return backend
-    paged = (ranking.kind_of(inputs.query_lens, inputs.kv_lens, spec.sliding_window),)
+    paged = (ranking.kind_of(inputs.query_lens, inputs.kv_lens, spec.mask),)
     return backend.route(spec, phase, paged if phase == "decode" else ranking.KINDS[phase])
 
 

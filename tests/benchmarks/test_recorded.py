@@ -22,7 +22,7 @@ CARDS = sorted(path.stem for path in profiles.SHIPPED.glob("*.json"))
 def first_ranked(card, workload, names):
     spec, kinds = workload.spec("cpu"), ranking.KINDS["prefill"]
     if workload.page_size:
-        kinds = (ranking.kind_of(workload.query_lens, workload.kv_lens, workload.sliding_window),)
+        kinds = (ranking.kind_of(workload.query_lens, workload.kv_lens, workload.spec("cpu").mask),)
     backends = [registry.declared(name) for name in attnlib.backend_names() if name in names]
     return ranking.rank({x.name: ranking.estimate(x, None, spec, named_gpu(card), kinds) for x in backends})[0]
 

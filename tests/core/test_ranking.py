@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import attnlib
+from attnlib import Mask
 from attnlib.benchmarks.workloads import FP8, Workload
 from attnlib.selection import ranking
 from tests.benchmarks import plugins
@@ -144,10 +145,10 @@ def test_a_named_card_ranks_by_its_own_shipped_profile(machine):
 @pytest.mark.parametrize(("kind", "batch"), [each for each in BATCHES.items() if each[0] != "packed prefill"])
 def test_the_kind_of_a_batch(kind, batch):
     workload = LAYER.with_batch(batch)
-    assert ranking.kind_of(workload.query_lens, workload.kv_lens, None) == kind
+    assert ranking.kind_of(workload.query_lens, workload.kv_lens, Mask()) == kind
 
 
 def test_keys_behind_the_window_do_not_make_a_batch_long_or_skewed():
-    assert ranking.kind_of([1], [10**5], 128) == "small decode"
-    assert ranking.kind_of([1] * 64, [10**5] + [512] * 63, 512) == "decode"
-    assert ranking.kind_of([], [], None) == "small decode"
+    assert ranking.kind_of([1], [10**5], Mask(sliding_window=128)) == "small decode"
+    assert ranking.kind_of([1] * 64, [10**5] + [512] * 63, Mask(sliding_window=512)) == "decode"
+    assert ranking.kind_of([], [], Mask()) == "small decode"

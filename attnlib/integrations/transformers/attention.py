@@ -9,7 +9,7 @@ from torch import Tensor
 import attnlib
 from attnlib import InvalidInputError, Spec, UnsupportedError
 from attnlib.integrations.transformers import masks, packing, spans
-from attnlib.integrations.transformers.masks import Mask
+from attnlib.integrations.transformers.masks import MaskProxy
 
 # A model hands its own keyword arguments down to attention. These ask nothing of it.
 _BYSTANDERS = frozenset(
@@ -92,15 +92,15 @@ def _refuse_the_rest(dropout: float = 0.0, output_attentions: bool | None = None
         raise UnsupportedError(f"this model passes {', '.join(unknown)} to attention, which attnlib would have to drop")
 
 
-def _mask(given: object, batch: int, queries: int, keys: int, causal: bool, window: int | None) -> Mask:
+def _mask(given: object, batch: int, queries: int, keys: int, causal: bool, window: int | None) -> MaskProxy:
     """As in eager attention, a mask is the whole truth: it already holds the layer's causality and window."""
     if given is None:
         if causal and queries not in (1, keys):
             raise UnsupportedError(
                 f"without a mask, {queries} causal queries could align with either end of {keys} keys"
             )
-        return Mask(spans.regular(batch, queries, keys, causal, window), batch, queries, keys)
-    mask = given if isinstance(given, Mask) else masks.from_tensor(given, batch, queries, keys)
+        return MaskProxy(spans.regular(batch, queries, keys, causal, window), batch, queries, keys)
+    mask = given if isinstance(given, MaskProxy) else masks.from_tensor(given, batch, queries, keys)
     if mask.shape != (batch, 1, queries, keys):
         raise InvalidInputError(
             f"the attention mask has shape {list(mask.shape)}, but the layer needs {[batch, 1, queries, keys]}"

@@ -20,7 +20,7 @@ class _NoSuchAttributeError(UnsupportedError, AttributeError):
     """A refusal that leaves `hasattr` working."""
 
 
-class Mask:
+class MaskProxy:
     """One forward pass's mask, and the plans that its layers share.
 
     transformers lets a model with attention code of its own ask for any implementation, and hands it that one's mask.
@@ -48,9 +48,11 @@ class Mask:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def create_mask(*, batch_size: int, q_length: int, kv_length: int, q_offset: int | Tensor = 0, **options: Any) -> Mask:
+def create_mask(
+    *, batch_size: int, q_length: int, kv_length: int, q_offset: int | Tensor = 0, **options: Any
+) -> MaskProxy:
     """transformers' mask interface. Its own rule is evaluated, so nothing that a model lays over it can be missed."""
-    if isinstance(made := options.get("attention_mask"), Mask):
+    if isinstance(made := options.get("attention_mask"), MaskProxy):
         return made  # with a static cache, `generate` makes the mask before the model does
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
@@ -59,10 +61,10 @@ def create_mask(*, batch_size: int, q_length: int, kv_length: int, q_offset: int
         block: Tensor = make(batch_size, count, kv_length, q_offset + first, **options)
         return block[:, 0]
 
-    return Mask(scan(rows, batch_size, q_length, kv_length), batch_size, q_length, kv_length)
+    return MaskProxy(scan(rows, batch_size, q_length, kv_length), batch_size, q_length, kv_length)
 
 
-def from_tensor(mask: object, batch: int, queries: int, keys: int) -> Mask:
+def from_tensor(mask: object, batch: int, queries: int, keys: int) -> MaskProxy:
     """A mask that a user or a model made: true or 0 where a key is seen, and false or the least float elsewhere."""
     if not isinstance(mask, Tensor):
         raise UnsupportedError(f"attnlib cannot read an attention mask of type {type(mask).__name__}")
@@ -80,4 +82,6 @@ def from_tensor(mask: object, batch: int, queries: int, keys: int) -> Mask:
             raise UnsupportedError("attnlib cannot express this attention mask: it adds a bias to the scores")
         mask = mask == 0
     seen = mask.expand(shape)[:, 0]
-    return Mask(scan(lambda first, count: seen[:, first : first + count], batch, queries, keys), batch, queries, keys)
+    return MaskProxy(
+        scan(lambda first, count: seen[:, first : first + count], batch, queries, keys), batch, queries, keys
+    )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnlib import InvalidInputError, UnsupportedError
+from attnlib import InvalidInputError, Mask, UnsupportedError
 
 _BLOCK = 2**24  # entries of a mask that exist at one time
 
@@ -41,9 +41,9 @@ def scan(rows: Callable[[int, int], Tensor], batch: int, queries: int, keys: int
 
 def regular(batch: int, queries: int, keys: int, causal: bool, window: int | None) -> Spans:
     """The spans of a batch without padding."""
-    own, reach = torch.arange(keys - queries, keys, device="cpu"), window or keys + queries
+    positions = torch.arange(keys - queries, keys, device="cpu")
     origins = keys * torch.arange(batch, device="cpu")[:, None]
-    start, stop = (origins + x.clamp(0, keys) for x in (own - reach + 1, own + (1 if causal else reach)))
+    start, stop = (origins + x for x in Mask(bool(causal), window or None).key_range(positions, keys))
     return Spans(start.flatten(), stop.flatten(), torch.ones(batch * keys, dtype=torch.bool, device="cpu"))
 
 
