@@ -3,34 +3,30 @@
 import hashlib
 import json
 import os
-import pickle
-import signal
-import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from tempfile import TemporaryFile
-from threading import Thread
 from typing import Any
 
 import torch
 
 from attnlib._files import cache_folder, write_atomically
+from attnlib._process import START_SECONDS, Child, ChildHung, ChildLost
 from attnlib.base.version import __version__
 from attnlib.errors import InvalidInputError
 from attnlib.kernel import BackendHooks
 from attnlib.libraries import Installed
+from attnlib.probing.child import serve
 from attnlib.probing.probe import Probe
 
 IMPORT = "import"
 TIMEOUT = "ATTNLIB_PROBE_TIMEOUT"
 
 _VERSION = 1
-_START_SECONDS, _STEP_SECONDS, _COMPILE_SECONDS = 300.0, 60.0, 900.0
+_STEP_SECONDS, _COMPILE_SECONDS = 60.0, 900.0
 # These faults may be transient, so they are remembered for ten minutes only.
 _TRANSIENT, _TRANSIENT_SECONDS = ("did not finish", "out of memory", "busy or unavailable", "SIGKILL", "not start"), 600
 
@@ -62,8 +58,17 @@ class ProbeCache:
         """The fault of the import, then of as many probes as the child lived to try."""
         limit = _step_seconds()
         compiling = _COMPILE_SECONDS if self.backend.compiles_on_demand() else 0
-        limits = [_START_SECONDS, limit, *[max(limit, compiling)] * len(probes)]
-        answers = [*_converse(pickle.dumps((self.backend.name, self.installed, probes)), limits)]
+        answers: list[str | None] = []
+        with closing(Child(serve, self.backend.name, self.installed, probes)) as child:
+            try:
+                for seconds in [START_SECONDS, limit, *[max(limit, compiling)] * len(probes)]:
+                    if (answer := child.receive(seconds)) is False:
+                        break
+                    answers.append(answer)
+            except ChildHung:
+                answers.append(f"it did not finish in {seconds:g} s ({TIMEOUT} sets the limit)")
+            except ChildLost as error:
+                answers.append(str(error))
         return [f"the probing process could not start: {answers[0]}"] if answers[0] else answers[1:]
 
     def _stored(self) -> dict[str, Any]:
@@ -105,42 +110,3 @@ def _step_seconds() -> float:
         if 0 < float(text) <= 86400:
             return float(text)
     raise InvalidInputError(f"{TIMEOUT} must be a number of seconds, up to a day, not {text!r}")
-
-
-def _converse(job: bytes, limits: list[float]) -> Iterator[str | None]:
-    """One answer for each time limit, until the child gives up. A crash or a hang is the last answer."""
-    command = [sys.executable, "-P", "-c", "from attnlib.probing.child import serve; serve()"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    lines: SimpleQueue[bytes] = SimpleQueue()
-    with TemporaryFile() as source, TemporaryFile() as log:
-        source.write(job)
-        source.seek(0)
-        child = subprocess.Popen(command, stdin=source, stdout=subprocess.PIPE, stderr=log, env=environment)
-
-        def listen() -> None:
-            with child.stdout or source as answers:
-                for line in answers:
-                    lines.put(line)
-            lines.put(b"")
-
-        Thread(target=listen, daemon=True).start()
-        try:
-            for limit in limits:
-                try:
-                    line = lines.get(timeout=limit)
-                except Empty:
-                    yield f"it did not finish in {limit:g} s ({TIMEOUT} sets the limit)"
-                    return
-                if not line:
-                    status = child.wait()
-                    log.seek(0)
-                    last = " ".join(log.read()[-600:].decode(errors="replace").split())
-                    how = f"on {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
-                    yield f"it ended the process {how}" + (f", after printing: {last}" if last else "")
-                    return
-                if (answer := json.loads(line)) is False:
-                    return
-                yield answer
-        finally:
-            child.kill()
-            child.wait()

@@ -1,14 +1,11 @@
 """The child process that imports a library and launches small kernels, so that a crash or a hang ends only itself.
 
-It reads a pickled job from its input, and answers each step with one JSON line.
+It answers each step with what went wrong, or with `None`.
 """
 
-import json
-import os
-import pickle
-import sys
 from collections.abc import Callable
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -16,6 +13,7 @@ import torch
 from attnlib.base import discovery
 from attnlib.cache import KVCache
 from attnlib.errors import BackendUnavailableError, summarise
+from attnlib.libraries import Installed
 from attnlib.probing.probe import Probe
 
 _BATCHES = ([(37, 300), (1, 70), (20, 20)], [(1, 300), (1, 9)])  # libraries have other kernels for decode alone
@@ -45,24 +43,20 @@ def launch(backend: Any, oracle: Any, probe: Probe) -> None:
             raise BackendUnavailableError(f"its kernel gave a wrong result, with a relative error of {error:.2g}")
 
 
-def serve() -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # whatever the library prints must not pass for an answer
-    name, installed, probes = pickle.load(sys.stdin.buffer)
+def serve(pipe: Connection, name: str, installed: Installed, probes: list[Probe]) -> None:
     backend = discovery.load(name)
     backend.installed = installed
     steps: list[Callable[[], None]] = [partial(backend.load, installed.library)]
     steps += [partial(launch, backend, discovery.load("reference"), probe) for probe in probes]
-    print("null", file=answers)  # started: from here on, the time and any crash are the library's
+    pipe.send(None)  # started: from here on, the time and any crash are the library's
     for step in steps:
         try:
             step()
         except BackendUnavailableError as error:
-            print(json.dumps(summarise(error.__cause__) if error.__cause__ else str(error)), file=answers)
+            pipe.send(summarise(error.__cause__) if error.__cause__ else str(error))
         except BaseException as error:
-            print(json.dumps(summarise(error)), file=answers)
-            print("false", file=answers)  # no more answers: a CUDA error would fail every later launch too
+            pipe.send(summarise(error))
+            pipe.send(False)  # no more answers: a CUDA error would fail every later launch too
             break
         else:
-            print("null", file=answers)
-    os._exit(0)  # a library's threads and exit handlers may never end
+            pipe.send(None)
