@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from attnlib._files import is_stream
 from attnlib.base import checks
 from attnlib.cli.extras import require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
@@ -94,7 +95,7 @@ def bench(
         ):
             for report, current, _ in rows:
                 for path in paths:
-                    if path.suffix.lower() == ".json":  # a run that is killed keeps its rows
+                    if path.suffix.lower() == ".json" and not is_stream(path):  # a run that is killed keeps its rows
                         write(report, path)
                 advance(current.name)
     finally:  # and one that is interrupted shows them

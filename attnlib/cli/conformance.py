@@ -9,9 +9,8 @@ from typer import Option
 
 import attnlib
 from attnlib import registry
-from attnlib._files import check_writable, write_atomically
+from attnlib._files import check_writable, write_report
 from attnlib.base import checks
-from attnlib.errors import InvalidInputError
 from attnlib.hardware import require_present
 from attnlib.selection.profiles import AUTO
 
@@ -77,7 +76,10 @@ def conformance(
             name = re.sub(r"[^\w.]+", "-", f"{run.backend} {run.gpu}").strip("-").lower()
             files.append((saved_folder() / f"{name}.json", Report([run], report.environment).json()))
     for path, text in files:
-        _write(path, text)
+        if str(path) == "-":
+            typer.echo(text, nl=False)
+        else:
+            write_report(path.expanduser(), text)
     if not report.passed:
         raise typer.Exit(1)
 
@@ -92,15 +94,3 @@ def _value(field: str, word: str) -> int | str | None:
     if field.endswith("dtype"):
         return checks.dtype_name(field, word, checks.FLOAT_DTYPES if field == "dtype" else checks.FP8_DTYPES)
     return int(word) if word.isdecimal() else word.lower()
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        if str(path) == "-":
-            typer.echo(text, nl=False)
-        elif path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-            path.write_text(text, encoding="utf-8")
-        else:
-            write_atomically(path.expanduser(), text)
-    except OSError as error:
-        raise InvalidInputError(f"cannot write a report to {path}: {error.strerror}") from None

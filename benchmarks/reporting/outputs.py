@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from attnlib import AttnlibError, InvalidInputError
-from attnlib._files import check_writable, write_atomically
+from attnlib._files import check_writable, write_report
 from attnlib.benchmarks.reporting import tables
 from attnlib.benchmarks.reporting.report import BenchReport
 
@@ -16,10 +16,7 @@ def check(path: Path) -> None:
 
 
 def write(report: BenchReport, path: Path) -> None:
-    try:
-        write_atomically(path, _renderer(path)(report))
-    except OSError as error:
-        raise AttnlibError(f"cannot write a report to {path}: {error}") from None
+    write_report(path, _renderer(path)(report))
 
 
 def _markdown(report: BenchReport) -> str:
