@@ -39,7 +39,7 @@ DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1
 OURS = {
     "attnlib": ("CUSTOM", "auto", None),
     "attnlib triton": ("CUSTOM", "triton", None),
-    # This brings in vLLM's other model runner, lengths on the device, and graphs of several queries.
+    # This brings in lengths on the device, graphs of several queries, and in 0.26 vLLM's other model runner.
     "attnlib fa3 speculating": ("CUSTOM", "fa3", DRAFTS),
 }
 ENGINES = {"vllm": ("FLASH_ATTN", "auto", None)} | OURS

@@ -1,6 +1,9 @@
 """The plug-in under vLLM's own layers, caches and metadata, against the reference. It needs vLLM, but no GPU."""
 
 import gc
+import inspect
+import logging
+import runpy
 import subprocess
 import sys
 import weakref
@@ -11,22 +14,26 @@ import torch
 
 pytest.importorskip("vllm.config")
 
+import vllm
 from vllm.config import CacheConfig, CUDAGraphMode, DeviceConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.chunked_local_attention import create_chunked_local_attention_backend
+from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.attention.backends.utils import set_kv_cache_layout
-from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
+from vllm.v1.attention.backends import utils as backend_utils
+from vllm.v1.engine import core
 from vllm.v1.worker.gpu import attn_utils
 
 import attnlib
+from attnlib.integrations.vllm import register, releases
 from attnlib.integrations.vllm.backend import AttnlibBackend
 from tests.backends.subjects import DTYPE, HEAD_DIM, capture
 from tests.cases import DEVICE, REFERENCE, assert_close
 from tests.reference_engine.models import config, refused
 
+RELEASE = vllm.__version_tuple__[:2]
 HEADS, KV_HEADS, SEQS, PAGES, ROWS = 8, 2, 4, 6, 64
 SLOPES = [2.0**-i for i in range(1, HEADS + 1)]
 SINKS = torch.linspace(-1, 3, HEADS, device=DEVICE)
@@ -42,6 +49,30 @@ OPTIONS = {
         {"sinks": SINKS, "alibi_slopes": torch.tensor(SLOPES, device=DEVICE)},
     ),
 }
+# Each order of a cache in memory that this release has, and what attnlib calls it.
+LAYOUTS = {"NHD": "NHD", "HND": "HND"}
+if RELEASE >= (0, 29):
+    LAYOUTS = dict.fromkeys(["LBNHC", "BLNHC"], "NHD") | dict.fromkeys(["LBHNC", "LHBNC", "BLHNC", "BHLNC"], "HND")
+
+
+def set_layout(settings, name):
+    if RELEASE >= (0, 29):
+        settings.cache_config.kv_cache_layout = name
+    else:
+        backend_utils.set_kv_cache_layout(name)
+
+
+def call(function, **offered):
+    """With those of the arguments that this release takes."""
+    return function(**{name: offered[name] for name in inspect.signature(function).parameters if name in offered})
+
+
+def divide_memory(settings):
+    """vLLM's own plan for a cache of 8 MiB."""
+    read = attn_utils.get_kv_cache_layer_configs if RELEASE >= (0, 35) else attn_utils.get_kv_cache_spec
+    layers = [read(settings)]
+    groups = [core.get_global_kv_cache_groups(settings, layers)] if RELEASE >= (0, 33) else []
+    return core.get_kv_cache_configs(settings, layers, [2**23], *groups)[0]
 
 
 class Runner:
@@ -58,7 +89,7 @@ class Runner:
             self.q, self.k, self.v = torch.zeros(ROWS, HEADS + 2 * KV_HEADS, HEAD_DIM).split(
                 [HEADS, *[KV_HEADS] * 2], 1
             )
-        [self.caches] = get_kv_cache_configs(settings, [attn_utils.get_kv_cache_spec(settings)], [2**23])
+        self.caches = divide_memory(settings)
         self.groups, self.graphs, self.sizes = attn_utils.init_attn_backend(self.caches, settings, self.q.device)
         self.allocate()
         groups, self.generator = len(self.groups), torch.Generator().manual_seed(0)
@@ -68,8 +99,17 @@ class Runner:
         self.slots = torch.full((groups, ROWS), -1, device=DEVICE)
 
     def allocate(self):
-        layers, dtype = self.settings.compilation_config.static_forward_context, self.settings.cache_config.cache_dtype
-        attn_utils.init_kv_cache([], layers, self.caches, self.groups, self.q.device, dtype, self.sizes, self.settings)
+        call(
+            attn_utils.init_kv_cache,
+            runner_kv_caches=[],
+            forward_context=self.settings.compilation_config.static_forward_context,
+            kv_cache_config=self.caches,
+            attn_groups=[each for group in self.groups for each in group] if RELEASE >= (0, 32) else self.groups,
+            device=self.q.device,
+            cache_dtype=self.settings.cache_config.cache_dtype,
+            kernel_block_sizes=self.sizes,
+            vllm_config=self.settings,
+        )
 
     def fill(self, query_lens):
         """Give the first sequences new tokens, and return what each layer should then say."""
@@ -94,7 +134,7 @@ class Runner:
     def want(self, layer, kind, q, k, v, query_lens, kv_lens):
         q, k, v = (x.double() for x in (q, k, v))
         if layer.kv_cache_dtype == "fp8":
-            scales = layer._k_scale, layer._v_scale
+            scales = layer._k_scale.view(-1, 1), layer._v_scale.view(-1, 1)
             k, v = ((x / s).to(torch.float8_e4m3fn).double() * s for x, s in zip((k, v), scales, strict=True))
         return REFERENCE.prefill(q, k, v, query_lens, kv_lens, scale=0.2, **OPTIONS[kind][1]).to(DTYPE)
 
@@ -134,19 +174,22 @@ def settings(model):
     made.scheduler_config.disable_hybrid_kv_cache_manager = False
     made.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     made.compilation_config.max_cudagraph_capture_size = 16
+    set_layout(made, next(iter(LAYOUTS)))
     with set_current_vllm_config(made), torch.no_grad():
         yield made
-    set_kv_cache_layout(None)
+    set_layout(made, None)
 
 
-@pytest.mark.parametrize("layout", ["NHD", "HND"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_prompts_chunks_and_decodes(settings, layout):
-    set_kv_cache_layout(layout)
+    set_layout(settings, layout)
     runner = Runner(settings, ["plain", "window and cap", "sinks and alibi", "window and cap"])
     for query_lens in ([33, 5], [1, 30, 17], [1, 1, 1], [1, 1, 1, 9]):
         runner.check(query_lens)
     runner.check([1, 4, 1, 2], seq_lens_cpu_upper_bound=None)
-    assert runner.layers[0].kv_cache.is_contiguous() == (layout == "HND")
+    layer, builder = runner.layers[0], runner.metadata([1], 1)["layers.0"].builder
+    assert builder.attentions["layers.0"].spec.layout == LAYOUTS[layout]
+    assert (layer.kv_cache.stride(1) > layer.kv_cache.stride(2)) == (LAYOUTS[layout] == "HND")
 
 
 def test_an_fp8_cache_takes_the_layers_scales(settings):
@@ -157,6 +200,40 @@ def test_an_fp8_cache_takes_the_layers_scales(settings):
     runner.check([33, 5])
     runner.check([1, 1])
     assert runner.layers[0].kv_cache.view(torch.float8_e4m3fn).float().abs().max() > 100
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (KV_HEADS,)])
+def test_scales_that_are_rewritten_in_place_reach_steps_and_graphs(settings, shape):
+    settings.cache_config.cache_dtype = "fp8"
+    runner = Runner(settings, ["plain"])
+    [layer] = runner.layers
+    layer._k_scale, layer._v_scale = torch.ones(shape, device=DEVICE), torch.ones(shape, device=DEVICE)
+    metadata = runner.metadata([1] * SEQS, SEQS, for_cudagraph_capture=True)
+    replay = capture(lambda: runner.forward(metadata, SEQS))
+    layer.kv_cache = layer.kv_cache[:]  # a new view of the same memory must leave the graph its scales
+    for power, replaying in ((-6, False), (-4, True)):
+        powers = power + torch.arange(layer._k_scale.numel()).view(shape)
+        layer._k_scale.copy_(2.0**powers)
+        layer._v_scale.copy_(2.0 ** (powers + 1))
+        runner.history.clear()
+        if replaying:
+            want = runner.fill([1] * SEQS)
+            assert_all_close(replay(), want)
+        else:
+            runner.check([9, 5])
+        # Stale scales would give nearly the same output, but not the same bytes.
+        stored = layer.kv_cache.view(torch.float8_e4m3fn)[runner.tables[0, 0, 0], :, 0, :HEAD_DIM]
+        assert stored.float().equal((runner.k[0].float() / layer._k_scale.view(-1, 1)).to(stored.dtype).float())
+
+
+def test_a_step_that_runs_again_is_planned_again(settings):
+    """A drafter may advance the lengths on the device, and keep its metadata."""
+    runner = Runner(settings, ["plain", "plain"])
+    runner.check([13, 7, 2, 9])
+    metadata = runner.metadata([1] * SEQS, SEQS)
+    for _ in range(2):
+        want = runner.fill([1] * SEQS)
+        assert_all_close(runner.forward(metadata, SEQS), want)
 
 
 @pytest.mark.parametrize("queries", [1, 3])
@@ -224,10 +301,52 @@ def test_vllms_rewritten_batches_are_refused(settings):
         Runner(settings, ["plain"], create_chunked_local_attention_backend(AttnlibBackend, 32))
 
 
-def test_scales_that_change_are_refused(settings):
-    settings.cache_config.calculate_kv_scales = True
-    with refused("calculate_kv_scales"):
-        Runner(settings, ["plain"])
+def objections(**changes):
+    asked = dict.fromkeys(["use_mla", "has_sink", "use_sparse", "use_mm_prefix", "use_per_head_quant_scales"], False)
+    asked |= {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "fp8", "block_size": 48}
+    asked |= {"device_capability": DeviceCapability(9, 0), "attn_type": "decoder", "has_sliding_window": True}
+    return AttnlibBackend.validate_configuration(**asked | changes)
+
+
+def test_vllms_selector_accepts_what_attnlib_serves_and_no_more():
+    assert not objections(has_sink=True, use_per_head_quant_scales=True, use_batch_invariant=True)
+    beyond = [{"block_size": 8}, {"kv_cache_dtype": "nvfp4"}, {"use_mla": True}, {"use_non_causal": True}]
+    beyond += [{"use_adaptive_verification": True}] if RELEASE >= (0, 28) else []
+    assert all(objections(**each) for each in beyond)
+
+
+@pytest.fixture
+def warned(caplog, monkeypatch):
+    monkeypatch.setattr(releases.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(releases.log, "propagate", False)
+    return lambda: [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    ("version", "count"), [("0.25.1", 1), ("0.26.0", 0), ("0.35.1rc1+cpu", 0), ("0.36.0", 1), ("dev", 1)]
+)
+def test_an_untested_release_gets_one_warning(settings, monkeypatch, warned, version, count):
+    monkeypatch.setattr(vllm, "__version__", version)
+    Runner(settings, ["plain", "window and cap"], runpy.run_path(inspect.getfile(AttnlibBackend))["AttnlibBackend"])
+    assert len(warned()) == count
+    assert all("tested on vLLM 0.26 to 0.35" in each for each in warned())
+
+
+def test_a_failure_names_both_versions(settings, monkeypatch, warned):
+    both = f"attnlib {attnlib.__version__} in vLLM {vllm.__version__}"
+    runner = Runner(settings, ["plain"])
+    with pytest.raises(attnlib.UnsupportedError) as refusal:
+        runner.check([3], causal=False)
+    assert refusal.value.__notes__ == [f"This is {both}."]
+    monkeypatch.setattr(runner.groups[0][0].get_metadata_builder(0), "vllm_config", object())
+    with pytest.raises(attnlib.UnsupportedError, match=f"{both} failed .* no attribute"):
+        runner.check([3])
+    monkeypatch.delattr("vllm.v1.attention.backend.AttentionBackend")
+    with pytest.raises(attnlib.UnsupportedError, match=f"{both} failed .*cannot import"):
+        runpy.run_path(inspect.getfile(AttnlibBackend))
+    monkeypatch.delattr("vllm.v1.attention.backends.registry.register_backend")
+    register()  # it runs in every vLLM, chosen or not, so it only warns
+    assert warned()[-1].startswith(f"{both} cannot register")
 
 
 def test_a_forced_backend_that_cannot_serve_says_why(settings, monkeypatch):

@@ -3,11 +3,15 @@
 from typing import ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend
-from vllm.v1.attention.backends.utils import get_kv_cache_layout
 
-from attnlib.integrations.vllm.builder import PAGE_SIZES, AttnlibBuilder
-from attnlib.integrations.vllm.layer import KV_DTYPES, AttnlibImpl
+from attnlib.integrations.vllm.releases import global_cache_layout, naming_versions, warn_if_untested
+
+warn_if_untested()
+with naming_versions():
+    from vllm.v1.attention.backend import AttentionBackend
+
+    from attnlib.integrations.vllm.builder import PAGE_SIZES, AttnlibBuilder
+    from attnlib.integrations.vllm.layer import KV_DTYPES, AttnlibImpl
 
 
 class AttnlibBackend(AttentionBackend):
@@ -28,21 +32,21 @@ class AttnlibBackend(AttentionBackend):
         return AttnlibBuilder
 
     @staticmethod
-    def get_supported_kernel_block_sizes() -> list[int]:
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[int]:
         return list(PAGE_SIZES)
 
     @staticmethod
     def get_kv_cache_shape(
         num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, cache_dtype_str: str = "auto"
     ) -> tuple[int, ...]:
-        """The shape of vLLM's own caches, which its KV connectors assume: each key is followed by its value."""
+        """Each key is followed by its value, as in vLLM's own caches. From 0.29, vLLM no longer asks."""
         return num_blocks, num_kv_heads, block_size, 2 * head_size
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
         """The order of those dimensions in memory. vLLM may put one for layers before them."""
         dims = ["layer", "page", "head", "token", "vector"][0 if include_num_layers_dimension else 1 :]
-        within = {"NHD": ("layer", "token", "head"), "HND": ("head", "layer", "token")}[get_kv_cache_layout()]
+        within = {"NHD": ("layer", "token", "head"), "HND": ("head", "layer", "token")}[global_cache_layout()]
         return tuple(dims.index(dim) for dim in ("page", *within, "vector") if dim in dims)
 
     @classmethod
@@ -60,3 +64,7 @@ class AttnlibBackend(AttentionBackend):
     @classmethod
     def supports_batch_invariance(cls) -> bool:
         return True
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False  # a plan takes the query lengths from the host

@@ -1,15 +1,15 @@
 """One of vLLM's attention layers: its `Spec`, its view of vLLM's cache, and its two calls."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 from vllm import envs
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
-from vllm.v1.attention.backends.utils import get_kv_cache_layout
 
 from attnlib import KVCache, Spec, UnsupportedError
+from attnlib.integrations.vllm.releases import naming_versions
 
 if TYPE_CHECKING:
     from attnlib.integrations.vllm.builder import Step
@@ -27,6 +27,7 @@ KV_DTYPES = {
 class AttnlibImpl(AttentionImpl):
     supports_dcp = False
 
+    @naming_versions()
     def __init__(
         self,
         num_heads: int,
@@ -54,8 +55,9 @@ class AttnlibImpl(AttentionImpl):
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         # Weak, because vLLM measures its graphs on a trial cache, and counts on getting that memory back.
         self._caches = WeakTensorKeyDictionary()
+        self._scales: Tensor | None = None
 
-    def spec(self, dtype: torch.dtype, page_size: int, device: torch.device) -> Spec:
+    def spec(self, dtype: torch.dtype, page_size: int, layout: Literal["NHD", "HND"], device: torch.device) -> Spec:
         return Spec(
             self.num_heads,
             self.head_size,
@@ -64,7 +66,7 @@ class AttnlibImpl(AttentionImpl):
             kv_dtype=KV_DTYPES[self.kv_cache_dtype],
             device=device,
             page_size=page_size,
-            layout=get_kv_cache_layout(),
+            layout=layout,
             scale=self.scale,
             soft_cap=self.logits_soft_cap,
             sliding_window=self.sliding_window,
@@ -74,13 +76,15 @@ class AttnlibImpl(AttentionImpl):
             device_lengths=True,
         )
 
+    @naming_versions()
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         rows = len(slot_mapping)  # keys may be padded further than slots
         if kv_cache.numel():  # there is no cache yet while vLLM measures the model's memory
-            self._cache(layer, kv_cache).write(key[:rows], value[:rows], slot_mapping)
+            self._cache(layer, kv_cache, read_scales=True).write(key[:rows], value[:rows], slot_mapping)
 
+    @naming_versions()
     def forward(
         self,
         layer: Any,
@@ -97,17 +101,24 @@ class AttnlibImpl(AttentionImpl):
             raise UnsupportedError("attnlib does not quantise attention's output; turn fuse_attn_quant off")
         if attn_metadata is None:  # a pass that only measures memory, or captures what lies between attention layers
             return output.zero_()
-        attention = attn_metadata.attention_for(layer.layer_name)
+        attention = attn_metadata.builder.attention_for(attn_metadata, layer.layer_name)
         if attention.spec.scale != self.scale:
             raise UnsupportedError(f"{layer.layer_name} changed its scale to {self.scale} after attnlib was set up")
-        cache = self._cache(layer, kv_cache)
+        # A layer that shares another's cache makes no write, which would have read its scales.
+        cache = self._cache(layer, kv_cache, read_scales=layer.kv_sharing_target_layer_name is not None)
         return attention.run(query, cache, alibi_slopes=self.alibi_slopes, sinks=self.sinks, out=output)
 
-    def _cache(self, layer: Any, kv_cache: Tensor) -> KVCache:
+    def _cache(self, layer: Any, kv_cache: Tensor, read_scales: bool) -> KVCache:
         cache: KVCache | None = self._caches.get(kv_cache)
         if cache is None:
-            pages, scales = kv_cache.transpose(1, 2), []
-            if (dtype := KV_DTYPES[self.kv_cache_dtype]) and dtype.itemsize == 1:  # vLLM allocates fp8 as bytes
-                pages, scales = pages.view(dtype), [layer._k_scale, layer._v_scale]
-            cache = self._caches[kv_cache] = KVCache(*pages.chunk(2, dim=3), *scales)
+            pages = kv_cache.transpose(1, 2).view(KV_DTYPES[self.kv_cache_dtype] or kv_cache.dtype)  # fp8 is in bytes
+            cache = self._caches[kv_cache] = KVCache(*pages.chunk(2, dim=3))
+            # Graphs keep the address of the scales, and may outlive the view of the cache that they captured.
+            cache.scales = self._scales = cache.scales if self._scales is None else self._scales
+            read_scales = True
+        if read_scales and cache.scales is not None:
+            # vLLM rewrites its scales in place when it reloads weights or wakes. A graph replays this copy too.
+            torch.stack(
+                [each.expand(cache.num_kv_heads) for each in (layer._k_scale, layer._v_scale)], out=cache.scales
+            )
         return cache
