@@ -143,7 +143,7 @@ class FlashInfer(Backend):
         Library(
             module="flashinfer",
             distribution="flashinfer-python",
-            minimum="0.7",  # earlier ones mask with -50,000, not -inf
+            minimum="0.7.3",  # `plan` in 0.7.2 has no uniform_q_len
             install="pip install --upgrade flashinfer-python torch=={torch} && flashinfer download-kernels",
             repair="pip install --upgrade flashinfer-python torch=={torch} && flashinfer download-kernels, "
             "or install the CUDA {cuda} toolkit so that it can compile its own",

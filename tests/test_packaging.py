@@ -7,10 +7,12 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.installing import environment_with, install, run
 
@@ -57,14 +59,42 @@ def test_the_wheel_holds_every_module_and_data_file(wheel, folder):
     assert {"attnlib/" + path.relative_to(ROOT).as_posix().removeprefix("attnlib/") for path in files} <= wheel
 
 
-def packages(requirements):
-    """The distributions that these name, following attnlib's references to its own extras."""
+def expanded(requirements):
+    """Following attnlib's references to its own extras."""
     for requirement in map(Requirement, requirements):
         if requirement.name != "attnlib":
-            yield requirement.name.lower()
+            yield requirement
         else:
             for extra in requirement.extras:
-                yield from packages(PROJECT["optional-dependencies"][extra])
+                yield from expanded(PROJECT["optional-dependencies"][extra])
+
+
+def packages(requirements):
+    return [each.name.lower() for each in expanded(requirements)]
+
+
+# The newest versions that vLLM allows, from each release's metadata, where it caps a package that we need too.
+VLLM_CAPS = {
+    "0.26.0": {"torch": "2.11.0", "llguidance": "1.7.6", "fastapi": "0.136.3"},
+    "0.31.0": {"torch": "2.13.0", "llguidance": "1.7.6", "fastapi": "0.136.3", "transformers": "5.17.0"},
+    "0.34.0": {"torch": "2.14.0", "llguidance": "1.7.6", "transformers": "5.22.2", "flashinfer-python": "0.7.3"},
+    "0.35.0": {"torch": "2.14.0", "llguidance": "1.7.6", "transformers": "5.25.1", "flashinfer-python": "0.7.6.post1"},
+}
+
+
+@pytest.mark.parametrize("release", VLLM_CAPS)
+def test_the_extras_fit_under_vllms_caps(release):
+    wanted = list(expanded([*PROJECT["dependencies"], "attnlib[all,fa3,flashinfer]"]))
+    for name, version in {"vllm": release, **VLLM_CAPS[release]}.items():
+        assert {version in each.specifier for each in wanted if each.name == name} == {True}, name
+
+
+@pytest.mark.parametrize("name", ["fa2", "fa3", "flashinfer", "xformers", "triton"])
+def test_an_extra_has_the_floor_that_its_backend_checks(name):
+    [requirement] = expanded([f"attnlib[{name}]"])
+    [bound] = requirement.specifier
+    libraries = import_module(f"attnlib.backends.{name}").BACKEND.libraries
+    assert (requirement.name, bound.version) in {(canonicalize_name(e.distribution), e.minimum) for e in libraries}
 
 
 def test_all_pulls_in_no_kernel_library_but_triton():
