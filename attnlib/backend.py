@@ -1,13 +1,14 @@
 """A backend as its users see it: build an `Attention`, or attend in one call."""
 
 from dataclasses import replace
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
 from attnlib.attention import Attention
 from attnlib.base import checks
 from attnlib.base.checks import Ints
+from attnlib.base.features import OPTIONS, TENSORS
 from attnlib.batch import Batch, PageTable
 from attnlib.cache import KVCache
 from attnlib.errors import BackendUnavailableError, InvalidInputError
@@ -15,17 +16,6 @@ from attnlib.hardware import hardware_of, require_present
 from attnlib.kernel import Limits
 from attnlib.runtime.support import Support
 from attnlib.spec import Spec
-
-
-class Options(TypedDict, total=False):
-    causal: bool
-    scale: float | None
-    soft_cap: float | None
-    sliding_window: int | None
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    batch_invariant: bool
-    allow_fp8_query: bool
 
 
 class Backend(Support):
@@ -59,15 +49,15 @@ class Backend(Support):
     # fmt: off
     @overload
     def prefill(self, q: Tensor, k: Tensor, v: Tensor, query_lens: Ints, kv_lens: Ints | None = None,
-                *, return_lse: Literal[False] = False, **options: Unpack[Options]) -> Tensor: ...
+                *, return_lse: Literal[False] = False, **options: Any) -> Tensor: ...
     @overload
     def prefill(self, q: Tensor, k: Tensor, v: Tensor, query_lens: Ints, kv_lens: Ints | None = None,
-                *, return_lse: Literal[True], **options: Unpack[Options]) -> tuple[Tensor, Tensor]: ...
+                *, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
     @overload
     def prefill(self, q: Tensor, k: Tensor, v: Tensor, query_lens: Ints, kv_lens: Ints | None = None,
-                *, return_lse: bool, **options: Unpack[Options]) -> Tensor | tuple[Tensor, Tensor]: ...
+                *, return_lse: bool, **options: Any) -> Tensor | tuple[Tensor, Tensor]: ...
     def prefill(self, q: Tensor, k: Tensor, v: Tensor, query_lens: Ints, kv_lens: Ints | None = None,
-                *, return_lse: bool = False, **options: Unpack[Options]) -> Tensor | tuple[Tensor, Tensor]:
+                *, return_lse: bool = False, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
         """Attend over packed keys. Tensors are `[total tokens, heads, head_dim]`. By default, lengths are equal."""
         kv_heads = checks.tensor("k", k, ("keys", "kv_heads", "head_dim"), checks.FLOAT_DTYPES).shape[1]
         batch = Batch(_on_host(query_lens), _on_host(kv_lens))
@@ -75,15 +65,15 @@ class Backend(Support):
 
     @overload
     def decode(self, q: Tensor, cache: KVCache, page_table: PageTable, kv_lens: Ints, query_lens: Ints | None = None,
-               *, return_lse: Literal[False] = False, **options: Unpack[Options]) -> Tensor: ...
+               *, return_lse: Literal[False] = False, **options: Any) -> Tensor: ...
     @overload
     def decode(self, q: Tensor, cache: KVCache, page_table: PageTable, kv_lens: Ints, query_lens: Ints | None = None,
-               *, return_lse: Literal[True], **options: Unpack[Options]) -> tuple[Tensor, Tensor]: ...
+               *, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
     @overload
     def decode(self, q: Tensor, cache: KVCache, page_table: PageTable, kv_lens: Ints, query_lens: Ints | None = None,
-               *, return_lse: bool, **options: Unpack[Options]) -> Tensor | tuple[Tensor, Tensor]: ...
+               *, return_lse: bool, **options: Any) -> Tensor | tuple[Tensor, Tensor]: ...
     def decode(self, q: Tensor, cache: KVCache, page_table: PageTable, kv_lens: Ints, query_lens: Ints | None = None,
-               *, return_lse: bool = False, **options: Unpack[Options]) -> Tensor | tuple[Tensor, Tensor]:
+               *, return_lse: bool = False, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
         """Attend over a paged cache that already holds the new keys. Each sequence has one query by default."""
         checks.instance("cache", cache, KVCache)
         kv_lens = checks.integers("kv_lens", _on_host(kv_lens))
@@ -93,13 +83,19 @@ class Backend(Support):
     # fmt: on
 
     def _once(
-        self, q: Tensor, batch: Batch, fields: dict[str, Any], keys: dict[str, Any], return_lse: bool, options: Options
+        self,
+        q: Tensor,
+        batch: Batch,
+        fields: dict[str, Any],
+        keys: dict[str, Any],
+        return_lse: bool,
+        options: dict[str, Any],
     ) -> Tensor | tuple[Tensor, Tensor]:
-        checks.known_keywords(options, [*Options.__annotations__, "return_lse"])
+        checks.known_keywords(options, [*OPTIONS, *TENSORS, "return_lse"])
         _, heads, head_dim = checks.tensor("q", q, ("tokens", "heads", "head_dim"), checks.FLOAT_DTYPES).shape
         fields = {**fields, **options}
-        slopes, sinks = fields.pop("alibi_slopes", None), fields.pop("sinks", None)
-        fields |= {"alibi": slopes is not None, "sinks": sinks is not None}
+        tensors = {name: x for name in TENSORS if (x := fields.pop(name, None)) is not None}
+        fields |= {TENSORS[name]: True for name in tensors}
         spec = Spec(heads, head_dim, dtype=q.dtype, device=q.device, **fields)
         self.require(spec, batch.phase)
         sizes = len(batch), sum(batch.query_lens), batch.max_kv_len
@@ -111,7 +107,7 @@ class Backend(Support):
         limits: dict[str, Any] = {name: max(size, 1) for name, size in zip(Limits._fields, sizes, strict=True)}
         attention = self.build(spec, **limits)
         attention.plan(batch)
-        return attention.run(q, **keys, alibi_slopes=slopes, sinks=sinks, return_lse=return_lse)
+        return attention.run(q, **keys, **tensors, return_lse=return_lse)
 
     def __repr__(self) -> str:
         return f"<attnlib backend {self.name}>"

@@ -1,21 +1,21 @@
 """Regions: what a backend declares that it can do, and the reasons why a request falls outside."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, make_dataclass
 from math import isclose
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from packaging.specifiers import SpecifierSet
 
 from attnlib.base.checks import show
+from attnlib.base.features import DECLARED, Features, features_on
 from attnlib.hardware import NVIDIA, Hardware
 from attnlib.spec import LAYOUTS, PHASES, Phase, Spec
 
 Demand: TypeAlias = Mapping[str, Any]
 """A request as a point: one value for each of `Region`'s fields that matters to it."""
 
-FEATURES = ("soft_cap", "sliding_window", "alibi", "sinks", "return_lse", "batch_invariant", "device_lengths")
 POWERS_OF_TWO = tuple(2**n for n in range(17))
 
 _WORDING = {
@@ -26,11 +26,24 @@ _WORDING = {
 }
 
 
+if TYPE_CHECKING:
+    _FeatureSwitches = Features  # the same names, and each of its types admits `True`
+else:
+    _FeatureSwitches = make_dataclass(
+        "_FeatureSwitches",
+        [(name, bool, False) for name in DECLARED],
+        namespace={"__module__": __name__},
+        frozen=True,
+        kw_only=True,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
-class Region:
+class Region(_FeatureSwitches):
     """A box of requests in which every combination works. A backend supports the union of its regions.
 
-    A collection lists the allowed values, and `None` allows any. A true feature may be used; it need not be.
+    A collection lists the allowed values, and `None` allows any. Each feature of a `Spec`, such as `soft_cap`, is
+    a switch that is off until the region names it. A true feature may be used; it need not be.
     """
 
     dtype: Collection[torch.dtype]
@@ -45,13 +58,7 @@ class Region:
     group_size: Collection[int] | None = None
     causal: Collection[bool] = (True, False)
     scale: bool = True
-    soft_cap: bool = False
-    sliding_window: bool = False
-    alibi: bool = False
-    sinks: bool = False
     return_lse: bool = False
-    batch_invariant: bool = False
-    device_lengths: bool = False
     query_len: Collection[int] | None = None
     kv_len: Collection[int] | None = None
     excess_queries: bool = True
@@ -101,7 +108,7 @@ class Exclusion:
 def demand_of(spec: Spec, phase: Phase, hardware: Hardware) -> dict[str, Any]:
     demand: dict[str, Any] = {"phase": phase, "device": hardware.device, "arch": hardware.arch}
     demand |= {field: getattr(spec, field) for field in ("dtype", "head_dim", "group_size", "causal")}
-    demand |= {field: True for field in FEATURES if getattr(spec, field, False)}
+    demand |= {field: True for field in features_on(spec) if field in DECLARED}
     demand["scale"] = not isclose(spec.scale, spec.head_dim**-0.5)
     if phase == "decode":
         demand["layout"] = spec.layout
@@ -162,7 +169,7 @@ def _allows(allowed: bool | Collection[Any] | None, value: Any) -> bool:
 
 
 def _name(field: str, value: Any) -> str:
-    return _WORDING.get(field) or (field if field in FEATURES else f"{field} {show(value)}")
+    return _WORDING.get(field) or (field if field in (*DECLARED, "return_lse") else f"{field} {show(value)}")
 
 
 def _never(regions: Sequence[Region], field: str, value: Any) -> str:

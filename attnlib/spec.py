@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from inspect import Signature, signature
 from typing import Any, Literal, TypeAlias
 
 import torch
 
 from attnlib.base import checks
+from attnlib.base.features import FEATURES, Features, features_on
 from attnlib.base.mask import Mask
 from attnlib.errors import InvalidInputError
 from attnlib.hardware import hardware_of, resolve_device
@@ -16,17 +18,12 @@ Phase: TypeAlias = Literal["prefill", "decode"]
 
 LAYOUTS: tuple[Layout, ...] = ("NHD", "HND")
 PHASES: tuple[Phase, ...] = ("prefill", "decode")
-SWITCHES = ("alibi", "sinks", "batch_invariant", "allow_fp8_query", "device_lengths")
 _mask = lru_cache(maxsize=256)(Mask)  # `plan` asks on every call
 
 
 @dataclass(frozen=True, init=False)
-class Spec:
-    """The shape, types and features of an attention layer.
-
-    Defaults are resolved on construction, so specs that mean the same are equal. When you change `head_dim` or `dtype`
-    with `dataclasses.replace`, pass `scale=None` or `kv_dtype=None` too if they should follow.
-    """
+class _Layer:
+    """The fields that have no "off". `demand_of` must ask about each; the rest are in `Features`."""
 
     num_heads: int
     head_dim: int
@@ -38,13 +35,15 @@ class Spec:
     layout: Layout
     causal: bool
     scale: float
-    soft_cap: float | None
-    sliding_window: int | None
-    alibi: bool
-    sinks: bool
-    batch_invariant: bool
-    allow_fp8_query: bool
-    device_lengths: bool
+
+
+@dataclass(frozen=True, init=False)
+class Spec(Features, _Layer):
+    """The shape, types and features of an attention layer.
+
+    Defaults are resolved on construction, so specs that mean the same are equal. When you change `head_dim` or `dtype`
+    with `dataclasses.replace`, pass `scale=None` or `kv_dtype=None` too if they should follow.
+    """
 
     def __init__(
         self,
@@ -59,13 +58,7 @@ class Spec:
         layout: Layout = "NHD",
         causal: bool = True,
         scale: float | None = None,
-        soft_cap: float | None = None,
-        sliding_window: int | None = None,
-        alibi: bool = False,
-        sinks: bool = False,
-        batch_invariant: bool = False,
-        allow_fp8_query: bool = False,
-        device_lengths: bool = False,
+        **features: Any,
     ) -> None:
         num_heads, head_dim = checks.count("num_heads", num_heads), checks.count("head_dim", head_dim)
         num_kv_heads = num_heads if num_kv_heads is None else checks.count("num_kv_heads", num_kv_heads)
@@ -73,7 +66,6 @@ class Spec:
             raise InvalidInputError(f"num_heads ({num_heads}) must be a multiple of num_kv_heads ({num_kv_heads})")
         device = resolve_device(device)
         dtype = hardware_of(device).usual_dtype if dtype is None else checks.one_of("dtype", dtype, checks.FLOAT_DTYPES)
-        switches = (alibi, sinks, batch_invariant, allow_fp8_query, device_lengths)
         values: dict[str, Any] = {
             "num_heads": num_heads,
             "head_dim": head_dim,
@@ -85,10 +77,11 @@ class Spec:
             "layout": checks.one_of("layout", layout, LAYOUTS),
             "causal": checks.flag("causal", causal),
             "scale": head_dim**-0.5 if scale is None else checks.positive("scale", scale),
-            "soft_cap": None if soft_cap is None else checks.positive("soft_cap", soft_cap),
-            "sliding_window": None if sliding_window is None else checks.count("sliding_window", sliding_window),
-            **{name: checks.flag(name, value) for name, value in zip(SWITCHES, switches, strict=True)},
         }
+        for name, feature in FEATURES.items():
+            values[name] = feature.checked(name, features.pop(name)) if name in features else feature.default
+        if features:
+            raise TypeError(f"Spec() got an unexpected keyword argument {next(iter(features))!r}")
         self.__dict__.update(values)
 
     @property
@@ -116,5 +109,10 @@ class Spec:
             parts.append("not causal")
         if self.scale != self.head_dim**-0.5:
             parts.append(f"scale {self.scale:g}")
-        parts += [f"{name} {value:g}" for name in ("soft_cap", "sliding_window") if (value := getattr(self, name))]
-        return ", ".join(parts + [name for name in SWITCHES if getattr(self, name)])
+        parts += [name if value is True else f"{name} {value:g}" for name, value in features_on(self).items()]
+        return ", ".join(parts)
+
+
+# `help` and `inspect` show each feature as the keyword that it is.
+*_own, _ = signature(Spec.__init__).parameters.values()
+Spec.__init__.__signature__ = Signature([*_own, *signature(Features).parameters.values()])  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnlib.backend import Backend
 from attnlib.base import checks
+from attnlib.base.features import DECLARED
 from attnlib.capabilities import Region
 from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import resolve_device
@@ -80,25 +81,16 @@ class _Wrapped(Backend):
 class _Caller(Kernel):
     def __init__(self, spec: Spec, limits: Limits, workspace: Tensor, backend: _Wrapped, phase: Phase) -> None:
         super().__init__(spec, limits, workspace)
-        self.label, self.function, self.region = (
-            f"{backend.name}'s {phase}",
-            backend.functions[phase],
-            backend.regions[0],
+        self.label, self.function = f"{backend.name}'s {phase}", backend.functions[phase]
+        (region,) = backend.regions
+        features = (
+            each.tensor or name for name, each in DECLARED.items() if each.changes_result and getattr(region, name)
         )
+        self.options = ["causal", "scale", *features, *["return_lse"] * region.return_lse]
 
     def run(self, plan: Plan, call: Call) -> Result:
-        spec, region = self.spec, self.region
-        options = {"causal": spec.causal, "scale": spec.scale} | {
-            option: value
-            for option, value, declared in (
-                ("soft_cap", spec.soft_cap, region.soft_cap),
-                ("sliding_window", spec.sliding_window, region.sliding_window),
-                ("alibi_slopes", call.alibi_slopes, region.alibi),
-                ("sinks", call.sinks, region.sinks),
-                ("return_lse", call.return_lse, region.return_lse),
-            )
-            if declared
-        }
+        spec = self.spec
+        options = {name: getattr(call if name in Call._fields else spec, name) for name in self.options}
         query_lens, kv_lens = list(plan.host_query_lens), list(plan.host_kv_lens or ())
         if call.cache is None:
             keys = sum(kv_lens)

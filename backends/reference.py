@@ -5,7 +5,7 @@ from torch import Tensor
 
 from attnlib.backend import Backend
 from attnlib.base.checks import FLOAT_DTYPES, FP8_DTYPES
-from attnlib.capabilities import FEATURES, Region
+from attnlib.capabilities import Region
 from attnlib.kernel import Call, Kernel, Limits, Plan, Result
 from attnlib.spec import Phase, Spec
 
@@ -71,7 +71,13 @@ class Reference(Backend):
             kv_dtype=FP8_DTYPES,
             head_dim=None,
             by_name_only="it is the float64 oracle, and is never chosen automatically",
-            **dict.fromkeys(FEATURES, True),  # type: ignore[arg-type]
+            soft_cap=True,
+            sliding_window=True,
+            alibi=True,
+            sinks=True,
+            return_lse=True,
+            batch_invariant=True,
+            device_lengths=True,
         ),
     )
 

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from attnlib import InvalidInputError, Spec
+from attnlib import InvalidInputError, Mask, Spec
+from attnlib.base.features import Features, features_on
 from attnlib.spec import Phase
 
 Sequences: TypeAlias = tuple[tuple[int, int, int], ...]
@@ -16,7 +17,7 @@ FP8 = "float8_e4m3fn"
 
 
 @dataclass(frozen=True)
-class Workload:
+class Workload(Features):
     """Without `sequences` it stands for a layer, and its name is a prefix for those of its batches."""
 
     name: str = ""
@@ -28,9 +29,6 @@ class Workload:
     kv_dtype: str = "bfloat16"
     page_size: int | None = 16
     """`None` for packed keys."""
-    soft_cap: float | None = None
-    sliding_window: int | None = None
-    sinks: bool = False
     held_out: bool = False
     """Kept out of every profile, so that it can test the ranking."""
 
@@ -55,7 +53,7 @@ class Workload:
         """Multiplications and additions in the two products, for the visible pairs alone."""
 
         def pairs(keys: int) -> int:  # of a whole prefill of this length
-            seen = min(keys, self.sliding_window or keys)
+            seen = min(keys, Mask(sliding_window=self.sliding_window).max_keys(1) or keys)
             return seen * (seen + 1) // 2 + (keys - seen) * seen
 
         visible = sum(count * (pairs(keys) - pairs(max(keys - queries, 0))) for queries, keys, count in self.sequences)
@@ -64,7 +62,8 @@ class Workload:
     @property
     def bytes_moved(self) -> int:
         """The least traffic: each visible key, value and query read once, and each output written once."""
-        keys = sum(count * min(n, (self.sliding_window or n) + queries - 1) for queries, n, count in self.sequences)
+        mask = Mask(sliding_window=self.sliding_window)
+        keys = sum(count * min(n, mask.max_keys(queries) or n) for queries, n, count in self.sequences)
         tokens = sum(queries * count for queries, _, count in self.sequences)
         size, kv_size = (int(getattr(torch, name).itemsize) for name in (self.dtype, self.kv_dtype))
         return 2 * self.head_dim * (keys * self.num_kv_heads * kv_size + tokens * self.num_heads * size)
@@ -77,11 +76,8 @@ class Workload:
             dtype=getattr(torch, self.dtype),
             kv_dtype=getattr(torch, self.kv_dtype),
             page_size=self.page_size,
-            soft_cap=self.soft_cap,
-            sliding_window=self.sliding_window,
-            sinks=self.sinks,
             device=device,
-            **fields,
+            **features_on(self) | fields,
         )
 
     def with_batch(self, name: str, sequences: Sequences | None = None) -> "Workload":

@@ -6,10 +6,13 @@ from typing import Any, TypeAlias
 import torch
 
 from attnlib import Spec
+from attnlib.base.features import DECLARED, FEATURES, Features
 
 Lengths: TypeAlias = tuple[tuple[int, int], ...]
 
-SWITCHES = ("alibi", "sinks", "return_lse", "batch_invariant", "device_lengths")
+SWITCHES = (*(name for name, each in DECLARED.items() if each.is_switch), "return_lse")
+VALUED = {"scale": 0.1} | {name: each.small for name, each in DECLARED.items() if not each.is_switch}
+"""The options that have a value when they are on, each with one that stands for all."""
 STRIDES = ("dense", "fused", "transposed", "odd")
 SCORES = ("flat", "normal", "sharp", "graded", "needle", "tail", "low", "high", "huge")
 LEVELS = (30, 300, 20_000, 100_000)
@@ -18,7 +21,7 @@ PAGES = ("ordered", "shuffled", "shared")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Case:
+class Case(Features):
     """Every default is the plainest choice, which is where shrinking leads."""
 
     phase: str
@@ -33,14 +36,7 @@ class Case:
     layout: str = "NHD"
     causal: bool = True
     scale: float | None = None
-    soft_cap: float | None = None
-    sliding_window: int | None = None
-    alibi: bool = False
-    sinks: bool = False
     return_lse: bool = False
-    batch_invariant: bool = False
-    device_lengths: bool = False
-    allow_fp8_query: bool = False
     strides: str = "dense"
     scores: str = "flat"
     """One of `SCORES`, or `"mixed"`: a different one for each query and head."""
@@ -56,7 +52,6 @@ class Case:
     seed: int = 0
 
     def spec(self, device: torch.device) -> Spec:
-        same = "page_size", "layout", "causal", "scale", "soft_cap", "sliding_window", "allow_fp8_query", *SWITCHES
         return Spec(
             self.heads,
             self.head_dim,
@@ -64,7 +59,7 @@ class Case:
             dtype=getattr(torch, self.dtype),
             kv_dtype=getattr(torch, self.kv_dtype or self.dtype),
             device=device,
-            **{name: getattr(self, name) for name in same if name != "return_lse"},
+            **{name: getattr(self, name) for name in ("page_size", "layout", "causal", "scale", *FEATURES)},
         )
 
     @property
@@ -75,7 +70,7 @@ class Case:
     def coordinates(self) -> dict[str, Any]:
         """Where the case lies, by the field names of a `Region`."""
         point = {name: getattr(self, name) for name in ("phase", "dtype", "head_dim", "causal", *SWITCHES)}
-        point |= {name: getattr(self, name) is not None for name in ("scale", "soft_cap", "sliding_window")}
+        point |= {name: getattr(self, name) is not None for name in VALUED}
         point["group_size"] = self.heads // self.kv_heads
         if self.phase == "decode":
             point |= {"page_size": self.page_size, "layout": self.layout}
@@ -83,7 +78,8 @@ class Case:
 
     def changes(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
+        features_last = sorted(fields(self), key=lambda field: field.name in FEATURES)
+        values = ((field, getattr(self, field.name)) for field in features_last)
         return {field.name: value for field, value in values if field.default is MISSING or value != field.default}
 
     def __repr__(self) -> str:

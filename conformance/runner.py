@@ -16,7 +16,7 @@ import attnlib
 from attnlib import AttnlibError, Backend, BackendUnavailableError, UnsupportedError
 from attnlib.base import checks
 from attnlib.conformance import loading
-from attnlib.conformance.case import Case
+from attnlib.conformance.case import VALUED, Case
 from attnlib.conformance.checking.case_run import Trial
 from attnlib.conformance.checking.compare import Violation
 from attnlib.conformance.checking.diagnosis import diagnose
@@ -233,7 +233,7 @@ def _needs(case: Case) -> dict[str, Any]:
     """What a shrunk case could not do without. A later failure that has all of it is taken for the same fault."""
     sizes = "dtype", "head_dim", "heads", "kv_heads", "lengths", "page_size", "scores", "values", "level", "seed"
     needs = {name: value for name, value in case.changes().items() if name not in sizes}
-    needs |= {name: True for name in ("scale", "soft_cap", "sliding_window") if name in needs}
+    needs |= {name: True for name in VALUED if name in needs}
     needs |= {f"{size} keys": True for size in (64, 1024) if any(keys > size for _, keys in case.lengths)}
     return needs | ({"level": True} if case.level > 1000 else {})
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import torch
@@ -9,6 +10,7 @@ import typer
 
 import attnlib
 from attnlib.base import checks
+from attnlib.base.features import FEATURES
 
 
 def _flag(name: str, text: str) -> Any:
@@ -25,21 +27,16 @@ def select(
     page_size: Annotated[int, typer.Option(help="0 for any.")] = 16,
     layout: str = "NHD",
     causal: bool = True,
-    soft_cap: Annotated[bool, _flag("--soft-cap", "With a soft-cap.")] = False,
-    sliding_window: Annotated[bool, _flag("--sliding-window", "With a sliding window.")] = False,
-    alibi: Annotated[bool, _flag("--alibi", "With ALiBi.")] = False,
-    sinks: Annotated[bool, _flag("--sinks", "With attention sinks.")] = False,
-    batch_invariant: Annotated[bool, _flag("--batch-invariant", "The same bits whatever shares the batch.")] = False,
-    allow_fp8_query: Annotated[bool, _flag("--allow-fp8-query", "Admit kernels that round queries to fp8.")] = False,
-    device_lengths: Annotated[bool, _flag("--device-lengths", "KV lengths stay on the device.")] = False,
     phase: Annotated[str | None, typer.Option(help="prefill or decode. By default, both.")] = None,
     device: str | None = None,
     gpu: Annotated[str | None, typer.Option(help="A card that need not be in this machine, such as T4.")] = None,
     backend: Annotated[str | None, typer.Option(help="Force this backend.")] = None,
     as_json: Annotated[bool, _flag("--json", "Print JSON.")] = False,
+    **features: bool,
 ) -> None:
     """Say which backend would run a layer, and why each other one would not. Exits with 1 if none can."""
     fields = {name: value for name, value in locals().items() if value is not None and name != "as_json"}
+    fields |= fields.pop("features")
     for name in ("dtype", "kv_dtype"):
         if name in fields:
             fields[name] = getattr(torch, checks.dtype_name(name, fields[name]))
@@ -58,3 +55,13 @@ def select(
         print(f"{found.chosen or 'No backend can run this.'}\n\n{found}")
     if not found.chosen:
         raise typer.Exit(1)
+
+
+def _feature_flag(name: str) -> Parameter:
+    flag = _flag("--" + name.replace("_", "-"), FEATURES[name].help)
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, flag])
+
+
+# Typer makes the options from the signature, so `**features` is spelled out there.
+*_own, _ = signature(select).parameters.values()
+select.__signature__ = Signature([*_own, *map(_feature_flag, FEATURES)])  # type: ignore[attr-defined]

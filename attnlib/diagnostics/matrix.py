@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from attnlib import registry
 from attnlib.backend import Backend
 from attnlib.base import checks
+from attnlib.base.features import FEATURES
 from attnlib.conformance.records import Verification, verifications
 from attnlib.diagnostics import doctor
 from attnlib.diagnostics.rows import MATRIX_ROWS, MatrixRow
@@ -73,7 +74,7 @@ def _column(backend: Backend, hardware: Hardware, records: Sequence[Verification
         problems = problems or list(filter(None, [backend.obstacle(hardware)]))
         install, loads = "; ".join(problems) or str(found or "built in"), not problems
     records = [each for each in records if each.backend == backend.name and _describes(each, hardware, found)]
-    cells = {feature.name: _cell(feature, backend, hardware, found, loads, records) for feature in MATRIX_ROWS}
+    cells = {row.name: _cell(row, backend, hardware, found, loads, records) for row in MATRIX_ROWS}
     runs = any(cell.supported for cell in cells.values())
     return Column(
         backend.name,
@@ -93,35 +94,35 @@ def _describes(record: Verification, hardware: Hardware, found: Installed | None
 
 
 def _cell(
-    feature: MatrixRow,
+    row: MatrixRow,
     backend: Backend,
     hardware: Hardware,
     found: Installed | None,
     loads: bool | None,
     records: Sequence[Verification],
 ) -> Cell:
-    phases = feature.supported(backend, None, hardware)
+    phases = row.supported(backend, None, hardware)
     if not phases:
         return Cell(supported=False)
     usable = loads
     if loads and found:
-        usable = bool(feature.supported(backend, found, hardware))
+        usable = bool(row.supported(backend, found, hardware))
         if usable and backend.third_party:
             known = builds_of(backend).findings(found).faults
-            steps = [str(probe) for probe in doctor.trials(backend, found, hardware).get(feature.name, ())]
+            steps = [str(probe) for probe in doctor.trials(backend, found, hardware).get(row.name, ())]
             usable = False if any(map(known.get, steps)) else all(step in known for step in steps) or None
-    verified = any(_checked(record, feature, phases) for record in records)
-    return Cell(True, phases[0] if len(phases) < len(feature.phases) else None, usable, verified)
+    verified = any(_checked(record, row, phases) for record in records)
+    return Cell(True, phases[0] if len(phases) < len(row.phases) else None, usable, verified)
 
 
-def _checked(record: Verification, feature: MatrixRow, phases: Sequence[Phase]) -> bool:
+def _checked(record: Verification, row: MatrixRow, phases: Sequence[Phase]) -> bool:
     wanted: list[tuple[str, object]] = [("phase", phase) for phase in phases]
-    for name, value in feature.change.items():
+    for name, value in row.change.items():
         if name == "allow_fp8_query":  # it only admits kernels, so the cache's type is what there is to check
             continue
         if name.endswith("dtype"):
             value = checks.show(value)
-        wanted.append((name, bool(value) if name in ("soft_cap", "sliding_window") else value))
+        wanted.append((name, True if name in FEATURES else value))
     return all(value in record.checked.get(name, ()) for name, value in wanted)
 
 

@@ -1,4 +1,4 @@
-"""The features that the matrix lists and the doctor tries: each is the usual spec with one change."""
+"""The rows that the matrix lists and the doctor tries: each is the usual spec with one change."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from attnlib.backend import Backend
+from attnlib.base.features import FEATURES
 from attnlib.capabilities import demand_of
 from attnlib.hardware import Hardware
 from attnlib.libraries import Installed
@@ -41,15 +42,10 @@ MATRIX_ROWS = (
     *(MatrixRow(name, {"dtype": getattr(torch, name)}) for name in ("float16", "bfloat16", "float32")),
     *(MatrixRow(f"head dim {size}", {"head_dim": size}) for size in (64, 72, 80, 96, 128, 256)),
     MatrixRow("not causal", {"causal": False}),
-    MatrixRow("soft-cap", {"soft_cap": 50.0}),
-    MatrixRow("sliding window", {"sliding_window": 4096}),
+    *(MatrixRow(feature.row, {name: feature.typical}) for name, feature in FEATURES.items() if feature.row),
     MatrixRow("window, not causal", {"sliding_window": 4096, "causal": False}),
-    MatrixRow("ALiBi", {"alibi": True}),
-    MatrixRow("sinks", {"sinks": True}),
     MatrixRow("LSE", {"return_lse": True}),
     MatrixRow("e4m3 cache", {"kv_dtype": torch.float8_e4m3fn}, _PAGED),
     MatrixRow("e5m2 cache", {"kv_dtype": torch.float8_e5m2}, _PAGED),
     MatrixRow("e4m3, fp8 queries allowed", {"kv_dtype": torch.float8_e4m3fn, "allow_fp8_query": True}, _PAGED),
-    MatrixRow("lengths on the device", {"device_lengths": True}),
-    MatrixRow("batch invariance", {"batch_invariant": True}),
 )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from attnlib.base import discovery
+from attnlib.base.features import OPTIONS, TENSORS
 from attnlib.cache import KVCache
 from attnlib.errors import BackendUnavailableError, summarise
 from attnlib.libraries import Installed
@@ -23,8 +24,9 @@ def launch(backend: Any, oracle: Any, probe: Probe) -> None:
     """Raise unless the backend comes near the oracle. Conformance judges accuracy; this finds what is plainly wrong."""
     spec, page_size = probe.spec, probe.spec.page_size or 1
     draw = partial(torch.randn, dtype=spec.dtype, device=spec.device)
-    options = {name: getattr(spec, name) for name in ("causal", "soft_cap", "sliding_window", "allow_fp8_query")}
-    options["alibi_slopes"] = torch.full((spec.num_heads,), 0.1, device=spec.device) if spec.alibi else None
+    per_head = torch.full((spec.num_heads,), 0.1, device=spec.device)
+    options = {name: getattr(spec, name) for name in OPTIONS}
+    options |= {tensor: per_head for tensor, name in TENSORS.items() if getattr(spec, name)}
     torch.manual_seed(0)
     for batch in _BATCHES:
         query_lens, kv_lens = [q for q, _ in batch], [n for _, n in batch]

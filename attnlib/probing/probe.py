@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from attnlib.base.features import FEATURES, features_on
 from attnlib.capabilities import demand_of
 from attnlib.hardware import hardware_of
 from attnlib.kernel import BackendHooks
@@ -24,6 +25,9 @@ def probe_for(backend: BackendHooks, installed: Installed, spec: Spec, phase: Ph
     """The spec with one value for everything that no library compiles in. The build must declare the spec."""
     hardware, paged = hardware_of(spec.device), phase == "decode"
     page_size = (spec.page_size or backend.nearest_page_size(spec, installed)) if paged else None
+    on = features_on(spec)
+    features = {name: each.small if each.probed else each.default for name, each in FEATURES.items() if name in on}
+    features["allow_fp8_query"] = spec.allow_fp8_query and spec.fp8_kv and paged
     small = replace(
         spec,
         num_heads=spec.group_size,
@@ -32,11 +36,7 @@ def probe_for(backend: BackendHooks, installed: Installed, spec: Spec, phase: Ph
         page_size=page_size,
         layout=spec.layout if paged else "NHD",
         scale=spec.head_dim**-0.5,
-        soft_cap=spec.soft_cap and 2.0,
-        sliding_window=spec.sliding_window and 24,
-        sinks=False,
-        device_lengths=False,
-        allow_fp8_query=spec.allow_fp8_query and spec.fp8_kv and paged,
+        **features,
     )
     usual = replace(small, num_heads=4, num_kv_heads=2)
     return Probe(small if backend.refusals(demand_of(usual, phase, hardware), installed) else usual, phase)

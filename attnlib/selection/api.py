@@ -10,6 +10,7 @@ import torch
 from attnlib import registry
 from attnlib.backend import Backend
 from attnlib.base import checks, discovery
+from attnlib.base.features import FEATURES
 from attnlib.errors import InvalidInputError, NoBackendError
 from attnlib.hardware import Hardware, hardware_of, named_gpu, resolve_device
 from attnlib.runtime.support import builds_of
@@ -23,8 +24,6 @@ from attnlib.spec import PHASES, Phase, Spec
 _log = logging.getLogger("attnlib")
 _reported: set[str] = set()
 """The faults that have been warned of. A model selects for several specs, and its user needs to hear once."""
-
-_TYPICAL = {"head_dim": 128, "soft_cap": 50.0, "sliding_window": 4096}
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,10 +131,10 @@ def _request(
 def _query(given: dict[str, Any], card: Hardware | None) -> Spec:
     """A spec from some of its fields, with typical values where a `Spec` would insist on one."""
     checks.known_keywords(given, [*(field.name for field in fields(Spec)), "fp8_kv"])
-    values = {"head_dim": _TYPICAL["head_dim"], **given}
-    for name in ("soft_cap", "sliding_window"):
+    values = {"head_dim": 128, **given}
+    for name, feature in FEATURES.items():
         if isinstance(values.get(name), bool):
-            values[name] = _TYPICAL[name] if values[name] else None
+            values[name] = feature.typical if values[name] else feature.default
     if "num_heads" not in values:
         kv_heads = checks.count("num_kv_heads", values.get("num_kv_heads") or 32)
         values["num_heads"] = max(32 // kv_heads, 1) * kv_heads

@@ -23,6 +23,7 @@ import torch
 from attnlib._files import cache_folder, write_atomically
 from attnlib.backend import Backend
 from attnlib.base import checks
+from attnlib.base.features import FEATURES, Features, features_on
 from attnlib.base.version import __version__
 from attnlib.errors import AttnlibError
 from attnlib.hardware import Hardware
@@ -41,8 +42,8 @@ _ROW_FIELDS = ("backend", "build", "version", "us")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing:
-    """One build of one backend on one workload."""
+class Timing(Features):
+    """One build of one backend on one workload. `soft_cap` is `True` where a profile did not keep its value."""
 
     backend: str
     build: str | None
@@ -55,8 +56,6 @@ class Timing:
     kv_dtype: str
     page_size: int | None
     """`None` for packed keys."""
-    soft_cap: bool
-    sliding_window: int | None
     sequences: tuple[tuple[int, int, int], ...]
     """Each is `(query_len, kv_len, count)`."""
     us: float
@@ -138,6 +137,12 @@ def parse(document: Any, source: str = "") -> list[Timing]:
     return found
 
 
+def stored_fields(holder: Features) -> dict[str, Any]:
+    """A row's or a workload's fields. Features that are off are left out, except those that version 1 always has."""
+    own = {name: value for name, value in vars(holder).items() if name not in FEATURES}
+    return own | {name: getattr(holder, name) for name in ("soft_cap", "sliding_window", "sinks")} | features_on(holder)
+
+
 def backend_of(row: dict[str, Any]) -> str:
     """Letter case does not matter in a backend's name."""
     return checks.instance("backend", row["backend"], str).strip().lower()
@@ -158,12 +163,13 @@ def _shape(entry: dict[str, Any]) -> dict[str, Any]:
     shape: dict[str, Any] = {"workload": checks.instance("name", entry["name"], str)}
     for name in ("num_heads", "num_kv_heads", "head_dim"):
         shape[name] = checks.count(name, entry[name])
-    for name in ("page_size", "sliding_window"):
-        shape[name] = None if entry[name] is None else checks.count(name, entry[name])
+    shape["page_size"] = None if entry["page_size"] is None else checks.count("page_size", entry["page_size"])
     for name in ("dtype", "kv_dtype"):
         shape[name] = checks.one_of(name, entry[name], _DTYPES)
-    cap = entry["soft_cap"]  # a report keeps the cap itself
-    shape["soft_cap"] = bool(cap if cap is None or isinstance(cap, bool) else checks.positive("soft_cap", cap))
+    for name, feature in FEATURES.items():
+        value = entry.get(name, feature.default)  # a feature that is left out is off
+        as_switch = name == "soft_cap" and isinstance(value, bool)
+        shape[name] = (value or None) if as_switch else feature.checked(name, value)
     shape["sequences"] = tuple(tuple(checks.count("a length", n) for n in each) for each in entry["sequences"])
     if {len(each) for each in shape["sequences"]} != {3}:
         raise ValueError("sequences must be a list of [query_len, kv_len, count]")
@@ -175,8 +181,12 @@ def _shape(entry: dict[str, Any]) -> dict[str, Any]:
 def _document(gpu: str, rows: Iterable[Timing]) -> dict[str, Any]:
     entries: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in rows:
-        shape = {name: value for name, value in vars(row).items() if name not in (*_ROW_FIELDS, "source", "workload")}
-        entry = entries.setdefault((row.workload, *shape.values()), {"name": row.workload, **shape, "rows": []})
+        shape = {
+            name: value
+            for name, value in stored_fields(row).items()
+            if name not in (*_ROW_FIELDS, "source", "workload")
+        }
+        entry = entries.setdefault((row.workload, *shape.items()), {"name": row.workload, **shape, "rows": []})
         entry["rows"].append({name: getattr(row, name) for name in _ROW_FIELDS})
     return {"version": VERSION, "gpu": gpu, "workloads": list(entries.values())}
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from attnlib.backend import Backend
 from attnlib.base import checks
+from attnlib.base.features import FEATURES, features_on
 from attnlib.base.mask import Mask
 from attnlib.hardware import Hardware
 from attnlib.libraries import Installed
@@ -98,12 +99,12 @@ def _distance(row: Timing, spec: Spec, kind: Kind) -> float:
     """How unlike a row is, in steps that each make it count about 20 times less."""
     other = _kind(row.sequences, row.page_size, row.sliding_window)
     pages = row.page_size and spec.page_size and (row.page_size >= 64) != (spec.page_size >= 64)
+    differing = [name for name in features_on(row).keys() ^ features_on(spec).keys() if FEATURES[name].changes_result]
     return (
         2 * abs(log2(row.head_dim / spec.head_dim))
         + abs(log2(row.num_heads / row.num_kv_heads / spec.group_size)) / 2
         + ((row.head_dim % 64 == 0) != (spec.head_dim % 64 == 0))
-        + (row.soft_cap != bool(spec.soft_cap)) / 2
-        + (bool(row.sliding_window) != bool(spec.sliding_window)) / 2
+        + len(differing) / 2
         + bool(pages)
         + 3 * (other != kind)
         + 6 * (kind != "mixed" and (other in _BOUND_BY_ARITHMETIC) != (kind in _BOUND_BY_ARITHMETIC))

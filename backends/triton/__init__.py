@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnlib.backend import Backend
 from attnlib.base.checks import FP8_DTYPES
-from attnlib.capabilities import FEATURES, POWERS_OF_TWO, Region
+from attnlib.capabilities import POWERS_OF_TWO, Region
 from attnlib.errors import summarise
 from attnlib.hardware import Hardware, sm
 from attnlib.kernel import GraphSupport, Kernel, Limits
@@ -21,7 +21,13 @@ _GPU = Region(
     kv_dtype=FP8_DTYPES,
     head_dim=range(8, 257, 8),
     page_size=POWERS_OF_TWO,
-    **dict.fromkeys(FEATURES, True),  # type: ignore[arg-type]
+    soft_cap=True,
+    sliding_window=True,
+    alibi=True,
+    sinks=True,
+    return_lse=True,
+    batch_invariant=True,
+    device_lengths=True,
 )
 _NO_BFLOAT16 = (torch.float16, torch.float32)
 

@@ -91,9 +91,8 @@ class Inputs:
         if spec.soft_cap:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
         positions = torch.tensor(queries, device=spec.device) + length - self.query_lens[seq]
-        distance = positions[:, None] - torch.arange(length, device=spec.device)
-        hidden = (distance < 0) | (distance >= (spec.sliding_window or length))
-        scores = scores.masked_fill(hidden, -torch.inf)
+        (start, end), keys = spec.mask.key_range(positions[:, None], length), torch.arange(length, device=spec.device)
+        scores = scores.masked_fill((keys < start) | (keys >= end), -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if spec.sinks:
             total = torch.logaddexp(total, self.keys["sinks"].view(spec.num_kv_heads, -1, 1, 1))

@@ -118,7 +118,10 @@ class BenchReport:
     def to_json(self) -> str:
         """One line per workload. A row leaves out the fields that have their default."""
         head = {"version": profiles.VERSION} | {name: value for name, value in vars(self).items() if name != "results"}
-        entries = (vars(workload) | {"rows": [*map(_stored, rows)]} for workload, rows in self.results.items())
+        entries = (
+            profiles.stored_fields(workload) | {"rows": [*map(_stored, rows)]}
+            for workload, rows in self.results.items()
+        )
         lines = ",\n".join(json.dumps(entry, separators=(",", ":")) for entry in entries)
         return f'{json.dumps(head)[:-1]}, "workloads": [\n{lines}\n]}}\n'
 

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from attnlib.benchmarks.reporting.report import DECLINED, BenchReport, Row
+from attnlib.selection import profiles
 from attnlib.selection.profiles import AUTO
 
 
@@ -144,10 +145,12 @@ def markdown(*parts: Table | str) -> str:
 
 def to_csv(report: BenchReport) -> str:
     """Every row, with its workload's shape. A row without a time has empty figures."""
+    stored = (name for workload in report.results for name in profiles.stored_fields(workload))
+    columns = [*dict.fromkeys(name for name in stored if name not in ("name", "held_out")), "held_out"]
     records = []
     for workload, row in report.rows():
         sequences = " ".join(f"{count}x{queries}/{keys}" for queries, keys, count in workload.sequences)
-        shape = {name: value for name, value in vars(workload).items() if name != "name"} | {"sequences": sequences}
+        shape = {name: getattr(workload, name) for name in columns} | {"sequences": sequences}
         record = {"gpu": report.gpu, "workload": workload.name}
         if row.status == "ok":
             rates = {name: float(f"{rate:.4g}") for name, rate in report.rates(workload, row)._asdict().items()}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import attnlib
+from attnlib.base.features import DECLARED
 from attnlib.conformance.case import Case
 from attnlib.conformance.checking.case_run import Inapplicable, Trial, require
 from attnlib.conformance.checking.compare import Violation
@@ -167,8 +168,8 @@ def refusal(trial: Trial) -> None:
 def _steps_away(case: Case) -> Iterator[Case]:
     steps: list[dict[str, Any]] = [{"head_dim": size} for size in (case.head_dim + 1, 72, 80, 96, 264)]
     steps += [{"dtype": name} for name in ("float16", "bfloat16", "float32", "float64")]
-    steps += [{name: True} for name in ("alibi", "sinks", "return_lse", "batch_invariant")]
-    steps += [{"causal": not case.causal}, {"scale": 0.07}, {"soft_cap": 30.0}, {"sliding_window": 3}]
+    steps += [{name: each.small} for name, each in DECLARED.items() if each.one_shot]
+    steps += [{"causal": not case.causal}, {"scale": 0.07}, {"return_lse": True}]
     steps += [{"heads": case.kv_heads * group} for group in (3, 7)]
     steps += [{"lengths": (pair,)} for pair in ((3, 2), (1, 0), (33, 33))]
     if case.phase == "decode":

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnlib import Attention, Backend, Batch, KVCache
+from attnlib.base.features import OPTIONS
 from attnlib.conformance.generation.values import Problem
 
 Result = tuple[Tensor, Tensor | None]
@@ -63,8 +64,7 @@ class Inputs:
             attention = self.build(backend)
             attention.plan(self.batch())
             return self.run(attention)
-        names = "causal", "scale", "soft_cap", "sliding_window", "batch_invariant", "allow_fp8_query", "return_lse"
-        options = {name: getattr(case, name) for name in names} | self.per_head
+        options = {name: getattr(case, name) for name in (*OPTIONS, "return_lse")} | self.per_head
         query_lens, kv_lens = zip(*self.problem.lengths, strict=True)
         if self.cache is None or self.table is None:
             return _pair(backend.prefill(self.q, self.k, self.v, query_lens, kv_lens, **options))
@@ -87,8 +87,8 @@ def place(problem: Problem, alignment: int) -> Inputs:
     for pool, rows in ((k_pages, k), (v_pages, v)):
         bits(pool)[slots] = bits(rows).to(device)
     for row, (queries, keys) in zip(table, problem.lengths, strict=True):
-        if case.sliding_window and case.unused != "zero":
-            freed = max(keys - queries - case.sliding_window + 1, 0) // case.page_size
+        if case.unused != "zero":
+            freed = problem.spec.mask.first_key(keys - queries) // case.page_size
             row[:freed] = _NO_PAGE[:1] * freed
     scales = [row.clone() if case.kv_scales == "heads" else float(row[0]) for row in problem.scales]
     cache = KVCache(k_pages, v_pages, *scales)

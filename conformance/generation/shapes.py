@@ -9,7 +9,7 @@ from typing import Any
 
 from attnlib import Region
 from attnlib.base.checks import show
-from attnlib.conformance.case import STRIDES, SWITCHES, Case
+from attnlib.conformance.case import STRIDES, SWITCHES, VALUED, Case
 from attnlib.conformance.target import Subject
 
 # Tried wherever a region allows them. Repeats make the sizes that models use likelier.
@@ -18,7 +18,6 @@ _USUAL = {
     "page_size": (16, 16, 1, 2, 4, 8, 32, 64, 128, 256, 512, 3, 24, 48),
     "group_size": (1, 1, 2, 4, 8, 3, 5, 6, 7, 16),
 }
-_OPTIONS = {"scale": 0.1, "soft_cap": 30.0, "sliding_window": 8}
 _CANDIDATES = 6
 
 
@@ -56,7 +55,7 @@ class Shapes:
         drawn = {name: random.choice(values) for name, values in axes.items()}
         # Fast paths need every feature off, and clashes need many on. Both come early.
         density = {1: 0.5, 2: 0.0, 3: 1.0}.get(self.count, random.choice([0.1, 0.3, 0.5, 0.8]))
-        drawn |= {name: on for name, on in _OPTIONS.items() if getattr(region, name) and random.random() < density}
+        drawn |= {name: on for name, on in VALUED.items() if getattr(region, name) and random.random() < density}
         drawn |= {name: getattr(region, name) and random.random() < density for name in SWITCHES}
         drawn["return_lse"] = region.return_lse and random.random() < 0.6
         if drawn["phase"] == "prefill":
@@ -100,5 +99,5 @@ def shape_of(case: Case) -> Case:
     """The case with everything that is not compiled in reset."""
     compiled = "phase", "dtype", "head_dim", "heads", "kv_heads", "kv_dtype", "page_size", "layout", "causal", "strides"
     shape = Case(**{name: getattr(case, name) for name in (*compiled, *SWITCHES, "allow_fp8_query")})
-    options: dict[str, Any] = {name: on for name, on in _OPTIONS.items() if getattr(case, name) is not None}
+    options: dict[str, Any] = {name: on for name, on in VALUED.items() if getattr(case, name) is not None}
     return replace(shape, **options)
