@@ -111,8 +111,8 @@ class LLM:
                 self._workers.stop()
             raise
 
-        pool = PagePool(self.num_pages * len(attention.windows), self.page_size)
-        tables = PageTables(pool, attention.windows, max_tokens, enable_prefix_caching)
+        pool = PagePool(self.num_pages * len(attention.masks), self.page_size)
+        tables = PageTables(pool, attention.masks, max_tokens, enable_prefix_caching)
         admission = Admission(
             self._tokenizer,
             vocab_size=runner.vocab_size,

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from dataclasses import replace
+from math import inf
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 import attnlib
-from attnlib import Backend, Batch, Explanation, InvalidInputError, KVCache, Spec
+from attnlib import Backend, Batch, Explanation, InvalidInputError, KVCache, Mask, Spec
 from attnlib.reference_engine.execution.step import Step
 from attnlib.reference_engine.models.base import Attend, Scales
 
@@ -25,7 +26,7 @@ class PagedAttention:
         self.page_size = max(self._select(spec).page_size(spec) for spec in set(layers))
         self.layers = [replace(spec, page_size=self.page_size) for spec in layers]
         self.backends = {spec: self._select(spec) for spec in dict.fromkeys(self.layers)}
-        self.windows = _windows(self.layers)
+        self.masks = _table_masks(self.layers)
         """One for each page table."""
         self.attentions: dict[Spec, attnlib.Attention] = {}
         self.caches: list[KVCache] = []
@@ -65,7 +66,7 @@ class PagedAttention:
                 nth = seen[self._table(spec)]
                 seen[self._table(spec)] += 1
                 if nth == len(memory):
-                    memory.append(KVCache.allocate(spec, num_pages * len(self.windows)))
+                    memory.append(KVCache.allocate(spec, num_pages * len(self.masks)))
                 self.caches.append(KVCache(memory[nth].k, memory[nth].v, **scales.get(layer, {})))
         except RuntimeError as error:
             raise InvalidInputError(
@@ -99,7 +100,7 @@ class PagedAttention:
         return attend
 
     def _table(self, spec: Spec) -> int:
-        return self.windows.index(spec.sliding_window) if len(self.windows) > 1 else 0
+        return self.masks.index(spec.mask) if len(self.masks) > 1 else 0
 
     def _select(self, spec: Spec) -> Backend:
         # "decode" is attention over pages, whatever the query lengths, so it covers prompts too.
@@ -109,9 +110,9 @@ class PagedAttention:
         return attnlib.select(spec, phase="decode", backend=self._wanted)
 
 
-def _windows(layers: list[Spec]) -> list[int | None]:
-    """A table for each window, where their pages are of one size and so can be traded; or else one for the widest."""
-    counts = Counter(spec.sliding_window for spec in layers)
+def _table_masks(layers: list[Spec]) -> list[Mask]:
+    """A table for each mask, where their pages are of one size and so can be traded; or else one for the widest."""
+    counts = Counter(spec.mask for spec in layers)
     if len(set(counts.values())) == len({(spec.num_kv_heads, spec.head_dim) for spec in layers}) == 1:
         return list(counts)
-    return [None if None in counts else max(window or 0 for window in counts)]
+    return [max(counts, key=lambda mask: mask.max_keys(1) or inf)]

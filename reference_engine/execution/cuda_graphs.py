@@ -32,7 +32,7 @@ class Graphs:
         self, forward: Callable[[Tensor], Tensor], attention: PagedAttention, max_seqs: int, max_tokens: int
     ) -> None:
         """`forward` takes `Step.inputs` on the device, and gives a row for each token."""
-        self._attention, tables, device = attention, len(attention.windows), attention.layers[0].device
+        self._attention, tables, device = attention, len(attention.masks), attention.layers[0].device
         self._decode_sizes = sorted({min(size, max_seqs) for size in _DECODE_SIZES})
         mixed = (*_MIXED_SIZES, max_tokens) if attention.graphs_any_batch else ()
         self._mixed_sizes = sorted({min(size, max_tokens) for size in mixed})

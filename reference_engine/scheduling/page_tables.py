@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 from hashlib import sha256
 
+from attnlib import Mask
 from attnlib.reference_engine.scheduling.page_pool import PagePool
 from attnlib.reference_engine.scheduling.sequence import Sequence
 
@@ -12,10 +13,10 @@ GONE = -1
 
 
 class PageTables:
-    """A sequence has one table for each of `windows`, since layers with different windows give up different pages."""
+    """A sequence has one table for each of `masks`, since layers with different windows give up different pages."""
 
-    def __init__(self, pool: PagePool, windows: list[int | None], max_chunk: int, prefix_caching: bool) -> None:
-        self.pool, self.windows, self.max_chunk, self.prefix_caching = pool, windows, max_chunk, prefix_caching
+    def __init__(self, pool: PagePool, masks: list[Mask], max_chunk: int, prefix_caching: bool) -> None:
+        self.pool, self.masks, self.max_chunk, self.prefix_caching = pool, masks, max_chunk, prefix_caching
         self.capacity = bisect_right(range(2**40), pool.num_pages, key=self._peak) - 1
         """The most tokens that a sequence can reach, alone in the pool."""
 
@@ -34,7 +35,7 @@ class PageTables:
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Extend its tables until they hold `tokens`; or return `False`, and change nothing."""
         missing = -(-tokens // self.pool.page_size) - len(sequence.tables[0])
-        if missing * len(self.windows) > self.pool.free:
+        if missing * len(self.masks) > self.pool.free:
             return False
         if missing > 0:
             for table in sequence.tables:
@@ -49,10 +50,10 @@ class PageTables:
                 for group, table in enumerate(sequence.tables):
                     self.pool.publish(table[index], (group, self._digest(sequence, index)))
             sequence.published = full
-        for group, window in enumerate(self.windows):
-            if window:
+        for group, mask in enumerate(self.masks):
+            if mask.sliding_window:
                 table = sequence.tables[group]
-                for index in range(self._first_seen(window, before), self._first_seen(window, computed)):
+                for index in range(self._first_seen(mask, before), self._first_seen(mask, computed)):
                     self.pool.release(table[index])
                     table[index] = GONE
 
@@ -66,7 +67,7 @@ class PageTables:
 
     def _cached_prefix(self, sequence: Sequence) -> list["array[int]"]:
         """Tables for the longest prefix after which every page that the next query sees is cached."""
-        size, tables = self.pool.page_size, [array("i") for _ in self.windows]
+        size, tables = self.pool.page_size, [array("i") for _ in self.masks]
         # A position whose logits are wanted must run, and the last always is.
         reusable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
         longest, gaps = 0, [-1] * len(tables)
@@ -76,12 +77,12 @@ class PageTables:
                 table.append(GONE if page is None else page)
                 gaps[group] = index if page is None else gaps[group]
             lost = [
-                w for w, gap in zip(self.windows, gaps, strict=True) if gap >= self._first_seen(w, (index + 1) * size)
+                m for m, gap in zip(self.masks, gaps, strict=True) if gap >= self._first_seen(m, (index + 1) * size)
             ]
-            if None in lost:
+            if lost and any(mask.window_left is None for mask in lost):  # every later query reads that page
                 break
             longest = longest if lost else index + 1
-        firsts = (self._first_seen(window, longest * size) for window in self.windows)
+        firsts = (self._first_seen(mask, longest * size) for mask in self.masks)
         return [array("i", [GONE] * first) + table[first:longest] for first, table in zip(firsts, tables, strict=True)]
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
@@ -92,12 +93,12 @@ class PageTables:
             digests.append(sha256(digests[-1] + own if each else own).digest())
         return digests[index]
 
-    def _first_seen(self, window: int | None, position: int) -> int:
+    def _first_seen(self, mask: Mask, position: int) -> int:
         """The first page that the query at `position` reads."""
-        return max(position - window + 1, 0) // self.pool.page_size if window else 0
+        return mask.first_key(position) // self.pool.page_size
 
     def _peak(self, tokens: int) -> int:
         """The most pages that a sequence holds at once, on its way to `tokens`. A window may start inside a page."""
         size = self.pool.page_size
-        spans = (min(tokens, window + self.max_chunk + size - 2) if window else tokens for window in self.windows)
+        spans = (min(tokens, (mask.max_keys(self.max_chunk) or tokens) + size - 1) for mask in self.masks)
         return sum(-(-span // size) for span in spans)

@@ -10,6 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from attnlib import Mask
 from attnlib.reference_engine.engine import Engine
 from attnlib.reference_engine.execution.step import Step
 from attnlib.reference_engine.kernels import Kernels
@@ -59,7 +60,9 @@ class Auditor:
 
 
 def engine_of(pages=64, page_size=4, max_seqs=4, max_tokens=8, windows=(None,), overlap=False):
-    tables = PageTables(PagePool(pages, page_size), list(windows), max_tokens, prefix_caching=True)
+    tables = PageTables(
+        PagePool(pages, page_size), [Mask(sliding_window=each) for each in windows], max_tokens, prefix_caching=True
+    )
     limits = {"vocab_size": VOCAB, "max_model_len": 4096, "capacity": tables.capacity}
     admission = Admission(None, **limits, end_tokens=frozenset(), seed=0)
     engine = Engine(Auditor(tables), Scheduler(tables, max_seqs), admission)
