@@ -5,6 +5,7 @@ from types import ModuleType
 
 from attnlib.attention import Attention
 from attnlib.backend import Backend
+from attnlib.base.checks import DTYPE_NAMES
 from attnlib.base.mask import Mask
 from attnlib.base.version import __version__ as __version__
 from attnlib.batch import Batch
@@ -25,6 +26,7 @@ from attnlib.spec import Spec
 from attnlib.wrapping import wrap
 
 __all__ = [
+    "DTYPE_NAMES",
     "Attention",
     "AttnlibError",
     "Backend",

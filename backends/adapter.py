@@ -114,9 +114,9 @@ def _without_empty_rows(plan: Plan, spec: Spec) -> tuple[Plan, Tensor | None]:
 def load_from_vllm(version: int) -> None:
     """vLLM swallows the loader's errors for its FlashAttention binaries, and keeps their text."""
     try:
-        import_module("vllm.vllm_flash_attn")
+        import_module(VLLM_FLASH_ATTN.module)
     finally:
-        interface = sys.modules.get("vllm.vllm_flash_attn.flash_attn_interface")
+        interface = sys.modules.get(f"{VLLM_FLASH_ATTN.module}.flash_attn_interface")
         if reason := getattr(interface, f"FA{version}_UNAVAILABLE_REASON", None):
             raise ImportError(f"vLLM's FA{version} binary does not load: {reason}")
 

@@ -11,7 +11,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from attnlib import AttnlibError, Backend, Explanation, InvalidInputError, Spec
+from attnlib import DTYPE_NAMES, AttnlibError, Backend, Explanation, InvalidInputError, Spec
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.config import Settings
 from attnlib.reference_engine.engine import NOT_FINITE, Engine
@@ -29,15 +29,8 @@ Prompt: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
-_DTYPES = {
-    "auto": None,
-    "float32": torch.float32,
-    "float": torch.float32,
-    "float16": torch.float16,
-    "half": torch.float16,
-    "bfloat16": torch.bfloat16,
-}
-_KV_DTYPES = {"auto": None, "fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize in (2, 4)}
+_KV_DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize == 1}
 
 
 class LLM:

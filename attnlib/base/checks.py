@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from contextlib import suppress
 from numbers import Integral, Real
+from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -20,14 +21,18 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32)
 _FLOAT32 = torch.finfo(torch.float32)
-_SHORT_DTYPES = {
-    **dict.fromkeys(("fp16", "half"), "float16"),
-    "bf16": "bfloat16",
-    "fp32": "float32",
-    "fp64": "float64",
-    **dict.fromkeys(("fp8", "fp8_e4m3", "e4m3"), "float8_e4m3fn"),
-    **dict.fromkeys(("fp8_e5m2", "e5m2"), "float8_e5m2"),
+_ALIASES = {
+    torch.float16: ("fp16", "half"),
+    torch.bfloat16: ("bf16",),
+    torch.float32: ("fp32", "float"),
+    torch.float64: ("fp64",),
+    torch.float8_e4m3fn: ("fp8", "fp8_e4m3", "e4m3"),
+    torch.float8_e5m2: ("fp8_e5m2", "e5m2"),
 }
+DTYPE_NAMES: Mapping[str, torch.dtype] = MappingProxyType(
+    {name: dtype for dtype, aliases in _ALIASES.items() for name in (str(dtype).removeprefix("torch."), *aliases)}
+)
+"""Every spelling of a dtype that the commands, the engine and the integrations take."""
 
 
 def show(value: object) -> str:
@@ -38,7 +43,7 @@ def show(value: object) -> str:
 def dtype_name(name: str, text: str, allowed: Collection[torch.dtype] = FLOAT_DTYPES + FP8_DTYPES) -> str:
     """torch's name for a dtype that was typed on a command line, perhaps in short: `bfloat16` for `BF16`."""
     word = show(text.strip().lower())
-    return one_of(name, _SHORT_DTYPES.get(word, word), [*map(show, allowed)])
+    return one_of(name, show(DTYPE_NAMES.get(word, word)), [*map(show, allowed)])
 
 
 def count(name: str, value: object, least: int = 1) -> int:

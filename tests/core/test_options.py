@@ -15,7 +15,7 @@ from tests import commands
     [
         ("float16", ["fp16", "half", " torch.Float16 "]),
         ("bfloat16", ["BF16"]),
-        ("float32", ["fp32"]),
+        ("float32", ["fp32", "float"]),
         ("float64", ["fp64"]),
         ("float8_e4m3fn", ["fp8", "fp8_e4m3", "e4m3"]),
         ("float8_e5m2", ["fp8_e5m2", "e5m2"]),

@@ -8,20 +8,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from vllm import envs
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
-from attnlib import KVCache, Spec, UnsupportedError
+from attnlib import DTYPE_NAMES, KVCache, Spec, UnsupportedError
 from attnlib.integrations.vllm.releases import naming_versions
 
 if TYPE_CHECKING:
     from attnlib.integrations.vllm.builder import Step
 
-KV_DTYPES = {
-    "auto": None,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "fp8": torch.float8_e4m3fn,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-}
+KV_DTYPES = {name: DTYPE_NAMES.get(name) for name in ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")}
+"""The values of vLLM's `kv_cache_dtype` that attnlib runs."""
 
 
 class AttnlibImpl(AttentionImpl):
