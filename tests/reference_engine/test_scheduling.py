@@ -52,7 +52,7 @@ class Auditor:
                     assert pool.holders[slot // size] == 1, "a page that is written has one holder"
                     self.cache[slot] = group, bytes(tokens)
                 logits.append(torch.eye(VOCAB)[following(tokens)])
-            for group, window in enumerate(self.tables.windows):
+            for group, window in enumerate(mask.sliding_window for mask in self.tables.masks):
                 for key in range(max(start - window + 1, 0) if window else 0, end):
                     slot = step.tables[group, i, key // size] * size + key % size
                     assert self.cache[slot] == (group, bytes(tokens[: key + 1]))
