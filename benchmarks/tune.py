@@ -61,19 +61,20 @@ def _builds(row: Row) -> Iterator[Tile]:
     """The candidates that need a compilation each."""
     head_dim = row.layer.head_dim
     if row.kind != "short":
+        base = tiles.HOPPER[256] if row.kind == "hopper" else Tile(128, 64, 8, 2, 1, 1024)
         sizes = product((32, 64, 128) if row.kind == "long" else (64, 128), (2, 3))
-        yield from (Tile(128, keys, 8, stages, 1, 1024) for keys, stages in sizes if keys * head_dim <= 2**14)
+        yield from (base._replace(block_n=keys, stages=stages) for keys, stages in sizes if keys * head_dim <= 2**14)
         return
-    bundles = (1, 2, 4) if head_dim % 64 else (1,)
-    for (keys, warps), stages, bundle in product(((32, 2), (64, 2), (32, 4), (64, 4), (128, 4)), (2, 3, 4), bundles):
-        if keys * head_dim <= 4096 * warps and keys >= 16 * bundle:  # larger ones spill registers
-            yield Tile(16, keys, warps, stages, 4, 128, bundle, 128 if warps == 4 and head_dim <= 128 else 0)
+    kv_heads = (1, 2, 4) if head_dim % 64 else (1,)
+    for (keys, warps), stages, heads in product(((32, 2), (64, 2), (32, 4), (64, 4), (128, 4)), (2, 3, 4), kv_heads):
+        if keys * head_dim <= 4096 * warps and keys >= 16 * heads:  # larger ones spill registers
+            yield Tile(16, keys, warps, stages, 4, 128, heads, 128 if warps == 4 and head_dim <= 128 else 0)
 
 
 def _plan(row: Row, tile: Tile, inputs: Inputs) -> attnlib.Attention:
     table = tiles.TUNED.setdefault(hardware_of(inputs.spec.device).arch, {})
     entries = {} if row.kind == "hopper" else {(row.kind, row.cache_bytes): {256: tile}}
-    hopper = {"short": tiles.HOPPER.copy(), "long": {}, "hopper": {256: (tile.keys, tile.stages)}}[row.kind]
+    hopper = {"short": tiles.HOPPER.copy(), "long": {}, "hopper": {256: tile}}[row.kind]
     with patch.dict(table, entries), patch.dict(tiles.HOPPER, hopper, clear=True):
         return inputs.plan(attnlib.get_backend("triton"))
 
@@ -107,7 +108,9 @@ def _tune(row: Row, log: list[dict[str, Any]]) -> Tile:
     if row.kind != "short":
         return finalists[0]
     counts = (2, 0), (3, 0), (4, 0), (4, 2), (6, 2)
-    best = min((tile._replace(per_core=n, few_per_core=few) for tile in finalists for n, few in counts), key=score)
+    best = min(
+        (tile._replace(ctas_per_sm=n, few_ctas_per_sm=few) for tile in finalists for n, few in counts), key=score
+    )
     return min((best._replace(min_keys=keys) for keys in (64, 128, 256)), key=score)
 
 

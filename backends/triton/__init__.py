@@ -79,7 +79,7 @@ class Triton(Backend):
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
         from attnlib.backends.triton.launch import TritonKernel
 
-        return TritonKernel(spec, phase, limits, workspace)
+        return TritonKernel(spec, phase, limits, workspace, True)
 
     def workspace_bytes(self, spec: Spec, limits: Limits) -> int:
         from attnlib.backends.triton.launch import workspace_bytes

@@ -44,12 +44,12 @@ def _convert_two(half: str) -> str:
 
 
 @triton.jit
-def decode_of_pair(pairs: tl.tensor, half: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def decode_of_pair(pairs: tl.tensor, half: tl.constexpr, CFG: tl.constexpr) -> tl.tensor:
     """The "low" or the "high" fp8 byte of each uint16, as float16."""
-    if S.hardware_fp8 and S.fp8_mantissa == 3:
+    if CFG.hardware_fp8 and CFG.fp8_mantissa == 3:
         x = tl.inline_asm_elementwise(_convert_two(half), "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
     else:
-        x = decode_fp8((pairs if half == "low" else pairs >> 8).to(tl.uint8), S.fp8_mantissa, S.hardware_fp8)
+        x = decode_fp8((pairs if half == "low" else pairs >> 8).to(tl.uint8), CFG.fp8_mantissa, CFG.hardware_fp8)
     return x
 
 
@@ -76,6 +76,6 @@ def encode_fp8(x: tl.tensor, mantissa: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def finite(peak: tl.tensor) -> tl.tensor:
-    """A running maximum that is safe to subtract: a row that has seen nothing would give `-inf - -inf`."""
-    return tl.where(peak == float("-inf"), 0.0, peak)
+def zero_if_neg_inf(row_max: tl.tensor) -> tl.tensor:
+    """A row maximum that is safe to subtract: a row that has seen nothing would give `-inf - -inf`."""
+    return tl.where(row_max == float("-inf"), 0.0, row_max)

@@ -1,116 +1,120 @@
-"""The end of the attention kernel: normalising rows, and merging the splits of a tile."""
+"""The epilogue of the attention kernel: normalising rows, and merging the splits of a tile."""
 
 import triton
 import triton.language as tl
 
-from attnlib.backends.triton.numerics import LN_2, LOG2_E, finite
+from attnlib.backends.triton.numerics import LN_2, LOG2_E, zero_if_neg_inf
+from attnlib.backends.triton.schedule import locate_rows
 
 
 @triton.jit
 def store_rows(
     vectors: tl.tensor,
-    parts: tl.tuple,
+    acc: tl.tuple,
     main: tl.constexpr,
     tail: tl.constexpr,
     factor: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     head_dim: tl.constexpr,
 ) -> None:
-    for i in tl.static_range(2 if tail else 1):
-        dims = (main + tl.arange(0, tail) if i else tl.arange(0, main))[None, :]
-        tl.store(vectors[:, None] + dims, parts[i] * factor[:, None], real[:, None] & (dims < head_dim))
+    for part in tl.static_range(2 if tail else 1):
+        dims = (main + tl.arange(0, tail) if part else tl.arange(0, main))[None, :]
+        tl.store(vectors[:, None] + dims, acc[part] * factor[:, None], valid[:, None] & (dims < head_dim))
 
 
 @triton.jit
 def normalise(
-    peak: tl.tensor, total: tl.tensor, rows: tl.tensor, place: tl.tuple, results: tl.tuple, S: tl.constexpr
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    rows: tl.tensor,
+    item: tl.tuple,
+    args: tl.tuple,
+    STRIDES: tl.constexpr,
+    CFG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Write the LSE of `rows`, whose weights add up to `total * 2**peak`.
-
-    Returns where their outputs go, the factor for their weighted sums, and which of them exist.
-    """
-    query_start, query_len, kv_head = place
-    out, lse, sinks, kv_scales = results[0], results[3], results[4], results[5]
-    real = rows < query_len * S.group
-    tokens, heads = (query_start + rows // S.group).to(tl.int64), kv_head * S.group + rows % S.group
+    """Write the LSE of `rows`. Returns where their outputs go, the factor for their accumulator, and which exist."""
+    tokens, heads, valid = locate_rows(rows, item, CFG)
     factor = 1.0
-    if sinks is not None:
-        sink = tl.load(sinks + heads) * LOG2_E
-        new_peak = finite(tl.maximum(peak, sink))
-        factor = tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * factor + tl.exp2(sink - new_peak)
-    if kv_scales is not None:
-        factor *= tl.load(kv_scales + S.kv_heads * S.bundle + heads // (S.group // S.bundle))
-    divisor = tl.where(total == 0, 1.0, total)
-    if lse is not None:
-        natural = tl.where(total == 0, float("-inf"), (peak + tl.log2(divisor)) * LN_2)
-        tl.store(lse + tokens * (S.kv_heads * S.group) + heads, natural, real)
-    return out + tokens * results[1] + heads * results[2], factor / divisor, real
+    if args.sinks is not None:
+        sink = tl.load(args.sinks + heads) * LOG2_E
+        new_max = zero_if_neg_inf(tl.maximum(row_max, sink))
+        factor = tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * factor + tl.exp2(sink - new_max)
+    if args.kv_scales is not None:
+        v_scales = args.kv_scales + CFG.kv_heads * CFG.kv_heads_per_cta
+        factor *= tl.load(v_scales + heads // (CFG.group // CFG.kv_heads_per_cta))
+    divisor = tl.where(row_sum == 0, 1.0, row_sum)
+    if args.lse is not None:
+        lse = tl.where(row_sum == 0, float("-inf"), (row_max + tl.log2(divisor)) * LN_2)
+        tl.store(args.lse + tokens * (CFG.kv_heads * CFG.group) + heads, lse, valid)
+    outputs = args.out + tokens * STRIDES.out_token + heads * (args.out_head_stride * STRIDES.head_step)
+    return outputs, factor / divisor, valid
+
+
+@triton.jit
+def split_vectors(split: tl.tensor, rows: tl.tensor, item: tl.tuple, args: tl.tuple, CFG: tl.constexpr) -> tl.tensor:
+    """Where one split of the item's tile keeps `rows`, counted from the tile's first, in the split workspace."""
+    tile = (item.slot + split).to(tl.int64) * CFG.kv_heads + item.kv_head
+    return args.split_workspace + tile * (CFG.block_m * (CFG.head_dim + 4)) + rows * (CFG.head_dim + 4)
 
 
 @triton.jit
 def finish_split(
-    parts: tl.tuple,
-    peak: tl.tensor,
-    total: tl.tensor,
-    part: tl.tuple,
-    partials: tl.tensor,
-    arrivals: tl.tensor,
-    place: tl.tuple,
-    results: tl.tuple,
-    S: tl.constexpr,
+    acc: tl.tuple,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    item: tl.tuple,
+    args: tl.tuple,
+    STRIDES: tl.constexpr,
+    CFG: tl.constexpr,
 ) -> None:
-    """Park one split's sums. The last split of the tile to arrive merges them all, which saves a second launch.
+    """Store one split's accumulator. The last split of the tile to arrive merges them all, which saves a launch.
 
-    `partials` is `[slots, kv_heads, rows, head_dim + 4]`: the sums, then their peak and total. The merge goes in
-    slot order whoever does it, so repeats agree to the bit.
+    The merge goes in slot order whoever does it, so repeats agree to the bit.
     """
-    first_row, split, splits, slot = part
-    query_len, kv_head = place[1], place[2]
-    width: tl.constexpr = S.head_dim + 4
-    split_stride: tl.constexpr = S.kv_heads * S.rows * width
-    tile = partials + slot.to(tl.int64) * split_stride + kv_head * (S.rows * width)
-    real_rows = tl.minimum(query_len * S.group - first_row, S.rows)
-
-    rows = tl.arange(0, S.rows)
-    mine = tile + split * split_stride + rows * width
-    store_rows(mine, parts, S.main, S.tail, tl.full([S.rows], 1.0, tl.float32), rows < real_rows, S.head_dim)
-    tl.store(mine + S.head_dim, peak, rows < real_rows)
-    tl.store(mine + S.head_dim + 1, total, rows < real_rows)
+    row_count = tl.minimum(item.query_len * CFG.group - item.first_row, CFG.block_m)
+    rows = tl.arange(0, CFG.block_m)
+    mine = split_vectors(item.split, rows, item, args, CFG)
+    store_rows(mine, acc, CFG.main, CFG.tail, tl.full([CFG.block_m], 1.0, tl.float32), rows < row_count, CFG.head_dim)
+    tl.store(mine + CFG.head_dim, row_max, rows < row_count)
+    tl.store(mine + CFG.head_dim + 1, row_sum, rows < row_count)
     tl.debug_barrier()  # every thread's stores come before the one thread's arrival
-    arrived = arrivals + slot * S.kv_heads + kv_head
-    if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
+    arrived = args.arrivals + item.slot * CFG.kv_heads + item.kv_head
+    if tl.atomic_add(arrived, 1, sem="acq_rel") == item.splits - 1:
         tl.store(arrived, 0)  # ready for the next layer
-        for first in range(0, real_rows, S.merge_rows):
-            chunk = first + tl.arange(0, S.merge_rows)
-            sums, chunk_peak, chunk_total = _merge(tile + chunk * width, chunk < real_rows, splits, split_stride, S)
-            vectors, factor, real = normalise(chunk_peak, chunk_total, first_row + chunk, place, results, S)
-            store_rows(vectors, (sums,), S.padded_dim, 0, factor, real, S.head_dim)
+        for first in range(0, row_count, CFG.merge_rows):
+            chunk = first + tl.arange(0, CFG.merge_rows)
+            first_split = split_vectors(0, chunk, item, args, CFG)
+            merged, merged_max, merged_sum = _merge(first_split, chunk < row_count, item.splits, CFG)
+            outputs, factor, valid = normalise(merged_max, merged_sum, item.first_row + chunk, item, args, STRIDES, CFG)
+            store_rows(outputs, (merged,), CFG.padded_dim, 0, factor, valid, CFG.head_dim)
 
 
 @triton.jit
 def _merge(
-    rows: tl.tensor, real: tl.tensor, splits: tl.tensor, split_stride: tl.constexpr, S: tl.constexpr
+    first_split: tl.tensor, valid: tl.tensor, splits: tl.tensor, CFG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The sums, peak and total of `rows` over all splits. Loads bypass L1, which others' stores do not reach."""
-    peak = tl.full([S.merge_rows, 1], float("-inf"), tl.float32)
-    total = tl.full([S.merge_rows, 1], 0, tl.float32)
-    sums = tl.full([S.merge_rows, S.padded_dim], 0, tl.float32)
-    dims = tl.arange(0, S.padded_dim)[None, :]
+    """The accumulator, row maximum and row sum over all splits. Loads bypass L1, which others' stores do not reach."""
+    row_max = tl.full([CFG.merge_rows, 1], float("-inf"), tl.float32)
+    row_sum = tl.full([CFG.merge_rows, 1], 0, tl.float32)
+    acc = tl.full([CFG.merge_rows, CFG.padded_dim], 0, tl.float32)
+    dims, row_splits = tl.arange(0, CFG.padded_dim)[None, :], tl.where(valid, splits, 0)[:, None]
+    split_stride: tl.constexpr = CFG.kv_heads * CFG.block_m * (CFG.head_dim + 4)
     # Each thread keeps its own elements through all splits, and has `merge_splits` of them in flight.
-    step: tl.constexpr = S.merge_splits
+    step: tl.constexpr = CFG.merge_splits
     for first in tl.range(0, splits, step, num_stages=1):
-        loaded, new_peak = (), peak
+        loaded, new_max = (), row_max
         for i in tl.static_range(step):
-            vectors, mask = rows[:, None] + (first + i) * split_stride, real[:, None] & (first + i < splits)
-            its_peak = tl.load(vectors + S.head_dim, mask, float("-inf"), cache_modifier=".cg")
-            its_total = tl.load(vectors + S.head_dim + 1, mask, 0, cache_modifier=".cg")
-            its_sums = tl.load(vectors + dims, mask & (dims < S.head_dim), 0, cache_modifier=".cg")
-            loaded += ((its_peak, its_total, its_sums),)  # type: ignore[assignment]
-            new_peak = tl.maximum(new_peak, its_peak)
-        decay = tl.exp2(peak - finite(new_peak))
-        peak, total, sums = new_peak, total * decay, sums * decay
+            vectors, mask = first_split[:, None] + (first + i) * split_stride, row_splits > first + i
+            split_max = tl.load(vectors + CFG.head_dim, mask, float("-inf"), cache_modifier=".cg")
+            split_sum = tl.load(vectors + CFG.head_dim + 1, mask, 0, cache_modifier=".cg")
+            split_acc = tl.load(vectors + dims, mask & (dims < CFG.head_dim), 0, cache_modifier=".cg")
+            loaded += ((split_max, split_sum, split_acc),)  # type: ignore[assignment]
+            new_max = tl.maximum(new_max, split_max)
+        alpha = tl.exp2(row_max - zero_if_neg_inf(new_max))
+        row_max, row_sum, acc = new_max, row_sum * alpha, acc * alpha
         for i in tl.static_range(step):
-            weight = tl.exp2(loaded[i][0] - finite(peak))
-            total, sums = total + weight * loaded[i][1], sums + weight * loaded[i][2]
-    return sums, tl.max(peak, 1), tl.max(total, 1)
+            split_max, split_sum, split_acc = loaded[i]
+            weight = tl.exp2(split_max - zero_if_neg_inf(row_max))
+            row_sum, acc = row_sum + weight * split_sum, acc + weight * split_acc
+    return acc, tl.max(row_max, 1), tl.max(row_sum, 1)

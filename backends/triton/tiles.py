@@ -2,8 +2,7 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-import triton
-
+from attnlib.backends.triton import compat
 from attnlib.hardware import hardware_of
 from attnlib.spec import Spec
 
@@ -13,26 +12,25 @@ KINDS: tuple[Kind, ...] = ("short", "long")
 
 
 class Tile(NamedTuple):
-    rows: int
-    keys: int
+    block_m: int
+    block_n: int
     warps: int
     stages: int
-    per_core: int
+    ctas_per_sm: int
     """Keys are split until each multiprocessor has about this many programs."""
     min_keys: int
     """The fewest keys worth a program of their own."""
-    bundle: int = 1
-    """How many KV heads one program reads. Memory is slow to deliver short or unaligned runs of bytes."""
+    kv_heads_per_cta: int = 1
+    """More than 1 where a head is a short or unaligned run of bytes, which memory is slow to deliver."""
     registers: int = 0
     """A cap per thread, so that the merge of splits does not decide how many programs fit. NVIDIA only."""
-    few_per_core: int = 0
-    """A lower `per_core` for batches that have no more tiles than it asks for: their merge is much of their time."""
+    few_ctas_per_sm: int = 0
+    """A lower `ctas_per_sm` for batches that have no more tiles than it asks for: their merge is much of their time."""
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages} | (
-            {"maxnreg": self.registers} if self.registers else {}
-        )
+        cap = {"maxnreg": self.registers} if self.registers else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **cap, **compat.OPTIONS}
 
 
 # (kind, bytes per cache element) -> {largest head dim: tile}. Float32 queries count as 4 bytes over any cache.
@@ -65,23 +63,26 @@ TUNED: dict[str, _Table] = {
     }
 }
 
-# The Hopper kernel's keys per tile and buffers per ring, by the largest head dim. It takes the long tile's rows.
-HOPPER = {128: (128, 2), 256: (64, 2)}
+_WITHOUT_WGMMA = Tile(32, 32, 2, 2, 4, 1024)  # `wgmma` takes 64 rows at a time
+
+# By the largest head dim. A warpgroup is 4 warps. The kernel's three start with equal parts of 65,536 registers.
+HOPPER = {128: Tile(128, 128, 4, 2, 1, 1024, 1, 168), 256: Tile(128, 64, 4, 2, 1, 1024, 1, 168)}
 
 
-def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
-    """Gluon is experimental and changes with each release, so the kernel serves only the one that it was tested on."""
-    tile = tile_for(spec, "long", paged)
-    if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2 or not triton.__version__.startswith("3.6."):
+def hopper_tile_for(spec: Spec) -> Tile | None:
+    if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2:
         return None
-    fits = (tile._replace(keys=keys, stages=stages) for dim, (keys, stages) in HOPPER.items() if spec.head_dim <= dim)
-    return next(fits, None)
+    return next((tile for head_dim, tile in HOPPER.items() if spec.head_dim <= head_dim), None)
 
 
 def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:
+    arch = hardware_of(spec.device).arch
     key = kind, spec.kv_dtype.itemsize if paged and spec.dtype.itemsize == 2 else spec.dtype.itemsize
-    by_dim = TUNED.get(hardware_of(spec.device).arch, {}).get(key) or _PORTABLE[key]
+    by_dim = TUNED.get(arch, {}).get(key) or _PORTABLE[key]
     tile = next(tile for head_dim, tile in by_dim.items() if spec.head_dim <= head_dim)
-    # A bundle multiplies a tile's rows and the time of its merge, so it serves small groups only.
-    bundles = spec.num_kv_heads % tile.bundle == 0 and 4 * tile.bundle * spec.group_size <= tile.rows
-    return tile if bundles else tile._replace(bundle=1)
+    if arch == "sm90" and tile.block_m >= 64 and not compat.PORTABLE_WGMMA:
+        return _WITHOUT_WGMMA
+    # Each further KV head multiplies a tile's rows and the time of its merge, so they serve small groups only.
+    heads = tile.kv_heads_per_cta
+    fits = spec.num_kv_heads % heads == 0 and 4 * heads * spec.group_size <= tile.block_m
+    return tile if fits else tile._replace(kv_heads_per_cta=1)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from attnlib.backends.triton.numerics import encode_fp8, finite
+from attnlib.backends.triton.compat import OPTIONS
+from attnlib.backends.triton.numerics import encode_fp8, zero_if_neg_inf
 from attnlib.cache import KVCache
 from attnlib.hardware import hardware_of
 
@@ -20,6 +21,12 @@ def _block(heads: tl.constexpr, head_dim: tl.constexpr, width: tl.constexpr, ste
     head = (tl.program_id(1) * step + tl.arange(0, step)).to(tl.int64)[:, None]
     dims = tl.arange(0, width)[None, :]
     return tl.program_id(0).to(tl.int64), head, dims, (head < heads) & (dims < head_dim)
+
+
+@triton.jit
+def _vectors(base: tl.tensor, strides: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    token_stride, head_stride = strides
+    return base + token * token_stride + head * head_stride
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -37,22 +44,23 @@ def _write(
     head_dim: tl.constexpr,
     width: tl.constexpr,
     step: tl.constexpr,
-    early: tl.constexpr = False,
+    use_pdl: tl.constexpr = False,
 ) -> None:
-    """Each tuple holds K's, then V's. An `early` launch overlaps the kernel before it, and the one after."""
-    if early:
+    """Each tuple holds K's, then V's."""
+    if use_pdl:
         gdc_launch_dependents()
         gdc_wait()
-    token, head, dims, real = _block(heads, head_dim, width, step)
+    token, head, dims, valid = _block(heads, head_dim, width, step)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
     if slot >= 0:
         for i in tl.static_range(2):
-            x = tl.load(values[i] + token * value_strides[i][0] + head * value_strides[i][1] + dims, real)
+            x = tl.load(_vectors(values[i], value_strides[i], token, head) + dims, valid)
             if scales is not None:
                 scale = tl.load(scales + i * heads + head, head < heads, 1.0)
                 x = encode_fp8(tl.div_rn(x.to(tl.float32), scale), mantissa)
-            place = slot // page_size * page_strides[i][0] + slot % page_size * page_strides[i][1]
-            tl.store(pages[i] + place + head * page_strides[i][2] + dims, x, real)
+            page_stride, token_stride, head_stride = page_strides[i]
+            offset = slot // page_size * page_stride + slot % page_size * token_stride + head * head_stride
+            tl.store(pages[i] + offset + dims, x, valid)
 
 
 @triton.jit
@@ -69,22 +77,18 @@ def _merge(
     step: tl.constexpr,
 ) -> None:
     """Each tuple holds the first part's, then the second's. `out` and `lse` are dense."""
-    token, head, dims, real = _block(heads, head_dim, width, step)
-    lse_a = tl.load(lses[0] + token * lse_strides[0][0] + head * lse_strides[0][1], head < heads, 0)
-    lse_b = tl.load(lses[1] + token * lse_strides[1][0] + head * lse_strides[1][1], head < heads, 0)
+    token, head, dims, valid = _block(heads, head_dim, width, step)
+    lse_a = tl.load(_vectors(lses[0], lse_strides[0], token, head), head < heads, 0)
+    lse_b = tl.load(_vectors(lses[1], lse_strides[1], token, head), head < heads, 0)
     # A part that saw nothing is not read: a library may have left anything there.
-    a = tl.load(
-        outs[0] + token * out_strides[0][0] + head * out_strides[0][1] + dims, real & (lse_a != -float("inf")), 0
-    )
-    b = tl.load(
-        outs[1] + token * out_strides[1][0] + head * out_strides[1][1] + dims, real & (lse_b != -float("inf")), 0
-    )
-    peak = tl.maximum(lse_a, lse_b)
-    weight_a, weight_b = tl.exp(lse_a - finite(peak)), tl.exp(lse_b - finite(peak))
-    total = tl.where(weight_a + weight_b == 0, 1.0, weight_a + weight_b)
-    merged = a.to(tl.float32) * (weight_a / total) + b.to(tl.float32) * (weight_b / total)
-    tl.store(out + (token * heads + head) * head_dim + dims, merged, real)
-    tl.store(lse + token * heads + head, peak + tl.log(total), head < heads)
+    a = tl.load(_vectors(outs[0], out_strides[0], token, head) + dims, valid & (lse_a != -float("inf")), 0)
+    b = tl.load(_vectors(outs[1], out_strides[1], token, head) + dims, valid & (lse_b != -float("inf")), 0)
+    row_max = tl.maximum(lse_a, lse_b)
+    weight_a, weight_b = tl.exp(lse_a - zero_if_neg_inf(row_max)), tl.exp(lse_b - zero_if_neg_inf(row_max))
+    row_sum = tl.where(weight_a + weight_b == 0, 1.0, weight_a + weight_b)
+    merged = a.to(tl.float32) * (weight_a / row_sum) + b.to(tl.float32) * (weight_b / row_sum)
+    tl.store(out + (token * heads + head) * head_dim + dims, merged, valid)
+    tl.store(lse + token * heads + head, row_max + tl.log(row_sum), head < heads)
 
 
 def _blocks(x: Tensor) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
@@ -100,9 +104,9 @@ def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
     strides = (k.stride()[:2], v.stride()[:2]), (cache.k.stride()[:3], cache.v.stride()[:3])
     grid, block = _blocks(k)
     sizes = cache.page_size, MANTISSA.get(cache.dtype, 0), *block
-    early = {"early": True, "launch_pdl": True} if hardware_of(k.device).arch == "sm90" else {}
+    pdl = {"use_pdl": True, "launch_pdl": True} if hardware_of(k.device).arch == "sm90" else {}
     with torch.accelerator.device_index(k.device.index):
-        _write[grid]((k, v), pages, *strides, slots, slots.stride(0), cache.scales, *sizes, **early)
+        _write[grid]((k, v), pages, *strides, slots, slots.stride(0), cache.scales, *sizes, **pdl, **OPTIONS)
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,5 +114,5 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
     strides = (out_a.stride()[:2], out_b.stride()[:2]), (lse_a.stride(), lse_b.stride())
     grid, block = _blocks(out)
     with torch.accelerator.device_index(out.device.index):
-        _merge[grid]((out_a, out_b), (lse_a, lse_b), *strides, out, lse, *block)
+        _merge[grid]((out_a, out_b), (lse_a, lse_b), *strides, out, lse, *block, **OPTIONS)
     return out, lse

@@ -11,6 +11,7 @@ from attnlib.reference_engine.kernels.reference import Activation, Kernels, Line
 from attnlib.reference_engine.transfer import upload
 
 _NO_NORM = None, 0.0, 0.0
+_FMA = {"enable_fp_fusion": True}  # Triton 3.9 warns unless a launch says, and 3.10 is to turn it off
 _ACT_BLOCK, _SAMPLE_BLOCK, _ROPE_HEADS = 1024, 4096, 8
 
 
@@ -35,7 +36,7 @@ class FusedKernels(Kernels):
     def __init__(self, use_pdl: bool, hopper_sms: int = 0) -> None:
         """PDL needs sm90 or later. `hopper_sms` is 0 on any card but sm90, since `skinny_gemm` is sized for its SMs."""
         self._num_sms = hopper_sms
-        self._launch: dict[str, Any] = {"use_pdl": True, "launch_pdl": True} if use_pdl else {"use_pdl": False}
+        self._launch: dict[str, Any] = {"use_pdl": use_pdl, **_FMA} | ({"launch_pdl": True} if use_pdl else {})
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         out, block = torch.empty_like(x), _next_power_of_2(x.shape[1])
@@ -94,9 +95,11 @@ class FusedKernels(Kernels):
         (rows, size), logits = logits.shape, logits.contiguous()
         settings = upload(np.column_stack([temperatures, seeds]), logits.device)
         block_lse = logits.new_empty(rows, -(-size // _SAMPLE_BLOCK), dtype=torch.float32)
-        sampling.block_logsumexp[block_lse.shape](logits, settings, block_lse, size, _SAMPLE_BLOCK)
+        sampling.block_logsumexp[block_lse.shape](logits, settings, block_lse, size, _SAMPLE_BLOCK, **_FMA)
         max_blocks = max(_next_power_of_2(block_lse.shape[1]), 2)
-        sampling.sample_token[(rows,)](logits, settings, block_lse, out, size, _SAMPLE_BLOCK, max_blocks, num_warps=16)
+        sampling.sample_token[(rows,)](
+            logits, settings, block_lse, out, size, _SAMPLE_BLOCK, max_blocks, num_warps=16, **_FMA
+        )
 
 
 def _next_power_of_2(least: int) -> int:

@@ -6,8 +6,10 @@ Triton decides on import whether to interpret, so the tests run this as a script
 """
 
 import json
+import re
 import sys
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -23,6 +25,7 @@ from attnlib.hardware import Hardware
 from attnlib.kernel import Limits
 from attnlib.reference_engine.kernels import Linear, Norm
 from attnlib.reference_engine.kernels.fused import FusedKernels
+from tests.backends import sass
 
 
 @contextmanager
@@ -43,9 +46,10 @@ def compiling_for(arch):
         yield built
 
 
-def launch_once(spec, query_lens, kv_len=4096):
+def launch_once(spec, query_lens, kv_len=4096, offset=0):
+    """An `offset` of 1 misaligns the queries, which keeps them from the Hopper kernel."""
     attention = Attention(BACKEND, spec, Limits(len(query_lens), sum(query_lens), kv_len), None)
-    q = torch.empty(sum(query_lens), spec.num_heads, spec.head_dim, dtype=spec.dtype)
+    q = torch.empty(sum(query_lens), spec.num_heads, offset + spec.head_dim, dtype=spec.dtype)[..., offset:]
     cache = attnlib.KVCache.allocate(spec, -(-kv_len // spec.page_size))
     table = [range(cache.num_pages)] * len(query_lens)
     with patch.object(BACKEND, "require_lengths"):
@@ -84,6 +88,10 @@ def main(arch):
     with compiling_for(arch) as built:
         for spec in specs:
             launch_once(spec, [1, 256])
+        if arch == "sm90":
+            odd = replace(specs[0], head_dim=72, soft_cap=None)
+            launch_once(odd, [256])
+            launch_once(odd, [256], offset=1)
         rows = torch.empty(4, 2, 128, dtype=specs[0].dtype)
         utilities.write(attnlib.KVCache.allocate(specs[0], 1), rows, rows, torch.arange(4))
         utilities.merge(rows, rows[..., 0].float(), rows, rows[..., 0].float())
@@ -93,6 +101,8 @@ def main(arch):
             launch_once(specs[0], query_lens, kv_len)
     for kernel in {kernel.hash: kernel for kernel in built}.values():
         facts = {"name": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
+        facts["tensor_cores"] = bool(re.search(r"mma[._]|v_mfma", kernel.asm.get("ptx") or kernel.asm["amdgcn"]))
+        facts["unset_registers"] = sass.unset_registers(sass.disassemble(kernel)) if arch == "sm90" else []
         print(json.dumps(facts | {"for_new_lengths": kernel.hash not in first}))
 
 

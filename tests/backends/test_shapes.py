@@ -87,7 +87,8 @@ def test_fp8_with_a_scale_per_head(backend, kv_dtype, lengths, layout):
 def test_a_program_that_reads_two_kv_heads_keeps_them_apart(monkeypatch, fields):
     tiles = pytest.importorskip("attnlib.backends.triton.tiles")
     usual, backend = tiles.tile_for, attnlib.get_backend("triton")
-    monkeypatch.setattr(tiles, "tile_for", lambda *key: usual(*key)._replace(bundle=2 if key[1] == "short" else 1))
+    heads = {"short": 2, "long": 1}
+    monkeypatch.setattr(tiles, "tile_for", lambda *key: usual(*key)._replace(kv_heads_per_cta=heads[key[1]]))
     case_for(backend, [(1, 600), (3, 21), (2, 0)], **fields).check(backend, "decode", return_lse=True)
 
 

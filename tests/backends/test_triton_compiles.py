@@ -20,7 +20,7 @@ ENGINE = {"rms_norm", "act_and_mul", "rope", "gemv", "block_logsumexp", "sample_
 @pytest.mark.parametrize("arch", BACKEND.compiled_for)
 def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.backends.offline", arch]
+    command = [sys.executable, "-W", "error::UserWarning", "-m", "tests.backends.offline", arch]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
@@ -28,5 +28,14 @@ def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
     assert {kernel["name"] for kernel in kernels} == {"schedule", "attend", "_write", "_merge"} | engine
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[arch] * 1024
     assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]
-    specialised = any(kernel["warps"] == 12 for kernel in kernels)
-    assert specialised == (arch == "sm90" and triton.__version__.startswith("3.6."))
+    assert not [kernel for kernel in kernels if kernel["unset_registers"]]
+    assert any(kernel["warps"] == 12 for kernel in kernels) == (arch == "sm90")
+
+
+def test_the_scan_of_machine_code_finds_a_descriptor_without_its_address():
+    from tests.backends.sass import unset_registers
+
+    product = """/*0010*/ UIADD3 UR42, UP0, UR42, 0x40, URZ ;
+                 /*0020*/ HGMMA.64x32x16.F32.BF16 R88, R28, gdesc[UR40].tnspB, R88 ;"""
+    assert unset_registers(product) == [42]
+    assert unset_registers("/*0000*/ UMOV UR42, 0x400 ;" + product) == []

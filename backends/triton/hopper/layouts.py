@@ -3,13 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-BAND = gl.constexpr(64)
+WARPGROUP_M = gl.constexpr(64)
 """The rows of a tile that one consumer owns."""
 
 
 @gluon.constexpr_function
 def product(width: int) -> gl.NVMMADistributedLayout:
-    """The result of a matrix instruction, `[BAND, width]`."""
+    """The result of a matrix instruction, `[WARPGROUP_M, width]`."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
 
 
@@ -24,7 +24,7 @@ def stored(width: int) -> gl.DistributedLinearLayout:
     run = min(width // 4, 8)
     columns = [[0, 1 << bit] for bit in range(width.bit_length() - 1) if not run <= 1 << bit < 4 * run]
     lanes = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout([*columns, [8, 0]], lanes, [[16, 0], [32, 0]], [], [BAND.value, width])
+    return gl.DistributedLinearLayout([*columns, [8, 0]], lanes, [[16, 0], [32, 0]], [], [WARPGROUP_M.value, width])
 
 
 @gluon.constexpr_function

@@ -1,12 +1,13 @@
-"""The end of a band of rows: merging the splits of its keys, if any, and storing it."""
+"""A consumer's epilogue: merging the splits of its rows' keys, if any, and storing the rows."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnlib.backends.triton.compat import barrier
 from attnlib.backends.triton.hopper import layouts
-from attnlib.backends.triton.hopper.layouts import BAND
-from attnlib.backends.triton.numerics import finite
-from attnlib.backends.triton.output import normalise
+from attnlib.backends.triton.hopper.layouts import WARPGROUP_M
+from attnlib.backends.triton.numerics import zero_if_neg_inf
+from attnlib.backends.triton.output import normalise, split_vectors
 
 
 @gluon.jit
@@ -16,76 +17,70 @@ def across(rows: gl.tensor, matrix: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _cells(vectors: gl.tensor, sums: gl.tensor, first: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """Pointers for each element of `sums`, which starts at dimension `first` of `vectors`, and which of them exist."""
-    layout: gl.constexpr = sums.type.layout
-    dims = first + gl.arange(0, sums.shape[1], gl.SliceLayout(0, layout))[None, :]
-    return across(vectors, sums) + dims, dims < S.head_dim
+def _cells(vectors: gl.tensor, acc: gl.tensor, first: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+    """Pointers for each element of `acc`, which starts at dimension `first` of `vectors`, and which of them exist."""
+    dims = first + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
+    return across(vectors, acc) + dims, dims < CFG.head_dim
 
 
 @gluon.jit
 def _add_split(
-    sums: gl.tensor, vectors: gl.tensor, weight: gl.tensor, first: gl.constexpr, S: gl.constexpr
+    acc: gl.tensor, vectors: gl.tensor, weight: gl.tensor, first: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
-    pointers, real = _cells(vectors, sums, first, S)
-    return sums + gl.load(pointers, real, 0, cache_modifier=".cg") * across(weight, sums)
+    pointers, valid = _cells(vectors, acc, first, CFG)
+    return acc + gl.load(pointers, valid, 0, cache_modifier=".cg") * across(weight, acc)
 
 
 @gluon.jit
-def _merge(sums: gl.tuple, vectors: gl.tensor, splits: gl.tensor, stride: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """The sums, peak and total over all splits, in slot order. Loads bypass L1, which others' stores do not reach."""
-    peak = gl.full([BAND], float("-inf"), gl.float32, vectors.type.layout)
+def _merge(acc: gl.tuple, first_split: gl.tensor, splits: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    """The accumulator, row maximum and row sum over all splits. Loads bypass L1, which others' stores do not reach."""
+    split_stride: gl.constexpr = CFG.kv_heads * CFG.block_m * (CFG.head_dim + 4)
+    row_max = gl.full([WARPGROUP_M], float("-inf"), gl.float32, first_split.type.layout)
     for split in range(splits):
-        peak = gl.maximum(peak, gl.load(vectors + split * stride + S.head_dim, cache_modifier=".cg"))
-    total, main, tail = gl.zeros_like(peak), gl.zeros_like(sums[0]), gl.zeros_like(sums[1 if S.tail else 0])
+        row_max = gl.maximum(row_max, gl.load(first_split + split * split_stride + CFG.head_dim, cache_modifier=".cg"))
+    row_sum, main, tail = gl.zeros_like(row_max), gl.zeros_like(acc[0]), gl.zeros_like(acc[1 if CFG.tail else 0])
     for split in range(splits):
-        rows = vectors + split * stride
-        weight = gl.exp2(gl.load(rows + S.head_dim, cache_modifier=".cg") - finite(peak))
-        total += weight * gl.load(rows + S.head_dim + 1, cache_modifier=".cg")
-        main = _add_split(main, rows, weight, 0, S)
-        if S.tail:
-            tail = _add_split(tail, rows, weight, S.main, S)
-    return (main, tail) if S.tail else (main,), peak, total
+        vectors = first_split + split * split_stride
+        weight = gl.exp2(gl.load(vectors + CFG.head_dim, cache_modifier=".cg") - zero_if_neg_inf(row_max))
+        row_sum += weight * gl.load(vectors + CFG.head_dim + 1, cache_modifier=".cg")
+        main = _add_split(main, vectors, weight, 0, CFG)
+        if CFG.tail:
+            tail = _add_split(tail, vectors, weight, CFG.main, CFG)
+    return (main, tail) if CFG.tail else (main,), row_max, row_sum
 
 
 @gluon.jit
 def finish(
-    sums: gl.tuple,
-    peak: gl.tensor,
-    total: gl.tensor,
-    band: gl.constexpr,
+    acc: gl.tuple,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+    rows: gl.tensor,
+    warpgroup: gl.constexpr,
     item: gl.tuple,
-    kv_head: gl.tensor,
-    work: gl.tuple,
-    results: gl.tuple,
-    S: gl.constexpr,
+    args: gl.tuple,
+    STRIDES: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
-    """Splits are parked as the portable kernel parks them, and the last to arrive merges them."""
-    query_start, query_len, _, _, first_row, split, splits, slot = item
-    rows = band * BAND + gl.arange(0, BAND, peak.type.layout)
-    last = splits == 1
-    if splits > 1:
-        width: gl.constexpr = S.head_dim + 4
-        stride: gl.constexpr = S.kv_heads * S.rows * width
-        vectors = work[3] + slot.to(gl.int64) * stride + (kv_head * S.rows + rows) * width
-        mine = vectors + split * stride
-        for part in gl.static_range(len(sums)):
-            pointers, real = _cells(mine, sums[part], part * S.main, S)
-            gl.store(pointers, sums[part], real)
-        gl.store(mine + S.head_dim, peak)
-        gl.store(mine + S.head_dim + 1, total)
-        gl.thread_barrier()  # every thread's stores come before the one thread's arrival
-        arrived = work[2] + (slot * S.kv_heads + kv_head) * (S.rows // BAND) + band
-        last = gl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1
+    """Splits are stored as the portable kernel stores them, and the last to arrive merges them."""
+    last = item.splits == 1
+    if item.splits > 1:
+        mine = split_vectors(item.split, rows, item, args, CFG)
+        for part in gl.static_range(len(acc)):
+            pointers, valid = _cells(mine, acc[part], part * CFG.main, CFG)
+            gl.store(pointers, acc[part], valid)
+        gl.store(mine + CFG.head_dim, row_max)
+        gl.store(mine + CFG.head_dim + 1, row_sum)
+        barrier()  # every thread's stores come before the one thread's arrival
+        arrived = args.arrivals + (item.slot * CFG.kv_heads + item.kv_head) * (CFG.block_m // WARPGROUP_M) + warpgroup
+        last = gl.atomic_add(arrived, 1, sem="acq_rel") == item.splits - 1
         if last:
             gl.store(arrived, 0)  # ready for the next layer
-        sums, peak, total = _merge(sums, vectors, gl.where(last, splits, 0), stride, S)
+        first_split = split_vectors(0, rows, item, args, CFG)
+        acc, row_max, row_sum = _merge(acc, first_split, gl.where(last, item.splits, 0), CFG)
     if last:
-        outputs, share, real_rows = normalise(
-            peak, total, first_row + rows, (query_start, query_len, kv_head), results, S
-        )
-        for part in gl.static_range(len(sums)):
-            values = (sums[part] * across(share, sums[part])).to(outputs.dtype.element_ty)
+        outputs, factor, valid_rows = normalise(row_max, row_sum, item.first_row + rows, item, args, STRIDES, CFG)
+        for part in gl.static_range(len(acc)):
+            values = (acc[part] * across(factor, acc[part])).to(outputs.dtype.element_ty)
             values = gl.convert_layout(values, layouts.stored(values.shape[1]))
-            cells, real_dims = _cells(outputs, values, part * S.main, S)
-            gl.store(cells, values, real_dims & across(real_rows, values))
+            cells, valid_dims = _cells(outputs, values, part * CFG.main, CFG)
+            gl.store(cells, values, valid_dims & across(valid_rows, values))

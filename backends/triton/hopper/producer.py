@@ -1,179 +1,177 @@
 """The warpgroup that draws work from the queue, and copies its queries, keys and values into shared memory."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
+from attnlib.backends.triton.compat import async_load, barrier
 from attnlib.backends.triton.hopper import layouts
-from attnlib.backends.triton.hopper.layouts import BAND
+from attnlib.backends.triton.hopper.layouts import WARPGROUP_M
+from attnlib.backends.triton.mask import key_range
 from attnlib.backends.triton.numerics import decode_fp8, recast
 from attnlib.backends.triton.schedule import read_item
-from attnlib.backends.triton.softmax import key_range
+
+
+class Source(NamedTuple):
+    """One KV head's keys, or its values, in global memory. Packed keys are pages of one token."""
+
+    base: gl.tensor
+    page_stride: gl.constexpr
+    token_stride: gl.constexpr
 
 
 @gluon.jit
 def _spread(
-    starts: gl.tensor, real: gl.tensor, stride: gl.constexpr, first: gl.constexpr, width: gl.constexpr, S: gl.constexpr
+    starts: gl.tensor, valid: gl.tensor, stride: gl.constexpr, part: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tuple:
-    """Pointers and a mask, `[rows, width]`, from pointers to the start of each run and `real`, `[runs, run]`."""
-    layout: gl.constexpr = real.type.layout.parent
-    steps = gl.arange(0, real.shape[1], layouts.along(1, layout)).to(gl.int64) * stride
+    """Pointers and a mask, `[rows, width]`, from pointers to the start of each run and `valid`, `[runs, run]`.
+
+    `part` is 0 for the main part of each head vector, and 1 for its tail.
+    """
+    first: gl.constexpr = part * CFG.main
+    width: gl.constexpr = CFG.tail if part else CFG.main
+    layout: gl.constexpr = valid.type.layout.parent
+    steps = gl.arange(0, valid.shape[1], layouts.along(1, layout)).to(gl.int64) * stride
     dims = (first + gl.arange(0, width, layouts.along(2, layout)))[None, :][:, None, :]
     pointers = (starts[:, None] + steps[None, :])[:, :, None] + dims
-    mask = real[:, :, None]
-    if first + width > S.head_dim:
-        mask &= dims < S.head_dim
+    mask = valid[:, :, None]
+    if first + width > CFG.head_dim:
+        mask &= dims < CFG.head_dim
     mask = gl.broadcast(mask, pointers)[0]
     # The compiler forgets in a reshape that each 8 elements are one aligned access.
     size: gl.constexpr = starts.dtype.element_ty.primitive_bitwidth
-    pointers = gl.max_contiguous(gl.multiple_of(pointers.reshape(real.numel, width), [1, size]), [1, 8])
-    return pointers, gl.max_constancy(mask.reshape(real.numel, width), [1, 8])
+    pointers = gl.max_contiguous(gl.multiple_of(pointers.reshape(valid.numel, width), [1, size]), [1, 8])
+    return pointers, gl.max_constancy(mask.reshape(valid.numel, width), [1, 8])
 
 
 @gluon.jit
-def _copy_queries(
-    buffer: gl.shared_memory_descriptor,
-    first: gl.constexpr,
-    q: gl.tensor,
-    q_head: gl.tensor,
-    first_row: gl.tensor,
-    rows: gl.tensor,
-    T: gl.constexpr,
-    S: gl.constexpr,
-) -> None:
-    """One consumer's part of a tile, from dimension `first` on. `q` points to the sequence's first row."""
-    layout: gl.constexpr = layouts.copied(buffer.shape[1], 8, 1)
-    row = first_row + gl.arange(0, BAND, layouts.along(0, layout))
-    starts = q + (row // S.group).to(gl.int64) * T.q_token + (row % S.group).to(gl.int64) * q_head * T.head_step
-    pointers, mask = _spread(starts, (row < rows)[:, None], 0, first, buffer.shape[1], S)
-    async_copy.async_copy_global_to_shared(buffer, pointers, mask)
+def _copy_queries(ring: gl.tuple, item: gl.tuple, args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
+    head_stride = gl.cast(args.q_head_stride, gl.int64) * STRIDES.head_step
+    q = args.q + item.query_start.to(gl.int64) * STRIDES.q_token + item.kv_head * CFG.group * head_stride
+    for warpgroup in range(CFG.block_m // WARPGROUP_M):
+        for part in gl.static_range(2 if CFG.tail else 1):
+            buffer = (ring.tail if part else ring.main).index(warpgroup)
+            rows = gl.arange(0, WARPGROUP_M, layouts.along(0, layouts.copied(buffer.shape[1], 8, 1)))
+            rows += item.first_row + warpgroup * WARPGROUP_M
+            starts = q + (rows // CFG.group).to(gl.int64) * STRIDES.q_token + (rows % CFG.group) * head_stride
+            pointers, mask = _spread(starts, (rows < item.query_len * CFG.group)[:, None], 0, part, CFG)
+            async_load(buffer, pointers, mask)
 
 
 @gluon.jit
-def _pages(table: gl.tensor, first: gl.tensor, stop: gl.tensor, width: gl.constexpr, S: gl.constexpr) -> gl.tensor:
-    """The page of each run of a tile's keys. Packed keys are pages of one token."""
-    run: gl.constexpr = layouts.run_length(S.keys, width, 8, S.page_size)
-    keys = first + run * gl.arange(0, S.keys // run, layouts.along(0, layouts.copied(width, 8, run)))
-    if S.page_size:
-        keys = gl.load(table + keys.to(gl.uint32) // S.page_size, keys < stop, 0)
+def _pages(table: gl.tensor, first: gl.tensor, stop: gl.tensor, width: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
+    """The page of each run of a tile's keys."""
+    run: gl.constexpr = layouts.run_length(CFG.block_n, width, 8, CFG.page_size)
+    keys = first + run * gl.arange(0, CFG.block_n // run, layouts.along(0, layouts.copied(width, 8, run)))
+    if CFG.page_size:
+        keys = gl.load(table + keys.to(gl.uint32) // CFG.page_size, keys < stop, 0)
     return keys
 
 
 @gluon.jit
-def _look_up(table: gl.tensor, first: gl.tensor, stop: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    main = _pages(table, first, stop, S.main, S)
-    return main, _pages(table, first, stop, S.tail, S) if S.tail else main
+def _look_up(table: gl.tensor, first: gl.tensor, stop: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    main = _pages(table, first, stop, CFG.main, CFG)
+    return main, _pages(table, first, stop, CFG.tail, CFG) if CFG.tail else main
 
 
 @gluon.jit
-def _locate(source: gl.tuple, pages: gl.tensor, span: gl.tuple, part: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+def _locate(
+    source: gl.tuple, pages: gl.tensor, first: gl.tensor, keys: gl.tuple, part: gl.constexpr, CFG: gl.constexpr
+) -> gl.tuple:
     """Pointers and a mask for the main part or the tail of a tile of keys or values."""
-    first, low, stop = span
-    run: gl.constexpr = S.keys // pages.shape[0]
-    layout: gl.constexpr = pages.type.layout.parent.parent
-    keys = run * gl.arange(0, pages.shape[0], pages.type.layout)
-    offsets = pages.to(gl.int64) * source[1]
-    if S.page_size > 1:
-        offsets += ((first + keys).to(gl.uint32) % S.page_size).to(gl.int64) * source[2]
+    run: gl.constexpr = CFG.block_n // pages.shape[0]
+    runs = run * gl.arange(0, pages.shape[0], pages.type.layout)
+    offsets = pages.to(gl.int64) * source.page_stride
+    if CFG.page_size > 1:
+        offsets += ((first + runs).to(gl.uint32) % CFG.page_size).to(gl.int64) * source.token_stride
     # One unsigned comparison tests both ends.
-    steps = gl.arange(0, run, layouts.along(1, layout))
-    real = ((keys + (first - low))[:, None] + steps[None, :]).to(gl.uint32) < (stop - low).to(gl.uint32)
-    return _spread(source[0] + offsets, real, source[2], part * S.main, S.tail if part else S.main, S)
+    low, steps = gl.minimum(keys.low, keys.stop), gl.arange(0, run, layouts.along(1, pages.type.layout.parent.parent))
+    valid = ((runs + (first - low))[:, None] + steps[None, :]).to(gl.uint32) < (keys.stop - low).to(gl.uint32)
+    return _spread(source.base + offsets, valid, source.token_stride, part, CFG)
 
 
 @gluon.jit
 def _copy_tile(
-    ring: gl.tuple, tick: gl.tensor, source: gl.tuple, pages: gl.tuple, span: gl.tuple, S: gl.constexpr
+    ring: gl.tuple,
+    step: gl.tensor,
+    source: gl.tuple,
+    pages: gl.tuple,
+    first: gl.tensor,
+    keys: gl.tuple,
+    CFG: gl.constexpr,
 ) -> None:
-    """Fill the ring's next buffer. What no row sees becomes 0: it may hold NaN."""
-    buffers, full, empty = ring
-    stage, phase = tick % S.stages, (tick // S.stages & 1) ^ 1
-    if S.fp8_mantissa:
-        main = gl.load(*_locate(source, pages[0], span, 0, S), 0, cache_modifier=".cg")
-        tail = gl.load(*_locate(source, pages[1], span, 1, S), 0, cache_modifier=".cg") if S.tail else main
-        mbarrier.wait(empty.index(stage), phase)
-        buffers[0].index(stage).store(recast(decode_fp8(main, S.fp8_mantissa, True), buffers[0].dtype))
-        if S.tail:
-            buffers[1].index(stage).store(recast(decode_fp8(tail, S.fp8_mantissa, True), buffers[1].dtype))
+    """Fill the ring's buffer for this step of the pipeline. What no row sees becomes 0: it may hold NaN."""
+    stage, phase = step % CFG.stages, (step // CFG.stages & 1) ^ 1
+    if CFG.fp8_mantissa:
+        main = gl.load(*_locate(source, pages[0], first, keys, 0, CFG), 0, cache_modifier=".cg")
+        tail = gl.load(*_locate(source, pages[1], first, keys, 1, CFG), 0, cache_modifier=".cg") if CFG.tail else main
+        mbarrier.wait(ring.empty.index(stage), phase)
+        ring.main.index(stage).store(recast(decode_fp8(main, CFG.fp8_mantissa, True), ring.main.dtype))
+        if CFG.tail:
+            ring.tail.index(stage).store(recast(decode_fp8(tail, CFG.fp8_mantissa, True), ring.tail.dtype))
         fence_async_shared()
-        gl.thread_barrier()
-        mbarrier.arrive(full.index(stage))
+        barrier()
+        mbarrier.arrive(ring.full.index(stage))
     else:
-        mbarrier.wait(empty.index(stage), phase)
-        for part in gl.static_range(2 if S.tail else 1):
-            pointers, mask = _locate(source, pages[part], span, part, S)
-            async_copy.async_copy_global_to_shared(buffers[part].index(stage), pointers, mask)
-        async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+        mbarrier.wait(ring.empty.index(stage), phase)
+        for part in gl.static_range(2 if CFG.tail else 1):
+            pointers, mask = _locate(source, pages[part], first, keys, part, CFG)
+            async_load((ring.tail if part else ring.main).index(stage), pointers, mask)
+        async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
 
 
 @gluon.jit
-def _announce(ticket: gl.shared_memory_descriptor, index: gl.tensor, full: gl.shared_memory_descriptor) -> None:
-    """Name the consumers' next item. They start once the copies so far have landed.
+def _publish(pipeline: gl.tuple, work_index: gl.tensor) -> None:
+    """Give the consumers their next work. They start once the copies so far have landed.
 
-    Each thread arrives for its copies, and one more arrival stands for the ticket.
+    Each thread arrives for its copies, and one more arrival stands for the index.
     """
-    ticket.store(gl.full([1], 0, gl.int32, layouts.everywhere()) + index)
-    async_copy.mbarrier_arrive(full, increment_count=False)
-    gl.thread_barrier()
-    mbarrier.arrive(full)
+    pipeline.work_index.store(gl.full([1], 0, gl.int32, layouts.everywhere()) + work_index)
+    async_copy.mbarrier_arrive(pipeline.q.full, increment_count=False)
+    barrier()
+    mbarrier.arrive(pipeline.q.full)
 
 
 @gluon.jit
-def produce(
-    tensors: gl.tuple,
-    head_strides: gl.tuple,
-    scoring: gl.tuple,
-    work: gl.tuple,
-    shared: gl.tuple,
-    T: gl.constexpr,
-    S: gl.constexpr,
-) -> None:
-    items, count = work[0], work[1]
-    queries, keys, values, ticket = shared
-    q_buffers, q_full, q_empty = queries
-    index, total = gl.program_id(0), gl.load(count) * S.kv_heads
-    tick, turn = 0, 0
-    while index < total:
-        item, kv_head = read_item(items, index // S.kv_heads), (index % S.kv_heads).to(gl.int64)
-        query_start, query_len, _, key_start, first_row, _, _, _ = item
-        low, start, stop = key_range(item, scoring, S)
-        low = gl.minimum(low, stop)
-        k = tensors[1] + kv_head * head_strides[1] * T.head_step
-        v = tensors[2] + kv_head * head_strides[2] * T.head_step
-        table = tensors[4]
-        if S.page_size:
-            table += key_start
-            k_source, v_source = (k, T.k_page, T.k_token), (v, T.v_page, T.v_token)
+def produce(args: gl.tuple, pipeline: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
+    work_index, work_count = gl.program_id(0), gl.load(args.queue) * CFG.kv_heads
+    step, q_phase = 0, 0
+    while work_index < work_count:
+        item = read_item(args, work_index, CFG)
+        keys, table = key_range(item, args, CFG), args.page_table
+        k_base = args.k + item.kv_head * args.k_head_stride * STRIDES.head_step
+        v_base = args.v + item.kv_head * args.v_head_stride * STRIDES.head_step
+        if CFG.page_size:
+            table += item.key_start
         else:
-            k_source = k + key_start.to(gl.int64) * T.k_page, T.k_page, T.k_page
-            v_source = v + key_start.to(gl.int64) * T.v_page, T.v_page, T.v_page
-        pages, next_pages = _look_up(table, start, stop, S), _look_up(table, start + S.keys, stop, S)
-        _copy_tile(keys, tick, k_source, pages, (start, low, stop), S)
+            k_base += item.key_start.to(gl.int64) * STRIDES.k_page
+            v_base += item.key_start.to(gl.int64) * STRIDES.v_page
+        k, v = Source(k_base, STRIDES.k_page, STRIDES.k_token), Source(v_base, STRIDES.v_page, STRIDES.v_token)
+        first = keys.start
+        pages, next_pages = _look_up(table, first, keys.stop, CFG), _look_up(table, first + CFG.block_n, keys.stop, CFG)
+        _copy_tile(pipeline.k, step, k, pages, first, keys, CFG)
 
-        mbarrier.wait(q_empty, turn ^ 1)
-        q = tensors[0] + query_start.to(gl.int64) * T.q_token + kv_head * S.group * head_strides[0] * T.head_step
-        for band in range(S.rows // BAND):
-            for part in gl.static_range(2 if S.tail else 1):
-                buffer, row = q_buffers[part].index(band), first_row + band * BAND
-                _copy_queries(buffer, part * S.main, q, head_strides[0], row, query_len * S.group, T, S)
-        _announce(ticket, index, q_full)
+        mbarrier.wait(pipeline.q.empty, q_phase ^ 1)
+        _copy_queries(pipeline.q, item, args, STRIDES, CFG)
+        _publish(pipeline, work_index)
 
         # Keys run one tile ahead of values, as the consumers need them.
-        first = start
-        while first + S.keys < stop:
-            later_pages = _look_up(table, first + 2 * S.keys, stop, S)
-            _copy_tile(keys, tick + 1, k_source, next_pages, (first + S.keys, low, stop), S)
-            _copy_tile(values, tick, v_source, pages, (first, low, stop), S)
-            pages, next_pages, first, tick = next_pages, later_pages, first + S.keys, tick + 1
-        _copy_tile(values, tick, v_source, pages, (first, low, stop), S)
-        tick, turn = tick + 1, turn ^ 1
+        while first + CFG.block_n < keys.stop:
+            later_pages = _look_up(table, first + 2 * CFG.block_n, keys.stop, CFG)
+            _copy_tile(pipeline.k, step + 1, k, next_pages, first + CFG.block_n, keys, CFG)
+            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG)
+            pages, next_pages, first, step = next_pages, later_pages, first + CFG.block_n, step + 1
+        _copy_tile(pipeline.v, step, v, pages, first, keys, CFG)
+        step, q_phase = step + 1, q_phase ^ 1
 
-        # Each item draws one number, so whoever draws the last one resets the queue for the next layer.
-        drawn = gl.atomic_add(count + 1, 1, sem="relaxed")
-        if drawn == total - 1:
-            gl.store(count + 1, 0)
-        index = gl.num_programs(0) + drawn
-    mbarrier.wait(q_empty, turn ^ 1)
-    _announce(ticket, -1, q_full)
+        # Each piece of work draws one number, so whoever draws the last one resets the queue for the next layer.
+        drawn = gl.atomic_add(args.queue + 1, 1, sem="relaxed")
+        if drawn == work_count - 1:
+            gl.store(args.queue + 1, 0)
+        work_index = gl.num_programs(0) + drawn
+    mbarrier.wait(pipeline.q.empty, q_phase ^ 1)
+    _publish(pipeline, -1)
     async_copy.commit_group()
     async_copy.wait_group(0)

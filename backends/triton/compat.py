@@ -1,0 +1,25 @@
+"""All that differs between Triton's releases."""
+
+from contextlib import suppress
+
+import triton
+
+RELEASE = tuple(int(n) for n in triton.__version__.split(".")[:2])
+TESTED = (3, 6) <= RELEASE <= (3, 9)
+
+OPTIONS = {"enable_fp_fusion": True}  # 3.9 warns unless a launch says, and 3.10 is to turn it off
+
+# Up to 3.7, Triton assembles for sm90 with ptxas 12.8. Where tiles of different widths take turns at one address of
+# shared memory, that ptxas may leave the address out of `wgmma`'s descriptors, and the product reads from anywhere.
+# Triton decides such reuse in the portable kernel, which must then do without `wgmma`. The Hopper kernel has none.
+PORTABLE_WGMMA = RELEASE >= (3, 8)
+
+# Gluon's newer name comes first, since an old one may remain and raise. Where a release has neither, only the Hopper
+# kernel fails to import.
+with suppress(ImportError, AttributeError):
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+    barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+    async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+    reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret

@@ -1,0 +1,60 @@
+"""The shared memory in which the producer and the consumers meet."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from attnlib.backends.triton.hopper.layouts import WARPGROUP_M
+
+
+class Ring(NamedTuple):
+    """Buffers for the main part of head vectors and for their tail, and barriers that say "full" and "empty"."""
+
+    main: gl.shared_memory_descriptor
+    tail: gl.shared_memory_descriptor  # the main part again, where there is no tail
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
+class Pipeline(NamedTuple):
+    q: Ring  # one buffer for each consumer, under one pair of barriers
+    k: Ring
+    v: Ring
+    work_index: gl.shared_memory_descriptor  # the consumers' next work, or -1 for none
+
+
+@gluon.jit
+def _buffers(
+    count: gl.constexpr, rows: gl.constexpr, width: gl.constexpr, dtype: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([rows, width], dtype)
+    return gl.allocate_shared_memory(dtype, [count, rows, width], layout)
+
+
+@gluon.jit
+def _barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(count):
+        mbarrier.init(barriers.index(i), arrivals)
+    return barriers
+
+
+@gluon.jit
+def _kv_ring(dtype: gl.constexpr, CFG: gl.constexpr) -> Ring:
+    """Each thread arrives for its own asynchronous copies, but one thread arrives for a tile converted from fp8."""
+    main = _buffers(CFG.stages, CFG.block_n, CFG.main, dtype)
+    tail = _buffers(CFG.stages, CFG.block_n, CFG.tail, dtype) if CFG.tail else main
+    full = _barriers(CFG.stages, 1 if CFG.fp8_mantissa else 128)
+    return Ring(main, tail, full, _barriers(CFG.stages, CFG.block_m // WARPGROUP_M))
+
+
+@gluon.jit
+def allocate(dtype: gl.constexpr, CFG: gl.constexpr) -> Pipeline:
+    consumers: gl.constexpr = CFG.block_m // WARPGROUP_M
+    main = _buffers(consumers, WARPGROUP_M, CFG.main, dtype)
+    tail = _buffers(consumers, WARPGROUP_M, CFG.tail, dtype) if CFG.tail else main
+    q = Ring(main, tail, _barriers(1, 128 + 1).index(0), _barriers(1, consumers).index(0))
+    work_index = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Pipeline(q, _kv_ring(gl.float16 if CFG.fp8_mantissa else dtype, CFG), _kv_ring(dtype, CFG), work_index)
