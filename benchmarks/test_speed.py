@@ -3,18 +3,17 @@
 Its clock is the host's, so on a GPU a time includes one launch and one wait. `extra_info` has the device's own time.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import pytest
-import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
 import attnlib
 from attnlib.benchmarks.kernels import timing
 from attnlib.benchmarks.kernels.choosing import choose
-from attnlib.benchmarks.kernels.measuring import DECLINING, prepare
+from attnlib.benchmarks.kernels.inputs import Inputs
+from attnlib.benchmarks.kernels.worker import DECLINING, prepare
 from attnlib.benchmarks.workloads import Workload
 from attnlib.hardware import resolve_device
 from attnlib.selection.profiles import AUTO
@@ -31,9 +30,7 @@ each_workload = pytest.mark.parametrize("workload", choose(DEVICE), ids=lambda w
 @each_backend
 @each_workload
 def test_kernel(benchmark: BenchmarkFixture, workload: Workload, backend: str) -> None:
-    with _skip_if_declined():
-        inputs, attention = prepare(backend, workload, DEVICE)
-        outputs = [inputs.run(attention)]
+    inputs, attention, *outputs = _prepare_or_skip(backend, workload)
     assert inputs.error(outputs[0]) <= inputs.tolerance
 
     def run() -> None:
@@ -53,9 +50,7 @@ def test_kernel(benchmark: BenchmarkFixture, workload: Workload, backend: str) -
 @pytest.mark.parametrize("call", ["plan", "run"])
 def test_host(benchmark: BenchmarkFixture, call: str, backend: str) -> None:
     """The time until the call returns, on an idle device."""
-    with _skip_if_declined():
-        inputs, attention = prepare(backend, choose(DEVICE, ["decode-64x4k"])[0], DEVICE)
-        inputs.run(attention)
+    inputs, attention, _ = _prepare_or_skip(backend, choose(DEVICE, ["decode-64x4k"])[0])
     calls: dict[str, Callable[[], Tensor | None]] = {
         "plan": lambda: attention.plan(inputs.batch),
         "run": lambda: inputs.run(attention),
@@ -74,10 +69,9 @@ def test_select(benchmark: BenchmarkFixture, given: str) -> None:
     assert benchmark(calls[given]) is first
 
 
-@contextmanager
-def _skip_if_declined() -> Iterator[None]:
+def _prepare_or_skip(backend: str, workload: Workload) -> tuple[Inputs, attnlib.Attention, Tensor]:
     try:
-        yield
+        return prepare(backend, workload, DEVICE)
     except DECLINING as error:
         pytest.skip(str(error))
 
@@ -85,7 +79,6 @@ def _skip_if_declined() -> Iterator[None]:
 def _waiting(fn: Callable[[], object]) -> Callable[[], None]:
     def call() -> None:
         fn()
-        if ON_GPU:
-            torch.cuda.synchronize()
+        timing.synchronize(DEVICE)
 
     return call

@@ -85,11 +85,11 @@ class Workload(Features):
         return replace(self, name=f"{self.name}-{name}".removeprefix("-"), sequences=sequences or BATCHES[name])
 
     def in_dtype(self, dtype: str) -> "Workload":
-        """With other queries. An fp8 cache stays fp8."""
+        """With queries and keys of another dtype. An fp8 cache stays fp8."""
         return replace(self, dtype=dtype, kv_dtype=dtype if self.kv_dtype == self.dtype else self.kv_dtype)
 
     def small(self) -> "Workload":
-        """For a CPU: lengths and the window over 16, and an eighth of the sequences."""
+        """For a CPU: a sixteenth of each length and of the window, and an eighth of the sequences."""
 
         def shorter(length: int) -> int:
             return max(length // 16, min(length, 8))

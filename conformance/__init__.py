@@ -1,6 +1,6 @@
 """A conformance suite for attention backends.
 
-Its names load on first use, so that `attnlib.conformance.records` costs nothing and needs no extra.
+Its names load on first use, so that importing `attnlib.conformance.records` is quick and needs no extra.
 """
 
 from importlib import import_module

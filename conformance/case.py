@@ -22,7 +22,7 @@ PAGES = ("ordered", "shuffled", "shared")
 
 @dataclass(frozen=True, kw_only=True)
 class Case(Features):
-    """Every default is the plainest choice, which is where shrinking leads."""
+    """Every default is the simplest choice, so shrinking moves fields towards their defaults."""
 
     phase: str
     dtype: str
@@ -47,7 +47,7 @@ class Case(Features):
     kv_scales: str = "one"
     pages: str = "ordered"
     unused: str = "zero"
-    """What the cache holds where no query looks: `"zero"`, `"junk"` or `"nan"`."""
+    """What the cache holds in the slots that no query sees: `"zero"`, `"junk"` or `"nan"`."""
     check: str = "bound"
     seed: int = 0
 

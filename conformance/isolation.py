@@ -1,6 +1,5 @@
 """Running backends in child processes, so that a crash or a hang is reported as a failure."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import reduce
@@ -13,15 +12,15 @@ from attnlib.conformance.case import Case
 from attnlib.conformance.reporting.report import Report
 from attnlib.conformance.reporting.repro_script import script
 from attnlib.conformance.reporting.results import Failure, Run
-from attnlib.conformance.runner import CRASH, Runner, environment
-from attnlib.conformance.settings import Settings
+from attnlib.conformance.runner import CRASH, SuiteRunner, environment
+from attnlib.conformance.settings import CheckSettings
 
 HANG = "hang"
 _RESTARTS = 2
 _RESTART_SEED_STEP = 1_000_003
 
 
-def check_isolated(targets: Sequence[str], settings: Settings, *, shards: int, workers: int, timeout: float) -> Report:
+def check_isolated(targets: list[str], settings: CheckSettings, *, shards: int, workers: int, timeout: float) -> Report:
     """Check each backend on `shards` successive seeds, each with the whole budget, `workers` processes at a time."""
     described, cancel = environment(settings), Event()
     seeds = [replace(settings, seed=settings.seed + i, far_pages=settings.far_pages and not i) for i in range(shards)]
@@ -33,7 +32,7 @@ def check_isolated(targets: Sequence[str], settings: Settings, *, shards: int, w
             cancel.set()
 
 
-def _run_shard(target: str, settings: Settings, timeout: float, cancel: Event) -> Run:
+def _run_shard(target: str, settings: CheckSettings, timeout: float, cancel: Event) -> Run:
     """After a crash, a new process spends what is left of the budget on other cases."""
     runs = []
     for _ in range(1 + _RESTARTS):
@@ -47,7 +46,7 @@ def _run_shard(target: str, settings: Settings, timeout: float, cancel: Event) -
     return reduce(Run.merge, runs)
 
 
-def _run_child(target: str, settings: Settings, timeout: float, cancel: Event) -> Run:
+def _run_child(target: str, settings: CheckSettings, timeout: float, cancel: Event) -> Run:
     run, case = Run(target, seeds=[settings.seed]), None
     child = Child(_child_main, target, settings, echo=True, cancel=cancel)
     try:
@@ -69,10 +68,10 @@ def _run_child(target: str, settings: Settings, timeout: float, cancel: Event) -
     return run
 
 
-def _child_main(pipe: Connection, target: str, settings: Settings) -> None:
+def _child_main(pipe: Connection, target: str, settings: CheckSettings) -> None:
     """Sends the results so far with each case that is about to run, and at the end with `None`."""
     try:
-        run = Runner(target, settings, lambda run, case: pipe.send((run, case))).run()
+        run = SuiteRunner(target, settings, lambda run, case: pipe.send((run, case))).run()
     except AttnlibError as error:
         run = Run(target, seeds=[settings.seed])
         run.not_run[str(error)] += 1

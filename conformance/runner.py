@@ -15,12 +15,11 @@ import torch
 import attnlib
 from attnlib import AttnlibError, Backend, BackendUnavailableError, UnsupportedError
 from attnlib.base import checks
-from attnlib.conformance import loading
 from attnlib.conformance.case import VALUED, Case
-from attnlib.conformance.checking.case_run import Trial
+from attnlib.conformance.checking.case_run import CaseRun
 from attnlib.conformance.checking.compare import Violation
 from attnlib.conformance.checking.diagnosis import diagnose
-from attnlib.conformance.checking.properties import examine
+from attnlib.conformance.checking.properties import check_property
 from attnlib.conformance.checking.serving import ReplayDeclined
 from attnlib.conformance.generation.schedule import Schedule
 from attnlib.conformance.generation.shapes import shape_of
@@ -28,14 +27,14 @@ from attnlib.conformance.generation.shrinking import shrink
 from attnlib.conformance.reporting.report import Report
 from attnlib.conformance.reporting.repro_script import script
 from attnlib.conformance.reporting.results import Failure, Run
-from attnlib.conformance.settings import Settings
-from attnlib.conformance.target import Subject
+from attnlib.conformance.settings import CheckSettings
+from attnlib.conformance.target import BackendUnderTest
 from attnlib.errors import summarise
 from attnlib.hardware import hardware_of
 
 CRASH = "crash"
 _NOT_RUN = BackendUnavailableError, ReplayDeclined
-_SHRINK_SHARE, _SHRINK_SECONDS, _SHRINK_TRIALS = 0.2, 4.0, 150
+_SHRINK_SHARE, _SHRINK_SECONDS, _SHRINK_ATTEMPTS = 0.2, 4.0, 150
 _MOST_FAILURES, _MOST_REASONS = 24, 12
 
 
@@ -46,20 +45,20 @@ def check(
 
     `options` are `device`, `only`, `shapes`, `max_len`, `max_score`, `max_failures` and `far_pages`.
     """
-    checks.known_keywords(options, Settings.__annotations__)
-    settings = Settings(budget=budget, seed=seed, cases=cases, **options)
+    checks.known_keywords(options, CheckSettings.__annotations__)
+    settings = CheckSettings(budget=budget, seed=seed, cases=cases, **options)
     described = environment(settings)
-    return Report([Runner(backend, settings).run()], described)
+    return Report([SuiteRunner(backend, settings).run()], described)
 
 
 def reproduce(backend: Backend | str, case: Case, device: torch.device | str | None = None) -> None:
     """Run one case. Raises an `AssertionError` that describes the fault, or the backend's own error."""
-    loaded = loading.load(backend, device)
-    with _quiet_torch():
-        examine(Trial(Subject(loaded, loading.device_for(loaded, device)), case))
+    tested = BackendUnderTest.load(backend, device)
+    with _torch_settings():
+        check_property(CaseRun(tested, case))
 
 
-def environment(settings: Settings) -> dict[str, Any]:
+def environment(settings: CheckSettings) -> dict[str, Any]:
     if not find_spec("hypothesis"):
         raise AttnlibError("the conformance suite needs Hypothesis: pip install 'attnlib[conformance]'")
     return {
@@ -72,156 +71,154 @@ def environment(settings: Settings) -> dict[str, Any]:
     }
 
 
-class Runner:
+class SuiteRunner:
     def __init__(
-        self, target: Backend | str, settings: Settings, announce: Callable[[Run, Case], None] = lambda run, case: None
+        self, target: Backend | str, settings: CheckSettings, on_case: Callable[[Run, Case], None] = lambda *_: None
     ) -> None:
-        """`announce` is told the results so far before each case, in case there is no afterwards."""
-        backend = loading.load(target, settings.device)
-        self.subject = Subject(backend, loading.device_for(backend, settings.device))
-        self.target, self.settings, self.announce = target, settings, announce
-        hardware = hardware_of(self.subject.device)
-        self.result = Run(backend.name, *self.subject.build, hardware.name, hardware.arch, [settings.seed])
+        """`on_case` gets the results so far before each case, so that a crash can be attributed to that case."""
+        self.tested = BackendUnderTest.load(target, settings.device)
+        self.target, self.settings, self.on_case = target, settings, on_case
+        hardware = hardware_of(self.tested.device)
+        self.result = Run(self.tested.backend.name, *self.tested.build, hardware.name, hardware.arch, [settings.seed])
         self.start, self.done, self.crashed = monotonic(), 0, False
-        self.schedule = Schedule(self.subject, settings, self._progress)
+        self.schedule = Schedule(self.tested, settings, self._progress)
         self.shapes: set[Case] = set()
-        self.pace = (0, 0.0)
-        """The work of the largest cases so far, and the least time that a unit of it took."""
+        self.cost = (0, 0.0)
+        """The largest `Case.work` so far, and the fewest seconds per unit of work among cases of about that size."""
 
     def run(self) -> Run:
         result, settings = self.result, self.settings
-        if obstacle := self.subject.regions and self.subject.backend.obstacle(hardware_of(self.subject.device)):
+        if obstacle := self.tested.regions and self.tested.backend.obstacle(hardware_of(self.tested.device)):
             result.not_run[str(obstacle)] += 1
             return result
-        with _quiet_torch():
+        with _torch_settings():
             for case in self.schedule:
-                self._step(case)
+                self._run_case(case)
                 result.seconds = monotonic() - self.start
                 if self._progress() >= 1 or self.crashed or len(result.failures) == settings.max_failures:
                     break
         if not result.counts:
-            narrowed = " that the narrowing leaves" if settings.only and self.subject.regions else ""
-            result.not_run[f"it declares nothing on {hardware_of(self.subject.device)}{narrowed}"] += 1
+            narrowed = " that the narrowing leaves" if settings.only and self.tested.regions else ""
+            result.not_run[f"it declares nothing on {hardware_of(self.tested.device)}{narrowed}"] += 1
         return result
 
     def _progress(self) -> float:
         budget, cases = self.settings.budget, self.settings.cases
         return max((monotonic() - self.start) / budget if budget else 0, self.done / cases if cases else 0)
 
-    def _step(self, case: Case) -> None:
-        budget, (largest, pace), began = self.settings.budget, self.pace, monotonic()
-        if budget and case.work > largest and case.work * pace > max(self.start + budget - began, budget / 5):
+    def _run_case(self, case: Case) -> None:
+        budget, (largest, unit_cost), began = self.settings.budget, self.cost, monotonic()
+        if budget and case.work > largest and case.work * unit_cost > max(self.start + budget - began, budget / 5):
             self._skip(case, "too long for what was left of the budget")
             return
-        trial = Trial(self.subject, case)
+        case_run = CaseRun(self.tested, case)
         try:
-            violation = self._attempt(trial)
+            violation = self._attempt(case_run)
         except _NOT_RUN as error:
             if isinstance(error, BackendUnavailableError):
                 self.schedule.unavailable(case)
             self._skip(case, str(error))
             return
         taken = (monotonic() - began) / max(case.work, 1)
-        if 2 * case.work > largest and self.subject.device.type == "cpu":  # compiling would pass for slowness
-            self.pace = max(case.work, largest), min(taken, pace) if case.work < 2 * largest else taken
+        if 2 * case.work > largest and self.tested.device.type == "cpu":  # on a GPU, compiling would skew it
+            self.cost = max(case.work, largest), min(taken, unit_cost) if case.work < 2 * largest else taken
         self.done += 1
         self.shapes.add(shape_of(case))
         self.result.shapes = len(self.shapes)
         if violation:
-            self.result.count(trial.case, "failed")
-            self._investigate(trial.case, violation)
+            self.result.count(case_run.case, "failed")
+            self._record_failure(case_run.case, violation)
         else:
-            self._credit(trial)
+            self._record_pass(case_run)
 
     def _skip(self, case: Case, reason: str) -> None:
         reasons = self.result.not_run
         self.result.count(case, "not_run")
         reasons[reason if reason in reasons or len(reasons) < _MOST_REASONS else "other reasons"] += 1
 
-    def _credit(self, trial: Trial) -> None:
-        case, result = trial.case, self.result
+    def _record_pass(self, case_run: CaseRun) -> None:
+        case, result = case_run.case, self.result
         result.count(case, "refused" if case.check == "refusal" else "passed")
         if case.check != "refusal" and any(queries and keys for queries, keys in case.lengths):
             kind = "fp8 query" if case.allow_fp8_query else case.dtype
-            for name, share in zip(("output", "LSE")[: 1 + case.return_lse], trial.used, strict=False):
-                result.note_use(f"{kind} {name}", share)
+            for name, share in zip(("output", "LSE")[: 1 + case.return_lse], case_run.used, strict=False):
+                result.note_bound_used(f"{kind} {name}", share)
             for name, value in case.coordinates().items():
                 result.checked.setdefault(name, set()).add(value)
 
-    def _attempt(self, trial: Trial) -> Violation | None:
-        """Raises only `_NOT_RUN`: anything else that a declared case raises is a finding."""
-        self.announce(self.result, trial.case)
+    def _attempt(self, case_run: CaseRun) -> Violation | None:
+        """Raises only `_NOT_RUN`. Any other error on a declared case is a failure."""
+        self.on_case(self.result, case_run.case)
         try:
-            examine(trial)
+            check_property(case_run)
         except Violation as violation:
             return violation.with_traceback(None)
         except _NOT_RUN:
             raise
         except (Exception, SystemExit) as error:
-            self.crashed = not _device_works(self.subject.device)
+            self.crashed = not _device_works(self.tested.device)
             symptom = "refused a declared case" if isinstance(error, UnsupportedError) else type(error).__name__
             frames = traceback.extract_tb(error.__traceback__)[-4:]
             where = " > ".join(f"{'/'.join(frame.filename.split('/')[-2:])}:{frame.lineno}" for frame in frames)
             return Violation(CRASH if self.crashed else symptom, summarise(error)[:2000], raised_at=where)
         return None
 
-    def _investigate(self, case: Case, violation: Violation) -> None:
+    def _record_failure(self, case: Case, violation: Violation) -> None:
         failures = self.result.failures
-        if _explained(case, violation.symptom, failures):
+        if _attribute(case, violation.symptom, failures):
             return
         if len(failures) >= _MOST_FAILURES and not self.crashed:
             self.result.failures[-1].evidence["later"] = "more cases failed, and were counted but not recorded"
             return
-        # Recorded before it is shrunk, which may crash.
+        # Record it first, since shrinking may crash the process.
         failures.append(self._failure(case, case, violation))
         seconds = min(self.settings.budget * _SHRINK_SHARE, _SHRINK_SECONDS) if self.settings.budget else 1e9
         began, seen = monotonic(), {case: violation}
-        trials = 0
+        attempts = 0
 
         def fails(candidate: Case) -> bool:
-            nonlocal trials
-            if not self.subject.admits(candidate) or (self.schedule.compiled and shape_of(candidate) != shape_of(case)):
+            nonlocal attempts
+            if not self.tested.admits(candidate) or (self.schedule.compiled and shape_of(candidate) != shape_of(case)):
                 return False
-            trials += 1
+            attempts += 1
             try:
-                found = self._attempt(Trial(self.subject, candidate))
+                found = self._attempt(CaseRun(self.tested, candidate))
             except _NOT_RUN:
                 return False
             if found and self.crashed:
                 failures.append(self._failure(candidate, candidate, found))
-            if found and _family(found.symptom) == _family(violation.symptom):
+            if found and _kind(found.symptom) == _kind(violation.symptom):
                 seen[candidate] = found
             return candidate in seen
 
         def may_continue() -> bool:
-            return not self.crashed and trials < _SHRINK_TRIALS and monotonic() < began + 0.8 * seconds
+            return not self.crashed and attempts < _SHRINK_ATTEMPTS and monotonic() < began + 0.8 * seconds
 
         index, small = len(failures) - 1, shrink(case, fails, may_continue)
         failures[index] = failure = self._failure(small, case, seen[small])
-        if _explained(small, failure.symptom, failures[:index]):
+        if _attribute(small, failure.symptom, failures[:index]):
             del failures[index]
         elif (wrong := seen[small].wrong) and violation.wrong:
-            # A tiny case fits many faults, so the first case must fit too.
+            # Many faults explain a tiny case, so a diagnosis must explain the original case too.
             names = diagnose(*wrong, until=began + seconds)
-            failure.diagnosis = next(
-                iter(names and diagnose(*violation.wrong, until=began + seconds, among=names)), None
-            )
+            names = names and diagnose(*violation.wrong, until=began + seconds, among=names)
+            failure.diagnosis = names[0] if names else None
 
     def _failure(self, case: Case, original: Case, violation: Violation) -> Failure:
-        program = script(self.target, case, self.subject.device)
+        program = script(self.target, case, self.tested.device)
         found = violation.symptom, str(violation), case, original, self.settings.seed, program
         return Failure(self.result.backend, *found, evidence=violation.evidence)
 
 
-def _family(symptom: str) -> str:
-    """A wrong value stays the same fault while shrinking turns it from inexact to plainly wrong."""
+def _kind(symptom: str) -> str:
+    """Shrinking can turn "not exact" into "outside the bound" or back, so the two count as one symptom."""
     return symptom.replace("not exact", "outside the bound")
 
 
-def _explained(case: Case, symptom: str, failures: list[Failure]) -> bool:
-    """Put a failed case down to an earlier failure, if one is like it."""
+def _attribute(case: Case, symptom: str, failures: list[Failure]) -> bool:
+    """Count a failed case under an earlier failure with the same symptom and features. False if there is none."""
     for known in failures:
-        if _family(known.symptom) == _family(symptom) and _needs(known.case).items() <= _needs(case).items():
+        if _kind(known.symptom) == _kind(symptom) and _needs(known.case).items() <= _needs(case).items():
             known.count += 1
             if known.count <= 4:
                 known.evidence[f"case {known.count}"] = repr(case)
@@ -230,7 +227,7 @@ def _explained(case: Case, symptom: str, failures: list[Failure]) -> bool:
 
 
 def _needs(case: Case) -> dict[str, Any]:
-    """What a shrunk case could not do without. A later failure that has all of it is taken for the same fault."""
+    """The features of a case, without its sizes. A later failure with all of a shrunk case's is the same fault."""
     sizes = "dtype", "head_dim", "heads", "kv_heads", "lengths", "page_size", "scores", "values", "level", "seed"
     needs = {name: value for name, value in case.changes().items() if name not in sizes}
     needs |= {name: True for name in VALUED if name in needs}
@@ -239,7 +236,7 @@ def _needs(case: Case) -> dict[str, Any]:
 
 
 def _device_works(device: torch.device) -> bool:
-    """An illegal memory access spoils the whole context."""
+    """An illegal memory access corrupts the whole CUDA context."""
     try:
         torch.ones(1, device=device).item()
     except RuntimeError:
@@ -248,8 +245,8 @@ def _device_works(device: torch.device) -> bool:
 
 
 @contextmanager
-def _quiet_torch() -> Iterator[None]:
-    """One thread, since a pool is far slower on small tensors when the machine is busy, and no gradients."""
+def _torch_settings() -> Iterator[None]:
+    """No gradients, and one thread: on a busy machine, a thread pool is far slower on small tensors."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     # Cases are made on the host. Overriding the default device slows every operator, so it is done only if needed.

@@ -18,7 +18,7 @@ _SIZES = ("head_dim", "page_size", "group_size")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class CheckSettings:
     budget: float | None = None
     """Seconds. With neither this nor `cases`, 10."""
     cases: int | None = None

@@ -1,25 +1,43 @@
-"""A backend on one device, and which cases it has promised to get right."""
+"""The backend under test: finding it by name, and which cases it has declared."""
 
+import ast
+import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from attnlib import Backend, Region
+import attnlib
+from attnlib import Backend, BackendUnavailableError, InvalidInputError, Region
 from attnlib.capabilities import demand_of
 from attnlib.conformance.case import Case, Lengths
-from attnlib.hardware import hardware_of
+from attnlib.errors import summarise
+from attnlib.hardware import hardware_of, require_present, resolve_device
+from attnlib.selection import router
+from attnlib.selection.profiles import AUTO
 
 EXTREME = 1000
 """Cases with a `level` above this meet an `Exclusion` whose `when` has `"extreme_scores": [True]`."""
 
 
 @dataclass(frozen=True)
-class Subject:
+class BackendUnderTest:
     backend: Backend
     device: torch.device
+
+    @classmethod
+    def load(cls, target: Backend | str, device: torch.device | str | None) -> "BackendUnderTest":
+        """On the device asked for, or else on the GPU, unless the backend runs only on a CPU."""
+        backend, found = _find(target, device), resolve_device(device)
+        require_present(found)
+        if device is None and all(region.misses({"device": found.type}) for region in backend.regions):
+            found = torch.device("cpu")
+        return cls(backend, found)
 
     @cached_property
     def build(self) -> tuple[str | None, str | None]:
@@ -29,14 +47,14 @@ class Subject:
 
     @cached_property
     def regions(self) -> list[Region]:
-        """Those of this device and this build."""
+        """The regions that apply to this device and this build."""
         hardware, build = hardware_of(self.device), self.build[0]
         here = {"device": hardware.device, "arch": hardware.arch}
         ours = [region for region in self.backend.regions if build is None or region.build in (None, build)]
         return [region for region in ours if not region.misses(here)]
 
     def admits(self, case: Case) -> bool:
-        """Whether one region holds the whole case, and no exclusion any of it."""
+        """Whether one region holds the whole case, and no exclusion applies to any of its sequences."""
         demands = list(self._demands(case))
         faults, values = self.backend.exclusions, {"extreme_scores": case.level > EXTREME}
         if any(fault.applies(demand | values, *self.build) for fault in faults for demand in demands):
@@ -73,6 +91,45 @@ class Subject:
             yield shape | lengths | ({"any_lengths": True} if case.device_lengths else {})
 
 
+def _find(target: Backend | str, device: torch.device | str | None) -> Backend:
+    """A backend from itself, its registered name, `auto`, `module:attribute` or `file.py:attribute`."""
+    if isinstance(target, Backend):
+        return target
+    if not isinstance(target, str):
+        raise InvalidInputError(f"backend must be a Backend or a name, not {type(target).__name__}; see attnlib.wrap")
+    if ":" not in target:
+        return router.everything(device) if target.lower() == AUTO else attnlib.get_backend(target)
+    source, name = target.rsplit(":", 1)
+    try:
+        found = _from_file(Path(source).expanduser(), name) if source.endswith(".py") else resolve_name(target)
+    except Exception as error:
+        raise BackendUnavailableError(f"cannot load {target}: {summarise(error)}") from error
+    if not isinstance(found, Backend):
+        raise InvalidInputError(f"{target} is a {type(found).__name__}, not a Backend; see attnlib.wrap")
+    return found
+
+
+def _from_file(path: Path, name: str) -> object:
+    code = compile(prelude(path, name), path, "exec")
+    module = ModuleType(f"_conformance_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses and Triton look a definition's module up
+    sys.path.insert(0, str(path.resolve().parent))  # as Python does for a script, which may import its siblings
+    exec(code, vars(module))
+    return getattr(module, name)
+
+
+def prelude(path: Path, name: str) -> ast.Module:
+    """A file's statements before the one that calls `check` on the backend `name`. Loading must not repeat that."""
+    tree = ast.parse(path.read_bytes(), path)
+    for index, statement in enumerate(tree.body):
+        words = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(statement)}
+        if {"check", name} <= words and not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            del tree.body[index:]
+            break
+    return tree
+
+
 def _within(region: Region, lengths: Lengths) -> Lengths:
     pairs = [(queries, _nearest(region.kv_len, keys)) for queries, keys in lengths]
     return tuple((_nearest(region.query_len, q if region.excess_queries else min(q, k)), k) for q, k in pairs)
@@ -81,6 +138,6 @@ def _within(region: Region, lengths: Lengths) -> Lengths:
 def _nearest(allowed: Collection[int] | None, wanted: int) -> int:
     if allowed is None or wanted in allowed:
         return wanted
-    if isinstance(allowed, range):  # it may be endless in effect
+    if isinstance(allowed, range):  # it may be too long to iterate over
         return allowed[min(max((wanted - allowed.start) // allowed.step, 0), len(allowed) - 1)]
     return min(allowed, key=lambda length: abs(length - wanted))

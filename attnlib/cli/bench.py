@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from attnlib._files import is_stream
+from attnlib._files import check_writable, is_stream
 from attnlib.base import checks
 from attnlib.cli.extras import require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
@@ -74,6 +74,8 @@ def bench(
     require_present(where)
     if max(checks.positive("--budget", budget) / 1e3, checks.positive("--timeout", timeout)) > _LONGEST:
         raise InvalidInputError("--budget and --timeout must not exceed a day")
+    if model is not None:
+        require_extra("--model", "engine")
     blanks = runner.blank_rows(_listed(backend) or ["all"], where)
     chosen = choosing.choose(
         where,
@@ -245,11 +247,14 @@ def _progress(total: int) -> Iterator[Callable[[str], None]]:
 
 
 def _paths(output: list[Path] | None) -> list[Path]:
-    from attnlib.benchmarks.reporting.outputs import check
+    from attnlib.benchmarks.reporting.outputs import renderer
 
     paths = [path.expanduser() for path in output or ()]
     for path in paths:
-        check(path)
+        if path.suffix.lower() in (".html", ".htm"):
+            require_extra("HTML", "benchmarks")
+        renderer(path)
+        check_writable(path)
     return paths
 
 

@@ -47,13 +47,13 @@ def conformance(
     from attnlib.conformance.isolation import check_isolated
     from attnlib.conformance.records import saved_folder
     from attnlib.conformance.reporting.report import Report
-    from attnlib.conformance.settings import Settings
+    from attnlib.conformance.settings import CheckSettings
 
     narrowing = {"phase": phase, "dtype": dtype, "kv_dtype": kv_dtype}
     narrowing |= {"head_dim": head_dim, "page_size": page_size, "group_size": group_size}
     only = {name: [_value(name, word) for word in _words(given)] for name, given in narrowing.items() if given}
     limits: dict[str, Any] = {"shapes": shapes, "max_len": max_len, "max_score": max_score}
-    settings = Settings(budget=budget, cases=cases, seed=seed, device=device, only=only, **limits)
+    settings = CheckSettings(budget=budget, cases=cases, seed=seed, device=device, only=only, **limits)
     if device:
         require_present(device)
     for path in (json, junit):

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from attnlib.errors import AttnlibError
 
 _MODULES = {
+    "benchmarks": ("matplotlib",),
     "engine": ("transformers",),
     "server": ("transformers", "llguidance", "fastapi", "uvicorn", "prometheus_client"),
 }

@@ -101,13 +101,13 @@ def model_of(name: str, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int) -> EngineResult:
-    """WorkloadRun a backend of ours, or a peer, in a new process. A failure is an entry with no runs."""
+    """Run a backend of ours, or a peer, in a new process. A failure is a result with no runs."""
     with closing(Child(_child_main, engine, options, workloads, repeats, monotonic(), echo=True)) as child:
         try:
             entry: EngineResult = child.receive(math.inf)
         except ChildLost as error:
             return EngineResult(engine, str(error))
-        child.close(grace=10)  # an engine's exit handlers remove its sockets and shared memory
+        child.close(grace=10)  # an engine's exit handlers end its workers, and remove their shared memory
     return entry
 
 
@@ -138,25 +138,24 @@ def _child_main(pipe: Connection, engine: str, *arguments: Any) -> None:
 
 
 def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int, started: float) -> EngineResult:
-    with {"vllm": _vllm, "transformers": _transformers}.get(engine, _ours)(engine, options) as loaded:
-        detail, vocab_size, generate = loaded
-        generate(TRAFFIC["batch_1"].draw(10**7, vocab_size)[0], [1])
-        entry = EngineResult(engine, detail, monotonic() - started)
-        for i, name in enumerate(workloads):
-            traffic = TRAFFIC[name]
-            generate(*traffic.warm_up.draw(10**6 + i, vocab_size))
-            for seed in range(i * repeats, (i + 1) * repeats):  # no seed twice, or the prefix cache would answer
-                prompts, lengths = traffic.draw(seed, vocab_size)
-                start = monotonic()
-                first, each = generate(prompts, lengths) or (None, None)
-                rate = sum(lengths) / (monotonic() - start)
-                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MAXRSS_PER_MIB
-                entry.runs.append(WorkloadRun(name, rate, first, each, peak))
+    load = {"vllm": _vllm, "transformers": _transformers}.get(engine, _ours)
+    detail, vocab_size, generate = load(engine, options)
+    generate(TRAFFIC["batch_1"].draw(10**7, vocab_size)[0], [1])
+    entry = EngineResult(engine, detail, monotonic() - started)
+    for i, name in enumerate(workloads):
+        traffic = TRAFFIC[name]
+        generate(*traffic.warm_up.draw(10**6 + i, vocab_size))
+        for seed in range(i * repeats, (i + 1) * repeats):  # no seed twice, or prompts would hit the prefix cache
+            prompts, lengths = traffic.draw(seed, vocab_size)
+            start = monotonic()
+            first, each = generate(prompts, lengths) or (None, None)
+            rate = sum(lengths) / (monotonic() - start)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MAXRSS_PER_MIB
+            entry.runs.append(WorkloadRun(name, rate, first, each, peak))
     return entry
 
 
-@contextmanager
-def _ours(backend: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Generate]]:
+def _ours(backend: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
     from attnlib.reference_engine import LLM, SamplingParams
 
     llm = LLM(**options, backend=backend, skip_tokenizer_init=True)
@@ -178,21 +177,16 @@ def _ours(backend: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Gen
                     gaps.append((now - first) / max(len(output.token_ids) - 1, 1))
         return 1e3 * (median(firsts.values()) - start), 1e3 * median(gaps)
 
-    yield ", ".join(dict.fromkeys(each.name for each in llm.backends.values())), llm.engine.vocab_size, generate
+    return ", ".join(dict.fromkeys(each.name for each in llm.backends.values())), llm.engine.vocab_size, generate
 
 
-@contextmanager
-def _vllm(_: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Generate]]:
+def _vllm(_: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
     vllm = import_module("vllm")
     llm = vllm.LLM(**options, skip_tokenizer_init=True)
-    try:
-        yield vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), partial(generate_in_vllm, llm)
-    finally:
-        llm.llm_engine.engine_core.shutdown()
+    return vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), partial(generate_in_vllm, llm)
 
 
-@contextmanager
-def _transformers(_: str, options: dict[str, Any]) -> Iterator[tuple[str, int, Generate]]:
+def _transformers(_: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
     """One batch, padded on the left, that runs until its longest output ends."""
     if options["kv_cache_dtype"] != "auto":
         raise AttnlibError("transformers has no fp8 cache")
@@ -214,4 +208,4 @@ def _transformers(_: str, options: dict[str, Any]) -> Iterator[tuple[str, int, G
             ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=max(lengths), min_new_tokens=max(lengths)
         )
 
-    yield transformers.__version__, model.config.get_text_config().vocab_size, generate
+    return transformers.__version__, model.config.get_text_config().vocab_size, generate

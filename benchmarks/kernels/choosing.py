@@ -1,4 +1,4 @@
-"""From what a user asks for to a list of workloads."""
+"""Turning the options of `attnlib bench` into a list of workloads."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from attnlib import AttnlibError, InvalidInputError
+from attnlib import InvalidInputError
 from attnlib.base import checks
 from attnlib.base.features import FEATURES
 from attnlib.benchmarks import workloads
@@ -36,7 +36,7 @@ def choose(
     kv_dtype: str | None = None,
     small: bool | None = None,
 ) -> list[Workload]:
-    """The named suites and workloads, then a sweep, or a model's layers over every kind of batch; or the baseline.
+    """The named suites and workloads, and then a sweep or a model's layers. With none of these, the baseline.
 
     Each change to a shape also changes its name, since a profile tells workloads apart by name.
     """
@@ -76,11 +76,8 @@ def choose(
 
 def model_layers(model: str) -> list[Workload]:
     """The distinct attention layers of a Hugging Face model, from its config alone."""
-    try:
-        from attnlib.reference_engine.models.checkpoint import Checkpoint
-        from attnlib.reference_engine.models.layer_specs import layer_specs
-    except ImportError as error:
-        raise AttnlibError(f"--model needs the engine extra (pip install 'attnlib[engine]'): {error}") from None
+    from attnlib.reference_engine.models.checkpoint import Checkpoint
+    from attnlib.reference_engine.models.layer_specs import layer_specs
 
     path = Path(model).expanduser()
     folder = path.parent if path.name == "config.json" else path

@@ -14,10 +14,9 @@ import torch
 
 import attnlib
 from attnlib import AttnlibError, InvalidInputError, registry
-from attnlib.benchmarks.kernels.measuring import Measurer
 from attnlib.benchmarks.kernels.timing import BUDGET_MS, measure_limits
-from attnlib.benchmarks.kernels.worker import BackendWorker
-from attnlib.benchmarks.reporting.report import BenchReport, Row
+from attnlib.benchmarks.kernels.worker import BackendWorker, Measurer
+from attnlib.benchmarks.reporting.report import BenchReport, BenchRow
 from attnlib.benchmarks.workloads import Workload
 from attnlib.hardware import hardware_of
 from attnlib.selection.profiles import AUTO
@@ -30,7 +29,7 @@ _BYTES_PER_PROCESS = 5 * 2**30  # of GPU memory, during the warm-up
 _MAX_CRASHES_PER_LAYER, _MAX_CRASHES = 2, 6
 
 
-def blank_rows(names: Iterable[str], device: torch.device) -> list[Row]:
+def blank_rows(names: Iterable[str], device: torch.device) -> list[BenchRow]:
     """A blank row for each name: a backend, `backend:build`, "auto", or "all" for every candidate on the device."""
     found = []
     for text in names:
@@ -40,17 +39,17 @@ def blank_rows(names: Iterable[str], device: torch.device) -> list[Row]:
                 builds = [] if name in ("all", AUTO) else [lib.build for lib in registry.declared(each).libraries]
                 if build not in builds:
                     raise InvalidInputError(f"{name} has no build {build!r}; it has {', '.join(builds) or 'none'}")
-            found.append(Row(backend=each, build=build or None))
+            found.append(BenchRow(backend=each, build=build or None))
     return list(dict.fromkeys(found))
 
 
 def run(
     workloads: Sequence[Workload],
-    blanks: Sequence[Row],
+    blanks: Sequence[BenchRow],
     device: torch.device,
     budget_ms: float = BUDGET_MS,
     timeout: float = TIMEOUT,
-) -> Generator[tuple[BenchReport, Workload, Row], None, None]:
+) -> Generator[tuple[BenchReport, Workload, BenchRow], None, None]:
     """Each row as it is measured, with the report so far."""
     with ExitStack() as stack:
         workers = deque(BackendWorker(Measurer(blank, device, budget_ms), timeout) for blank in blanks)
@@ -67,7 +66,7 @@ def run(
             workers.rotate()  # a card slows as it warms, so no backend is always first
 
 
-def _measure(worker: BackendWorker, workload: Workload, crashes: Counter[Workload]) -> Row:
+def _measure(worker: BackendWorker, workload: Workload, crashes: Counter[Workload]) -> BenchRow:
     """Restarts and hangs are slow, so a backend that keeps crashing or hanging is skipped."""
     if crashes.total() >= _MAX_CRASHES:
         return replace(worker.loaded, status="skipped", detail=f"it crashed or hung {_MAX_CRASHES} times")
@@ -131,7 +130,7 @@ def warm_up(workers: Sequence[BackendWorker], workloads: Sequence[Workload], spa
 
 
 def _may_compile(worker: BackendWorker, alone: bool) -> bool:
-    """`auto` runs the kernels that the other workers compile, and a backend without a library has none."""
+    """A backend without a library compiles nothing, and `auto` reuses what the other workers compile."""
     name = worker.measurer.blank.backend
     return alone if name == AUTO else bool(registry.declared(name).libraries)
 
@@ -148,8 +147,7 @@ def _empty_report(device: torch.device, budget_ms: float) -> BenchReport:
         tflops, gbs = measure_limits(device)
     except torch.OutOfMemoryError:
         raise AttnlibError(f"{device} has too little free memory to measure its limits; is it in use?") from None
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    torch.cuda.empty_cache()
     software = f"attnlib {attnlib.__version__}, torch {torch.__version__}"
     return BenchReport(
         gpu=hardware_of(device).name,

@@ -1,4 +1,4 @@
-"""Clocks: device time with a cold L2, host time, and the limits of the card."""
+"""Timers: device time with a cold L2, host time, and the limits of the card."""
 
 from collections.abc import Callable
 from statistics import median, quantiles
@@ -62,15 +62,15 @@ def time_eager(fn: Callable[[], object], device: torch.device, budget_ms: float 
 
 
 def time_host(fn: Callable[[], object], device: torch.device, budget_ms: float = 5.0) -> float:
-    """The median µs until `fn` returns to an idle device's host, whatever it leaves running there."""
+    """The median µs that `fn` takes on the host, starting from an idle device. GPU work is not waited for."""
     times: list[float] = []
-    _synchronize(device)
+    synchronize(device)
     deadline = perf_counter() + budget_ms / 1e3
     while not times or (len(times) < 15 and perf_counter() < deadline):
         start = perf_counter()
         fn()
         times.append((perf_counter() - start) * 1e6)
-        _synchronize(device)
+        synchronize(device)
     return median(times)
 
 
@@ -114,12 +114,12 @@ def _wall_sampler(fn: Callable[[], object], device: torch.device) -> Callable[[i
     def once() -> float:
         start = perf_counter()
         fn()
-        _synchronize(device)
+        synchronize(device)
         return (perf_counter() - start) * 1e6
 
     return lambda repeats: [once() for _ in range(repeats)]
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize()

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from attnlib import InvalidInputError
-from attnlib.benchmarks.reporting.report import BenchReport, Row
+from attnlib.benchmarks.reporting.report import BenchReport, BenchRow
 from attnlib.benchmarks.reporting.tables import Strong, Table, figure, heading
 
 TOLERANCE = 0.05
@@ -16,8 +16,8 @@ _LEAST_US = 1.0  # about the resolution of a GPU's event timer
 class Change(NamedTuple):
     workload: str
     backend: str
-    a: Row
-    b: Row
+    a: BenchRow
+    b: BenchRow
     verdict: Literal["regression", "faster", "gained", ""]
 
 
@@ -55,14 +55,14 @@ def describe(a: BenchReport, b: BenchReport, changes: list[Change]) -> Iterator[
     yield f"Regressions: {sum(change.verdict == 'regression' for change in changes)} of {len(changes)}."
 
 
-def _pairs(before: list[Row], after: list[Row]) -> Iterator[tuple[Row, Row]]:
-    """Like builds are paired. A backend with one row on each side is paired whatever its builds."""
+def _pairs(before: list[BenchRow], after: list[BenchRow]) -> Iterator[tuple[BenchRow, BenchRow]]:
+    """Rows of the same build are paired. A backend with one row on each side is paired whatever its builds."""
     for name in sorted({row.backend for row in before}):
         old, new = ([row for row in rows if row.backend == name] for rows in (before, after))
         yield from ((x, y) for x in old for y in new if x.build == y.build or len(old) == len(new) == 1)
 
 
-def _verdict(old: Row, new: Row, tolerance: float) -> Literal["regression", "faster", "gained", ""]:
+def _verdict(old: BenchRow, new: BenchRow, tolerance: float) -> Literal["regression", "faster", "gained", ""]:
     if old.status != new.status:
         return "regression" if old.status == "ok" else "gained"
     if abs(new.us - old.us) <= max(tolerance * old.us, old.spread_us + new.spread_us, _LEAST_US):

@@ -64,7 +64,7 @@ class _Series(NamedTuple):
 
 
 def _series(report: BenchReport) -> Iterator[_Series]:
-    """Every backend takes a style, timed or not, so that it keeps it from card to card."""
+    """A backend without times also uses up a style, so that each keeps its colour from card to card."""
     styles = zip(cycle(_COLOURS), cycle("osD^vP"))
     for key, label in report.labels().items():
         colour, marker = next(styles)

@@ -18,11 +18,11 @@ Status: TypeAlias = Literal[
     "ok", "refused", "unavailable", "wrong", "failed", "out of memory", "crashed", "hung", "skipped"
 ]
 DECLINED = ("refused", "unavailable")
-"""The statuses, beside "ok", that are nobody's fault."""
+"""The statuses without a time that are not faults."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class BenchRow:
     """One build of one backend on one workload. Only an "ok" row has times."""
 
     backend: str
@@ -51,7 +51,7 @@ class Rates(NamedTuple):
     tflops: float
     gbs: float
     share: float
-    """Of whichever of the device's two limits binds."""
+    """The larger of the two rates' shares of the device's measured peaks."""
 
 
 class Regret(NamedTuple):
@@ -72,34 +72,34 @@ class BenchReport:
     budget_ms: float
     peak_tflops: float
     peak_gbs: float
-    results: dict[Workload, list[Row]] = field(default_factory=dict)
+    results: dict[Workload, list[BenchRow]] = field(default_factory=dict)
 
-    def add(self, workload: Workload, row: Row) -> None:
-        """A row replaces an earlier one of the same build, or of its backend when no build of that had loaded."""
+    def add(self, workload: Workload, row: BenchRow) -> None:
+        """A row replaces an earlier one of the same backend and build, or of the same backend and no known build."""
         earlier = (x for x in self.results.get(workload, ()) if x.key != (row.backend, None) or not row.build)
         self.results[workload] = [*{each.key: each for each in (*earlier, row)}.values()]
 
-    def rows(self) -> Iterator[tuple[Workload, Row]]:
+    def rows(self) -> Iterator[tuple[Workload, BenchRow]]:
         return ((workload, row) for workload, rows in self.results.items() for row in rows)
 
-    def timed(self) -> list[tuple[Workload, Row]]:
+    def timed(self) -> list[tuple[Workload, BenchRow]]:
         return [(workload, row) for workload, row in self.rows() if row.status == "ok"]
 
     def only(self, workloads: Sequence[Workload]) -> "BenchReport":
         return replace(self, results={each: self.results[each] for each in workloads if each in self.results})
 
     def labels(self) -> dict[tuple[str, str | None], str]:
-        """A name for each `Row.key`, `auto` last. It names the build where a backend has several."""
+        """A name for each `BenchRow.key`, `auto` last. It names the build where a backend has several."""
         keys = sorted(dict.fromkeys(row.key for _, row in self.rows()), key=lambda key: (key[0] == AUTO, key[0]))
         names = [name for name, _ in keys]
         return {(name, build): f"{name}:{build}" if build and names.count(name) > 1 else name for name, build in keys}
 
-    def fastest(self, workload: Workload) -> Row | None:
-        """Among the named backends, or `auto` if it is alone."""
+    def fastest(self, workload: Workload) -> BenchRow | None:
+        """The fastest named backend's row, or that of `auto` if no other was timed."""
         timed = (row for row in self.results[workload] if row.status == "ok")
         return min(timed, key=lambda row: (row.backend == AUTO, row.us), default=None)
 
-    def rates(self, workload: Workload, row: Row) -> Rates:
+    def rates(self, workload: Workload, row: BenchRow) -> Rates:
         tflops, gbs = workload.operations / row.us / 1e6, workload.bytes_moved / row.us / 1e3
         return Rates(tflops, gbs, max(tflops / self.peak_tflops, gbs / self.peak_gbs))
 
@@ -145,14 +145,14 @@ def load(source: str | Path) -> BenchReport:
             workload = Workload(**_checked(Workload, entry | {"sequences": tuple(map(tuple, entry["sequences"]))}))
             workload.spec("cpu")
             for row in entry["rows"]:
-                report.add(workload, Row(**_checked(Row, row | {"backend": profiles.backend_of(row)})))
+                report.add(workload, BenchRow(**_checked(BenchRow, row | {"backend": profiles.backend_of(row)})))
     except profiles.DAMAGE as error:
         raise InvalidInputError(f"cannot read the bench report {source}: {profiles.describe(error)}") from None
     return report
 
 
 def merge(reports: Sequence[BenchReport]) -> BenchReport:
-    """Runs on one kind of card as one. Later rows replace earlier ones; the rest comes from the last run."""
+    """Join reports from one kind of card. Later rows replace earlier ones; the rest comes from the last run."""
     if len({profiles.card(report.gpu) for report in reports}) > 1:
         cards = " and ".join(dict.fromkeys(report.gpu for report in reports))
         raise InvalidInputError(f"cannot merge reports of {cards}; `attnlib bench compare` sets them side by side")
@@ -163,8 +163,8 @@ def merge(reports: Sequence[BenchReport]) -> BenchReport:
     return merged
 
 
-def _stored(row: Row) -> dict[str, Any]:
-    return {each.name: value for each in fields(Row) if (value := getattr(row, each.name)) != each.default}
+def _stored(row: BenchRow) -> dict[str, Any]:
+    return {each.name: value for each in fields(BenchRow) if (value := getattr(row, each.name)) != each.default}
 
 
 def _checked(kind: Any, values: dict[str, Any]) -> dict[str, Any]:

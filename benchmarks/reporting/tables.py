@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from attnlib.benchmarks.reporting.report import DECLINED, BenchReport, Row
+from attnlib.benchmarks.reporting.report import DECLINED, BenchReport, BenchRow
 from attnlib.selection import profiles
 from attnlib.selection.profiles import AUTO
 
@@ -34,7 +34,7 @@ def figure(value: float) -> str:
 
 
 def printable(text: str) -> str:
-    """A library's last words may hold terminal escapes."""
+    """A library's output may hold terminal escapes."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
@@ -82,7 +82,7 @@ def host_times(report: BenchReport) -> Table:
 
 
 def notes(report: BenchReport) -> Iterator[str]:
-    """What the figures need said beside them."""
+    """The notes under a table: versions, the timing method, and how well `auto` chose."""
     labels, timed = report.labels(), report.timed()
     versions = dict.fromkeys(
         f"{row.backend} {row.version}" + (f" ({row.build})" if row.build not in (None, "upstream") else "")
@@ -164,7 +164,7 @@ def to_csv(report: BenchReport) -> str:
     return file.getvalue()
 
 
-def _time(row: Row, best: Row | None) -> str:
+def _time(row: BenchRow, best: BenchRow | None) -> str:
     if row.status != "ok":
         return "-" if row.status in DECLINED else row.status
     return (Strong if row is best else str)(figure(row.us) + "*" * row.eager)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from attnlib.conformance.checking.oracle import Expected
-from attnlib.conformance.generation.layout import Result
 from attnlib.conformance.generation.values import Problem
+from attnlib.kernel import Result
 
 
 class Violation(AssertionError):
-    """A broken promise. `symptom` is a short name for its kind, and `evidence` is plain data."""
+    """A failed check. `symptom` is a short name for its kind, and `evidence` is plain data."""
 
     def __init__(self, symptom: str, message: str, **evidence: Any) -> None:
         super().__init__(message)
@@ -23,8 +23,8 @@ class Violation(AssertionError):
         """The wrong result, for a diagnosis."""
 
 
-def judge(problem: Problem, expected: Expected, result: Result, subject: str = "") -> tuple[float, float]:
-    """The shares of their bounds that the output and the LSE use. Raises a `Violation` above 1."""
+def assert_within_bound(problem: Problem, expected: Expected, result: Result, label: str = "") -> tuple[float, float]:
+    """The largest error over its bound, for the output and for the LSE. Raises a `Violation` above 1."""
     out, lse = (None if x is None else x.cpu() for x in result)
     assert out is not None
     shape = sum(queries for queries, _ in problem.lengths), problem.spec.num_heads, problem.spec.head_dim
@@ -32,16 +32,14 @@ def judge(problem: Problem, expected: Expected, result: Result, subject: str = "
     if problem.case.return_lse:
         _check_form("LSE", lse, shape[:2], torch.float32)
     try:
-        used = _compare("output", problem, expected.rows, out, expected.out, expected.out_bound, subject)
+        used = _compare("output", problem, expected.rows, out, expected.out, expected.out_bound, label)
         if len(expected.rows) < len(out) and not out.isfinite().all():
-            rows = (~out.isfinite()).flatten(1).any(1).nonzero()[:, 0].tolist()
-            raise Violation(
-                "output not finite", f"{len(rows)} rows of the output{subject} are not finite", rows=rows[:32]
-            )
+            bad = (~out.isfinite()).flatten(1).any(1).nonzero()[:, 0].tolist()
+            raise Violation("output not finite", f"{len(bad)} rows of the output{label} are not finite", rows=bad[:32])
         if lse is None:
             return used, 0.0
         wanted = expected.lse[..., None], expected.lse_bound[..., None]
-        return used, _compare("LSE", problem, expected.rows, lse[..., None], *wanted, subject)
+        return used, _compare("LSE", problem, expected.rows, lse[..., None], *wanted, label)
     except Violation as violation:
         violation.wrong = problem, (out, lse)
         raise
@@ -53,9 +51,7 @@ def _check_form(name: str, x: Tensor | None, shape: tuple[int, ...], dtype: torc
         raise Violation(f"{name} malformed", f"the {name} is {found}, and should be {dtype} {list(shape)}")
 
 
-def _compare(
-    name: str, problem: Problem, rows: Tensor, got: Tensor, want: Tensor, bound: Tensor, subject: str
-) -> float:
+def _compare(name: str, problem: Problem, rows: Tensor, got: Tensor, want: Tensor, bound: Tensor, label: str) -> float:
     got = got[rows].double()
     share = ((got - want).abs_() / bound).nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(got == want, 0)
     used = float(share.max()) if share.numel() else 0.0
@@ -76,8 +72,8 @@ def _compare(
     limit = "exactly" if bound[at] == 0 else f"within {bound[at]:.3g}"
     raise Violation(
         f"{name} {symptom}",
-        f"the {name}{subject} at {place}{f', channel {channel}' if name == 'output' else ''} is {got[at]:.7g}, "
-        f"and should be {want[at]:.7g} {limit}; {len(wrong_rows)} of {len(rows)} judged rows are wrong",
+        f"the {name}{label} at {place}{f', channel {channel}' if name == 'output' else ''} is {got[at]:.7g}, "
+        f"and should be {want[at]:.7g} {limit}; {len(wrong_rows)} of {len(rows)} compared rows are wrong",
         worst={"sequence": sequence, "query": query, "head": head, "channel": channel},
         got=_brief(got[index, head, near]),
         want=_brief(want[index, head, near]),

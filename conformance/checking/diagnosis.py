@@ -1,4 +1,4 @@
-"""Naming a fault: a wrong result that is the right answer to a slightly different problem."""
+"""Naming a fault, by finding a slightly different problem to which the wrong result is the right answer."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnlib.conformance.checking.compare import Violation, judge
+from attnlib.conformance.checking.compare import Violation, assert_within_bound
 from attnlib.conformance.checking.oracle import expect
-from attnlib.conformance.generation.layout import Result
-from attnlib.conformance.generation.values import Problem, Sequence
+from attnlib.conformance.generation.values import Problem, SequenceValues
+from attnlib.kernel import Result
 
 
 def diagnose(problem: Problem, result: Result, until: float, among: Collection[str] | None = None) -> list[str]:
-    """The known faults that would give this result, of those that there is time to try."""
+    """The known faults that would give this result. It tries those in `among`, until the time `until`."""
     out = result[0]
-    # A wrong output is matched alone, since the LSE may have escaped the fault.
+    # A wrong output is matched without its LSE, which the fault may not have affected.
     shown = result if _fits(problem, (out, None)) else (out, None)
-    trials = [(name, problem, mended) for name, mended in _repairs(*shown)]
-    trials += [(name, other, shown) for name, other in _mistakes(problem)]
-    wanted = [trial for trial in trials if among is None or trial[0] in among]
+    guesses = [(name, problem, repaired) for name, repaired in _repairs(*shown)]
+    guesses += [(name, other, shown) for name, other in _mistakes(problem)]
+    wanted = [guess for guess in guesses if among is None or guess[0] in among]
     return [name for name, other, seen in wanted if monotonic() < until and _fits(other, seen)]
 
 
@@ -37,7 +37,7 @@ def _repairs(out: Tensor, lse: Tensor | None) -> Iterator[tuple[str, Result]]:
 
 def _fits(problem: Problem, result: Result) -> bool:
     try:
-        judge(replace(problem, case=replace(problem.case, return_lse=False)), expect(problem), result)
+        assert_within_bound(replace(problem, case=replace(problem.case, return_lse=False)), expect(problem), result)
     except Violation:
         return False
     return True
@@ -49,7 +49,7 @@ def _mistakes(problem: Problem) -> Iterator[tuple[str, Problem]]:
     def with_spec(**changes: Any) -> Problem:
         return replace(problem, spec=replace(spec, **changes))
 
-    def with_each(change: Callable[[Sequence], Sequence]) -> Problem:
+    def with_each(change: Callable[[SequenceValues], SequenceValues]) -> Problem:
         return replace(problem, sequences=[change(each) for each in problem.sequences])
 
     if window := spec.sliding_window:

@@ -1,7 +1,7 @@
-"""The right answer in float64, and how far rounding can take a right kernel from it. docs/conformance.md derives it.
+"""The exact result in float64, and a bound on a correct kernel's rounding error. docs/conformance.md derives it.
 
-The bound needs the attention weights, which no backend returns, so the answer is computed here beside it. The suite
-holds it to the `reference` backend.
+The bound needs the attention weights, which no backend returns, so the result is computed here too. A test compares
+it with the `reference` backend's.
 """
 
 import math
@@ -12,16 +12,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnlib.conformance.generation.values import Problem, Sequence
+from attnlib.conformance.generation.values import Problem, SequenceValues
 
-# A long sequence is judged on a sample of its queries that has about this many scores.
+# A long sequence is compared on a sample of its queries that has about this many scores.
 _SCORES = {"cpu": 2**16}
 _SCORES_ELSEWHERE = 2**18
 
 
 class Expected(NamedTuple):
     rows: Tensor
-    """The rows of the batch that are judged. The other fields have one entry for each."""
+    """The rows of the batch that are compared. The other fields have one entry for each."""
     out: Tensor
     out_bound: Tensor
     lse: Tensor
@@ -33,7 +33,7 @@ class Roundoff:
     operand: float
     """The unit roundoff of queries, weights and outputs."""
     underflow: float
-    """The most that one of them loses below the normal range."""
+    """The largest absolute error of such a value below the normal range."""
     accumulator: float
     tanh: float
 
@@ -44,7 +44,7 @@ class Roundoff:
             return cls(2**-4, 2**-10, 2**-14, 2**-10.9)  # fp8 tensor cores keep 14 bits of a sum
         if dtype == torch.float64:
             return cls(2**-48, 2**-1000, 2**-48, 0)  # leaves room for this module's own rounding
-        # Fast exponentials, PyTorch's among them, give 0 some way above float32's smallest normal, 2**-126.
+        # Fast exponentials, PyTorch's among them, flush to 0 somewhat above float32's smallest normal, 2**-126.
         underflow = 2**-25 if dtype == torch.float16 else 2**-120
         return cls(torch.finfo(dtype).eps / 2, underflow, 2**-24, 2**-10.9 if dtype.itemsize == 2 else 0)
 
@@ -58,17 +58,17 @@ def expect(problem: Problem) -> Expected:
     return Expected(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
-def _sample(problem: Problem, sequence: Sequence) -> Tensor:
+def _sample(problem: Problem, sequence: SequenceValues) -> Tensor:
     queries, keys = len(sequence.q), len(sequence.k)
-    room = max(_SCORES.get(problem.spec.device.type, _SCORES_ELSEWHERE) // max(keys * problem.spec.num_heads, 1), 8)
-    if queries <= room:
+    max_rows = max(_SCORES.get(problem.spec.device.type, _SCORES_ELSEWHERE) // max(keys * problem.spec.num_heads, 1), 8)
+    if queries <= max_rows:
         return torch.arange(queries)
     tiles = [2**power - before for power in range(queries.bit_length(), 3, -1) for before in (0, 1)]
-    edges = [row for row in dict.fromkeys([queries - 1, 0, *tiles]) if row < queries][: room // 2]
-    return torch.tensor(sorted({*edges, *Random(problem.case.seed).sample(range(queries), room - len(edges))}))
+    edges = [row for row in dict.fromkeys([queries - 1, 0, *tiles]) if row < queries][: max_rows // 2]
+    return torch.tensor(sorted({*edges, *Random(problem.case.seed).sample(range(queries), max_rows - len(edges))}))
 
 
-def _attend(problem: Problem, sequence: Sequence, rows: Tensor, unit: Roundoff) -> list[Tensor]:
+def _attend(problem: Problem, sequence: SequenceValues, rows: Tensor, unit: Roundoff) -> list[Tensor]:
     """The output, its bound, the LSE and its bound. Scores are `[kv_heads, rows * group_size, keys]`."""
     spec, keys = problem.spec, len(sequence.k)
     heads, group, u, u_sum = spec.num_kv_heads, spec.group_size, unit.operand, unit.accumulator
@@ -83,10 +83,10 @@ def _attend(problem: Problem, sequence: Sequence, rows: Tensor, unit: Roundoff) 
         k, v = k.mul_(problem.scales[0, :, None, None]), v.mul_(problem.scales[1, :, None, None])
     position = rows.repeat_interleave(group) + keys - len(sequence.q) + sequence.shift
     distance = position[:, None] - torch.arange(keys)
-    hidden = distance.abs() >= (spec.sliding_window or 2**62)
+    masked = distance.abs() >= (spec.sliding_window or 2**62)
     if spec.causal:
-        hidden |= distance < 0
-    seen = (~hidden).sum(-1, keepdim=True).double()
+        masked |= distance < 0
+    num_visible = (~masked).sum(-1, keepdim=True).double()
 
     scores = q @ k.mT
     error, drift = _score_error(problem, q, k, unit)
@@ -95,38 +95,38 @@ def _attend(problem: Problem, sequence: Sequence, rows: Tensor, unit: Roundoff) 
         scores = cap * torch.tanh(scores / cap)
         error = scores.abs() * (1 + unit.tanh) - nearest + 8 * u_sum * cap * q.any(-1, keepdim=True)
         drift = torch.zeros_like(drift)
-    reach = per_head(problem.slopes, 0).abs() * (keys + len(sequence.q))  # some kernels add slope * j
+    alibi_size = per_head(problem.slopes, 0).abs() * (keys + len(sequence.q))  # some kernels add slope * j
     if problem.slopes is not None:
         scores -= per_head(problem.slopes, 0) * distance.abs()
     flat = ~q.any(-1, keepdim=True) & (problem.slopes is None and problem.sinks is None)
 
-    # The sink is one more key, with no value. A drift of all the scores is an error of the sink alone.
+    # The sink is one more key, with no value. Shifting all the other scores equals shifting the sink's alone.
     sink = per_head(problem.sinks, -math.inf)
-    scores = torch.cat([scores.masked_fill_(hidden, -math.inf), sink], -1)
+    scores = torch.cat([scores.masked_fill_(masked, -math.inf), sink], -1)
     lse = scores.logsumexp(-1, keepdim=True)
     centre = lse.nan_to_num(neginf=0)
-    size = centre.abs() + reach
-    # A merge weighs each half by its own float32 LSE, which is as far from 0 as that half's scores are.
+    size = centre.abs() + alibi_size
+    # A merge weights each half by its float32 LSE, whose rounding error grows with that half's scores.
     merged = problem.case.check == "merge"
     u_score = max(4 * u_sum, 2**-24 * merged)
     error = torch.cat([error, drift], -1) + u_score * ~flat * (scores.nan_to_num(neginf=0).abs_() + size + 1)
     scores -= centre
-    weights, shaken, lse_error = _shake(scores, error)
+    weights, p_error, lse_error = _perturb(scores, error)
 
-    weights, shaken, magnitude = weights[..., :-1], shaken[..., :-1], v.abs()
+    weights, p_error, magnitude = weights[..., :-1], p_error[..., :-1], v.abs()
     out = weights @ v
-    sums = u_sum * (2 * seen + 6 + (4 + seen.sqrt() / 2) * size)
+    sums = u_sum * (2 * num_visible + 6 + (4 + num_visible.sqrt() / 2) * size)
     if merged:  # the halves' LSEs are float32
-        sums += 2**-22 * (size + seen.log1p())
+        sums += 2**-22 * (size + num_visible.log1p())
     # Equal weights are exact until they are normalised, and a single key is copied.
-    rounded = torch.where(flat & (seen == 1), 0.0, u) if u > u_sum and not spec.allow_fp8_query else u
+    rounded = torch.where(flat & (num_visible == 1), 0.0, u) if u > u_sum and not spec.allow_fp8_query else u
     inexact_v = bool((problem.scales[1].frexp().mantissa != 0.5).any())
     spread = rounded * (2 + merged) + 2 * u * inexact_v + sums
-    bound = (shaken + spread * (weights + shaken)) @ magnitude + rounded * (2 - flat.double()) * out.abs()
-    visible = (~hidden).double() @ magnitude
-    lost = visible * (weights + shaken).amax(-1, keepdim=True) if spec.allow_fp8_query and keys else visible
+    bound = (p_error + spread * (weights + p_error)) @ magnitude + rounded * (2 - flat.double()) * out.abs()
+    visible = (~masked).double() @ magnitude
+    lost = visible * (weights + p_error).amax(-1, keepdim=True) if spec.allow_fp8_query and keys else visible
     bound += unit.underflow * (lost + 3 * max(float(problem.scales[1].max()), 1) * (visible > 0))
-    lse_bound = lse_error + drift + sums + ~flat * (u + seen * unit.underflow) + 2**-23 * size
+    lse_bound = lse_error + drift + sums + ~flat * (u + num_visible * unit.underflow) + 2**-23 * size
     lse_bound = lse_bound.masked_fill(lse == -math.inf, 0)
 
     def by_row(x: Tensor) -> Tensor:
@@ -151,8 +151,8 @@ def _score_error(problem: Problem, q: Tensor, k: Tensor, unit: Roundoff) -> tupl
     return (rounding * ~agreed + summing) @ size.mT, drift
 
 
-def _shake(scores: Tensor, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Weights from normalised scores, and the most that each weight and the LSE move when scores move by `error`."""
+def _perturb(scores: Tensor, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights of normalised scores, and the worst error of each weight and the LSE if scores err by `error`."""
     ends = []
     for moved in (scores + error, scores - error):
         total = moved.logsumexp(-1, keepdim=True).nan_to_num_(neginf=0)

@@ -1,4 +1,4 @@
-"""The properties that engines rely on, and that show most on a GPU: graph replay, and very large caches."""
+"""The properties that serving engines rely on: CUDA graph replay, and very large caches."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -8,13 +8,14 @@ from dataclasses import replace
 import torch
 
 from attnlib import Batch, KVCache, UnsupportedError
-from attnlib.conformance.checking.case_run import Inapplicable, Trial, require
+from attnlib.conformance.checking.case_run import CaseRun, Inapplicable, require
 from attnlib.conformance.checking.compare import Violation
-from attnlib.conformance.generation.layout import Result, bits, strided
+from attnlib.conformance.generation.layout import bits, strided
+from attnlib.kernel import Result
 
 
 class ReplayDeclined(Exception):
-    """A clean refusal of a graph bucket. Regions do not describe buckets, so it breaks no promise."""
+    """A clean refusal of a graph bucket. Regions do not describe buckets, so it is not a failure."""
 
 
 @contextmanager
@@ -25,21 +26,21 @@ def _may_decline() -> Iterator[None]:
         raise ReplayDeclined(str(error)) from None
 
 
-def graph(trial: Trial) -> None:
+def graph(run: CaseRun) -> None:
     """A graph captured on a short batch replays a new plan as the eager run does. Without CUDA, both run eagerly."""
-    case, inputs = trial.case, trial.place(trial.problem)
+    case, inputs = run.case, run.place(run.problem)
     query_lens, rows = [queries for queries, _ in case.lengths], len(inputs.q)
     longest = max(query_lens)
-    spare = int(trial.subject.admits(replace(case, lengths=(*case.lengths, (longest, 0)))))
-    attention = inputs.build(trial.backend, spare, spare * longest)
+    spare = int(run.tested.admits(replace(case, lengths=(*case.lengths, (longest, 0)))))
+    attention = inputs.build(run.backend, spare, spare * longest)
     uniform = min(query_lens) == longest
     fits = {"none": False, "decode": uniform and longest == 1, "uniform": uniform, "any": True}
     require(longest > 0 and fits[attention.graph_support])
     bucket = len(query_lens) + spare, rows + spare * longest, longest
 
-    # The captured batch differs in its order, lengths and pages, so a graph that froze any of them goes wrong.
+    # The captured batch differs in its order, lengths and pages, so a graph that baked any of them in fails.
     short = tuple((queries, min(keys, max(queries, 16))) for queries, keys in case.lengths[::-1])
-    require(trial.subject.admits(replace(case, lengths=short)))
+    require(run.tested.admits(replace(case, lengths=short)))
     table = None if inputs.table is None else [[0] * len(row) for row in inputs.table]
     early = Batch([queries for queries, _ in short], [keys for _, keys in short], table)
     q = strided(torch.cat([inputs.q, inputs.q.new_ones(spare * longest, *inputs.q.shape[1:])]), case.strides)
@@ -49,27 +50,27 @@ def graph(trial: Trial) -> None:
         replay = _capture(lambda: inputs.run(attention, q, target), q.device)
 
     attention.plan(inputs.batch())
-    trial.judge(inputs.run(attention), " of a plain plan after a capture")
+    run.verify(inputs.run(attention), " of a plain plan after a capture")
     with _may_decline():
         attention.plan(inputs.batch(), graph=bucket)
     target.fill_(torch.nan)
     out, lse = replay()
-    trial.judge((out[:rows], None if lse is None else lse[:rows]), " of a replay after a new plan")
+    run.verify((out[:rows], None if lse is None else lse[:rows]), " of a replay after a new plan")
     if (out[rows:] != 0).any():
         raise Violation("padding not zero", f"the padding rows of graph bucket {bucket} are not zero")
-    trial.same((out, lse), inputs.run(attention, q), "replay differs", "between a replay and the eager run")
+    run.assert_identical((out, lse), inputs.run(attention, q), "replay differs", "between a replay and the eager run")
 
 
-def _capture(run: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
-    run()  # compiles, which a capture may not
+def _capture(step: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
+    step()  # compiles, which is not allowed during a capture
     if device.type != "cuda":
-        return run
+        return step
     captured, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-    gc.disable()  # freeing an earlier case's graph would spoil this capture
+    gc.disable()  # freeing an earlier case's graph would invalidate this capture
     try:
-        # The outer block restores the stream, which a capture that fails leaves switched.
+        # A failed capture leaves its own stream current, so the outer block restores the original.
         with torch.cuda.stream(torch.cuda.current_stream(device)), torch.cuda.graph(captured):
-            result = run()
+            result = step()
     finally:
         if collecting:
             gc.enable()
@@ -81,11 +82,11 @@ def _capture(run: Callable[[], Result], device: torch.device) -> Callable[[], Re
     return replay
 
 
-def far_pages(trial: Trial) -> None:
+def far_pages(run: CaseRun) -> None:
     """Pages that lie more than 2**31 elements into the cache give the same result as low ones."""
-    device = trial.subject.device
-    require(trial.case.phase == "decode" and device.type == "cuda")
-    inputs = trial.place(trial.problem)
+    device = run.tested.device
+    require(run.case.phase == "decode" and device.type == "cuda")
+    inputs = run.place(run.problem)
     near, table = inputs.cache, inputs.table
     assert near is not None
     assert table is not None
@@ -102,7 +103,7 @@ def far_pages(trial: Trial) -> None:
     k[skipped:], v[skipped:] = bits(near.k), bits(near.v)
     cache = KVCache(k.view(near.dtype), v.view(near.dtype), near.k_scale, near.v_scale)
     table = [[page + skipped if 0 <= page < count else page for page in row] for row in table]
-    result = replace(inputs, k=cache.k, v=cache.v, cache=cache, table=table).call(trial.backend)
+    result = replace(inputs, k=cache.k, v=cache.v, cache=cache, table=table).call(run.backend)
     del memory, k, v, cache
     torch.cuda.empty_cache()
-    trial.judge(result, f" on pages from {skipped} up")
+    run.verify(result, f" on pages from {skipped} up")

@@ -10,13 +10,13 @@ from torch import Tensor
 from attnlib import Attention, Backend, Batch, KVCache
 from attnlib.base.features import OPTIONS
 from attnlib.conformance.generation.values import Problem
+from attnlib.kernel import Result
 
-Result = tuple[Tensor, Tensor | None]
 _NO_PAGE = (-1, 2**31 - 1)
 
 
 @dataclass
-class Inputs:
+class DeviceInputs:
     problem: Problem
     q: Tensor
     k: Tensor
@@ -26,7 +26,7 @@ class Inputs:
     per_head: dict[str, Any]
 
     def tensors(self) -> dict[str, Tensor]:
-        """Everything that a backend is given and must leave alone."""
+        """Everything that a backend is given and must not change."""
         found = {"q": self.q, "k": self.k, "v": self.v, **self.per_head}
         if self.cache is not None:
             found |= {"scales": self.cache.scales, "k_scale": self.cache.k_scale, "v_scale": self.cache.v_scale}
@@ -71,14 +71,14 @@ class Inputs:
         return _pair(backend.decode(self.q, self.cache, self.table, kv_lens, query_lens, **options))
 
 
-def place(problem: Problem, alignment: int) -> Inputs:
+def place(problem: Problem, alignment: int) -> DeviceInputs:
     case, device = problem.case, problem.spec.device
     per_head = {"alibi_slopes": problem.slopes, "sinks": problem.sinks}
     per_head = {name: None if x is None else x.to(device, copy=True) for name, x in per_head.items()}
     q, k, v = (torch.cat([getattr(each, name) for each in problem.sequences]) for name in "qkv")
     if case.phase == "prefill":
         q, k, v = (strided(x.to(device), case.strides, i) for i, x in enumerate((q, k, v)))
-        return Inputs(problem, q, k, v, None, None, per_head)
+        return DeviceInputs(problem, q, k, v, None, None, per_head)
     table, pages = _page_table(problem)
     position = [torch.arange(keys) for _, keys in problem.lengths]
     page = torch.cat([torch.tensor(row)[at // case.page_size] for row, at in zip(table, position, strict=True)])
@@ -92,11 +92,11 @@ def place(problem: Problem, alignment: int) -> Inputs:
             row[:freed] = _NO_PAGE[:1] * freed
     scales = [row.clone() if case.kv_scales == "heads" else float(row[0]) for row in problem.scales]
     cache = KVCache(k_pages, v_pages, *scales)
-    return Inputs(problem, strided(q.to(device), case.strides), cache.k, cache.v, cache, table, per_head)
+    return DeviceInputs(problem, strided(q.to(device), case.strides), cache.k, cache.v, cache, table, per_head)
 
 
 def bits(x: Tensor) -> Tensor:
-    """The same memory as integers, which compare NaN with NaN and index where fp8 does not."""
+    """The same memory as integers, so that NaN equals NaN, and fp8 can be indexed on every device."""
     return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
 
 
@@ -109,13 +109,14 @@ def strided(x: Tensor, kind: str, index: int = 0) -> Tensor:
         view = x.new_full((heads, (tokens + index) // 16 * 16 + 16, width), 77).transpose(0, 1)[:tokens]
     elif kind == "odd":
         view = x.new_full((tokens, heads, width + 1 + 2 * index), 77)[..., 1 : width + 1]
-        view = _odd_where_single(view)
+        view = _unit_strides(view)
     else:
         return x
     return view.copy_(x)
 
 
-def _odd_where_single(x: Tensor) -> Tensor:
+def _unit_strides(x: Tensor) -> Tensor:
+    """Stride 1 for every dimension of size 1. Torch ignores such strides, and a kernel must too."""
     return x.as_strided(x.shape, [1 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True)])
 
 
@@ -147,7 +148,7 @@ def _pool(problem: Problem, pages: int, alignment: int) -> list[Tensor]:
     both = bits(row).to(spec.device).expand(shape).contiguous().view(spec.kv_dtype)[..., : case.head_dim]
     pools = both.unbind(1 if case.strides == "fused" else 0)
     views = [x if case.layout == "NHD" else x.transpose(1, 2) for x in pools]
-    return [_odd_where_single(x) for x in views] if case.strides == "odd" else views
+    return [_unit_strides(x) for x in views] if case.strides == "odd" else views
 
 
 def _pair(result: Tensor | tuple[Tensor, Tensor]) -> Result:

@@ -1,36 +1,36 @@
 """The order of a run's cases: the sweep first, then the sweep and Hypothesis in turn."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 from random import Random
 
 from attnlib.conformance.case import Case
-from attnlib.conformance.generation.shapes import Shapes, shape_of
-from attnlib.conformance.generation.sweep import ROUND, Step, sweep_case
-from attnlib.conformance.settings import Settings
-from attnlib.conformance.target import Subject
+from attnlib.conformance.generation.shapes import ShapeSampler, shape_of
+from attnlib.conformance.generation.sweep import ROUND, SweepStep, sweep_case
+from attnlib.conformance.settings import CheckSettings
+from attnlib.conformance.target import BackendUnderTest
 
 _SWEEP_FIRST = 8
-"""The rounds that take every step through all its sizes."""
-_DRAWN = 30
+"""Without compilation, Hypothesis starts after this many rounds, in which each step has met all its sizes."""
+_DRAWN = 30  # cases from Hypothesis per round
 _OPEN_UNTIL = 0.7
 """The share of the budget after which no new shape is compiled."""
-_MOST_MISSES = 3000
+_MOST_MISSES = 3000  # draws in a row that the backend does not admit, after which the run ends
 
 
 class Schedule:
-    """Where kernels are compiled, a shape serves a whole round. Elsewhere every case has a new one."""
+    """If the backend compiles kernels, one shape serves a whole round. Otherwise every case has a new shape."""
 
-    def __init__(self, subject: Subject, settings: Settings, progress: Callable[[], float]) -> None:
-        self.subject, self.settings, self.progress = subject, settings, progress
-        prebuilt = bool(subject.backend.libraries) and not subject.backend.compiles_on_demand()
-        self.compiled = settings.shapes is not None or not (prebuilt or subject.device.type == "cpu")
-        self.source, self.random = Shapes(subject, settings.only, settings.seed), Random(f"sweep {settings.seed}")
+    def __init__(self, tested: BackendUnderTest, settings: CheckSettings, progress: Callable[[], float]) -> None:
+        self.tested, self.settings, self.progress = tested, settings, progress
+        prebuilt = bool(tested.backend.libraries) and not tested.backend.compiles_on_demand()
+        self.compiled = settings.shapes is not None or not (prebuilt or tested.device.type == "cpu")
+        self.source, self.random = ShapeSampler(tested, settings.only, settings.seed), Random(f"sweep {settings.seed}")
         self.shapes: list[Case] = []
         self.missing: set[Case] = set()
         self.misses = 0
-        self.far_pages_due = settings.far_pages and subject.device.type == "cuda"
+        self.far_pages_due = settings.far_pages and tested.device.type == "cuda"
 
     def unavailable(self, case: Case) -> None:
         """Replace a shape whose kernel this build lacks."""
@@ -39,13 +39,13 @@ class Schedule:
 
     def __iter__(self) -> Iterator[Case]:
         for turn in count():
-            if not self.source.boxes or self.misses > _MOST_MISSES:
+            if not self.source.spaces or self.misses > _MOST_MISSES:
                 return
             yield from self._admitted(self._round(turn))
             if self.shapes and turn + 1 >= (1 if self.compiled else _SWEEP_FIRST):
                 from attnlib.conformance.generation.strategies import draw_cases  # Hypothesis takes a while to import
 
-                yield from self._admitted(iter(draw_cases(self.shapes, _DRAWN, self.random.getrandbits(32))))
+                yield from self._admitted(draw_cases(self.shapes, _DRAWN, self.random.getrandbits(32)))
 
     def _round(self, turn: int) -> Iterator[Case]:
         shape = None
@@ -60,14 +60,14 @@ class Schedule:
                 if shape not in self.missing:
                     break
             if self.far_pages_due and shape and shape.phase == "decode" and step.lengths == "uniform":
-                yield sweep_case(shape, Step("uniform", ("far_pages",)), turn, self.random)
+                yield sweep_case(shape, SweepStep("uniform", ("far_pages",)), turn, self.random)
                 self.far_pages_due = shape in self.missing
         if shape and self.compiled:
-            # A shape may never come back, so it takes the properties of the other rounds too.
+            # This shape may not be drawn again, so run the properties of the other rounds on it too.
             for step in (step for step in ROUND if not step.heavy):
                 yield from (sweep_case(shape, step, turn + i, self.random) for i in range(1, len(step.checks)))
 
-    def _shape(self, step: Step) -> Case | None:
+    def _shape(self, step: SweepStep) -> Case | None:
         full = len(self.shapes) >= (self.settings.shapes or 2**62) or self.progress() > _OPEN_UNTIL
         if self.compiled and self.shapes and full:
             return self.random.choice(self.shapes)
@@ -76,7 +76,7 @@ class Schedule:
             self.shapes.append(shape_of(found))
         return found and shape_of(found)
 
-    def _admitted(self, cases: Iterator[Case]) -> Iterator[Case]:
+    def _admitted(self, cases: Iterable[Case]) -> Iterator[Case]:
         for case in cases:
             fitted = None if shape_of(case) in self.missing else self._fit(case)
             if fitted:
@@ -84,10 +84,10 @@ class Schedule:
             self.misses = 0 if fitted and shape_of(case) not in self.missing else self.misses + 1
 
     def _fit(self, case: Case) -> Case | None:
-        # Queries rounded to fp8 share a scale, so one large query would cost the others their digits.
+        # Queries rounded to fp8 share a scale, so one large query would cost the others their precision.
         level = min(case.level, 30 if case.allow_fp8_query else self.settings.max_score)
-        nan = case.unused == "junk" and self.subject.backend.ignores_unused_nan and case.seed % 2
+        nan = case.unused == "junk" and self.tested.backend.ignores_unused_nan and case.seed % 2
         case = replace(case, level=level, unused="nan" if nan else case.unused)
         if case.check == "packed" and self.compiled and shape_of(case) not in self.shapes[:2]:
             case = replace(case, check="pages")  # the other phase is another compilation
-        return self.subject.fit(case, self.settings.max_len)
+        return self.tested.fit(case, self.settings.max_len)

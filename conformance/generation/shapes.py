@@ -1,4 +1,4 @@
-"""Choosing shapes, the part of a case that kernels are compiled for, so that few of them cover much."""
+"""Choosing shapes, the part of a case that kernels are compiled for, so that a few cover many combinations."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 from attnlib import Region
 from attnlib.base.checks import show
 from attnlib.conformance.case import STRIDES, SWITCHES, VALUED, Case
-from attnlib.conformance.target import Subject
+from attnlib.conformance.target import BackendUnderTest
 
 # Tried wherever a region allows them. Repeats make the sizes that models use likelier.
 _USUAL = {
@@ -21,12 +21,12 @@ _USUAL = {
 _CANDIDATES = 6
 
 
-class Shapes:
+class ShapeSampler:
     """A source of shapes. Each new one is the candidate with the most values, and pairs of values, not yet tried."""
 
-    def __init__(self, subject: Subject, only: Mapping[str, Collection[Any]], seed: int) -> None:
-        self.subject, self.random = subject, Random(f"shapes {seed}")
-        self.boxes = [box for region in subject.regions if all((box := _axes(region, only))[0].values())]
+    def __init__(self, tested: BackendUnderTest, only: Mapping[str, Collection[Any]], seed: int) -> None:
+        self.tested, self.random = tested, Random(f"shapes {seed}")
+        self.spaces = [box for region in tested.regions if all((box := _axes(region, only))[0].values())]
         self.tried: Counter[Any] = Counter()
         self.count = 0
 
@@ -34,8 +34,8 @@ class Shapes:
         """`context` names the kind of lengths, to be paired with every value. A `light` shape has few heads."""
         self.count += 1
         candidates: list[Case] = []
-        for _ in range(200 if self.boxes else 0):
-            candidates += filter(None, [self.subject.fit(self._draw(light))])
+        for _ in range(200 if self.spaces else 0):
+            candidates += filter(None, [self.tested.fit(self._draw(light))])
             if len(candidates) == _CANDIDATES:
                 break
         if not candidates:
@@ -51,9 +51,9 @@ class Shapes:
 
     def _draw(self, light: bool) -> Case:
         random = self.random
-        axes, region = random.choice(self.boxes)
+        axes, region = random.choice(self.spaces)
         drawn = {name: random.choice(values) for name, values in axes.items()}
-        # Fast paths need every feature off, and clashes need many on. Both come early.
+        # Fast paths need every feature off, and interactions need many on, so the first three shapes try both.
         density = {1: 0.5, 2: 0.0, 3: 1.0}.get(self.count, random.choice([0.1, 0.3, 0.5, 0.8]))
         drawn |= {name: on for name, on in VALUED.items() if getattr(region, name) and random.random() < density}
         drawn |= {name: getattr(region, name) and random.random() < density for name in SWITCHES}

@@ -1,4 +1,4 @@
-"""Making a failing case plainer, one step at a time."""
+"""Making a failing case simpler, one step at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, fields, replace
@@ -8,9 +8,9 @@ from attnlib.conformance.case import LEVELS, SCORES, Case
 
 
 def shrink(case: Case, fails: Callable[[Case], bool], may_continue: Callable[[], bool]) -> Case:
-    """The plainest case found that still `fails`."""
+    """The simplest case found that still `fails`."""
     tried = {case}
-    for steps in (_fewer_sequences, _plainer_fields, _fewer_sequences, _shorter, _plainer_fields, _shorter):
+    for steps in (_fewer_sequences, _simpler_fields, _fewer_sequences, _shorter, _simpler_fields, _shorter):
         pending = steps(case)
         while (candidate := next(pending, None)) and may_continue():
             if candidate not in tried:
@@ -31,7 +31,7 @@ def _fewer_sequences(case: Case) -> Iterator[Case]:
         size //= 2
 
 
-def _plainer_fields(case: Case) -> Iterator[Case]:
+def _simpler_fields(case: Case) -> Iterator[Case]:
     kept = "heads", "kv_heads", "lengths", "seed"
     steps: list[dict[str, Any]] = [{"heads": heads, "kv_heads": min(case.kv_heads, heads)} for heads in (1, 2)]
     steps = [step for step in steps if step["heads"] < case.heads]
@@ -59,7 +59,7 @@ def _shorter(case: Case) -> Iterator[Case]:
 
 
 def _below(size: int) -> list[int]:
-    """Smaller sizes, the boldest first. Faults tend to begin at or just past a power of two."""
+    """Smaller sizes, the largest cuts first. Faults tend to begin at or just past a power of two."""
     edge = 2 ** max(size - 1, 1).bit_length() // 2
     return [
         each for each in dict.fromkeys([1, 2, size // 2, edge, edge + 1, size * 7 // 8, size - 1]) if 0 < each < size

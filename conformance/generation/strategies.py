@@ -1,4 +1,4 @@
-"""Hypothesis strategies: cases in given shapes, leaning on edges."""
+"""Hypothesis strategies: cases in given shapes, biased towards edge cases."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -52,7 +52,7 @@ def cases(draw: st.DrawFn, shapes: Sequence[Case]) -> Case:
 
 
 def draw_cases(shapes: Sequence[Case], count: int, seed: int) -> list[Case]:
-    """Hypothesis only draws. The runner keeps the clock, and shrinks with an eye on what must be recompiled."""
+    """Hypothesis only draws. The runner enforces the budget, and shrinks in a way that avoids recompiling."""
     drawn: list[Case] = []
 
     @hypothesis.seed(seed)

@@ -1,4 +1,4 @@
-"""A fixed schedule of the edges that catch the most, so that even a short run meets them all."""
+"""A fixed schedule of the edge cases that find the most faults, so that even a short run covers them all."""
 
 from dataclasses import replace
 from random import Random
@@ -11,7 +11,7 @@ SOFT_CAPS = (50.0, 30.0, 5.0, 1.0, 2.5, 100.0)
 WINDOWS = (1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 127, 128, 129, 256, 334, 512, 1024, 2048, 4096)
 
 
-class Step(NamedTuple):
+class SweepStep(NamedTuple):
     lengths: str
     checks: tuple[str, ...] = ("bound",)
     """Successive rounds take these in turn."""
@@ -23,30 +23,30 @@ class Step(NamedTuple):
 
 # Cheap steps come first, so that a gross fault is found, and a slow backend timed, before a costly one.
 ROUND = (
-    Step("probe"),
-    Step("ragged"),
-    Step("decode", ("pages", "merge")),
-    Step("square", ("chunked", "bound")),
-    Step("long"),
-    Step("small", ("repeat",)),
-    Step("medium"),
-    Step("uniform", ("graph", "packed")),
-    Step("ragged", ("out", "neighbours", "replan")),
-    Step("tall"),
-    Step("decode", ("graph", "bound")),
-    Step("single", ("bound", "merge")),
-    Step("crowd"),
-    Step("long", ("bound", "neighbours", "graph")),
-    Step("small", ("refusal", "merge", "graph")),
-    Step("equal", ("replan", "out")),
-    Step("medium", ("bound", "chunked", "packed", "repeat")),
-    Step("small", ("merge", "neighbours", "pages")),
-    Step("single"),
-    Step("longest"),
+    SweepStep("probe"),
+    SweepStep("ragged"),
+    SweepStep("decode", ("pages", "merge")),
+    SweepStep("square", ("chunked", "bound")),
+    SweepStep("long"),
+    SweepStep("small", ("repeat",)),
+    SweepStep("medium"),
+    SweepStep("uniform", ("graph", "packed")),
+    SweepStep("ragged", ("out", "neighbours", "replan")),
+    SweepStep("tall"),
+    SweepStep("decode", ("graph", "bound")),
+    SweepStep("single", ("bound", "merge")),
+    SweepStep("crowd"),
+    SweepStep("long", ("bound", "neighbours", "graph")),
+    SweepStep("small", ("refusal", "merge", "graph")),
+    SweepStep("equal", ("replan", "out")),
+    SweepStep("medium", ("bound", "chunked", "packed", "repeat")),
+    SweepStep("small", ("merge", "neighbours", "pages")),
+    SweepStep("single"),
+    SweepStep("longest"),
 )
 
 
-def sweep_case(shape: Case, step: Step, turn: int, random: Random) -> Case:
+def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random) -> Case:
     """The case for a step of round `turn`, in a given shape."""
     lengths = _lengths(step.lengths, shape, turn, random)
     longest, probe = max(keys for _, keys in lengths), step.lengths == "probe"
@@ -75,8 +75,8 @@ def _lengths(kind: str, shape: Case, turn: int, random: Random) -> Lengths:
     def near(*edges: int) -> int:
         return max(random.choice(edges) + random.choice([-1, 0, 0, 1, 1, random.randint(2, 13)]), 1)
 
-    def rung(*sizes: int) -> int:
-        """Each round takes the next size, and passes it by a little or by a lot."""
+    def beyond(*sizes: int) -> int:
+        """A length beyond one of the sizes, by a little or by a lot. Each round takes the next size."""
         size = sizes[turn % len(sizes)]
         return size + random.choice([1, random.randint(2, 70), random.randint(2, size // 4 + 2)])
 
@@ -106,11 +106,11 @@ def _lengths(kind: str, shape: Case, turn: int, random: Random) -> Lengths:
         pairs = [(near(2, 16, 32, 64), near(256, 384, 512)), (queries, random.choice([256, 512, 768, 1024]))]
         pairs.append((1, random.randint(130, 1000)))
     elif kind == "long":
-        size = rung(4096, 2048, 4096, 1024)
+        size = beyond(4096, 2048, 4096, 1024)
         pairs = [(random.choice([queries, queries, near(16)]), size), (queries, near(2, 100, 1024))]
         pairs = random.choice([pairs, pairs[:1], [(queries, size // 1024 * 1024), (queries, size)]])
     elif kind == "tall":
-        size = rung(256, 512, 128, 1024, 256, 299, 512, 2048)
+        size = beyond(256, 512, 128, 1024, 256, 299, 512, 2048)
         size = min(size, int((2**23 / shape.heads) ** 0.5))
         pairs = [(size, random.choice([size, size, size + near(64, 256), size - near(64)]))]
         pairs = [(300, 4096)] if turn % 8 == 5 and shape.heads <= 8 else pairs
@@ -118,7 +118,7 @@ def _lengths(kind: str, shape: Case, turn: int, random: Random) -> Lengths:
         count = (33, 9, 65, 17, 129, 12, 40, 257)[turn % 8]
         pairs = [(random.choice([1, 1, queries]), random.randint(1, 40)) for _ in range(count)]
     else:
-        size = rung(8192, 16384, 8192, 32768, 8192, 65536, 16384, 131072)
+        size = beyond(8192, 16384, 8192, 32768, 8192, 65536, 16384, 131072)
         while size * shape.kv_heads * shape.head_dim > 2**23:
             size = size // 2 + 1
         pairs = [(min(queries, 2), size)]

@@ -1,7 +1,7 @@
 """Values that make every feature matter.
 
 Random values hide faults: over a thousand keys, one key more or less moves the output by less than a rounding. So most
-channels of V are one-hot, which makes the output the attention weights themselves, each judged against its own size.
+channels of V are one-hot, which makes the output the attention weights themselves, each with a relative bound.
 Three channels of K are structured, and each query chooses the kind of scores it gets by which channels it uses.
 """
 
@@ -22,7 +22,7 @@ _MIX = torch.tensor([4.0, 3, 1, 2, 1, 1.5, 2, 1, 1])  # how often each of SCORES
 
 
 @dataclass(frozen=True)
-class Sequence:
+class SequenceValues:
     """Host tensors, `[tokens, heads, head_dim]`. `k` and `v` are as a cache stores them, before its scales."""
 
     q: Tensor
@@ -31,16 +31,16 @@ class Sequence:
     shared: int = 0
     """How many of its first keys are the batch's common prefix."""
     shift: int = 0
-    """How far its queries lie from where they should. Only a diagnosis sets it."""
+    """An offset to its queries' positions. Only a diagnosis sets it."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What is to be computed, whatever its place in memory."""
+    """What is to be computed, independent of its layout in memory."""
 
     case: Case
     spec: Spec
-    sequences: list[Sequence]
+    sequences: list[SequenceValues]
     scales: Tensor
     """`[2, kv_heads]`: the K and V scales."""
     slopes: Tensor | None
@@ -54,23 +54,23 @@ class Problem:
 def generate(case: Case, device: torch.device, scales: Tensor | None = None) -> Problem:
     """`scales` replaces the case's own, for values that must go into an existing cache."""
     spec = case.spec(device)
-    maker = _Maker(case, spec, scales)
-    sinks = maker.normal(case.heads) * 2 + maker.choose([0, 0, 0, 0, 6, -20, min(case.level, 100)], case.heads)
-    slopes = 2 ** (-10 * maker.uniform(case.heads) ** 1.5)
+    sampler = _ValueSampler(case, spec, scales)
+    sinks = sampler.normal(case.heads) * 2 + sampler.choose([0, 0, 0, 0, 6, -20, min(case.level, 100)], case.heads)
+    slopes = 2 ** (-10 * sampler.uniform(case.heads) ** 1.5)
     sequences = []
     seen: Counter[tuple[int, int]] = Counter()
     for lengths in case.lengths:
         # A seed for each sequence keeps its values while shrinking removes its neighbours.
         seen[lengths] += 1
-        maker.reseed(f"{case.seed} {lengths} {seen[lengths]}")
-        sequences.append(maker.sequence(*lengths))
+        sampler.reseed(f"{case.seed} {lengths} {seen[lengths]}")
+        sequences.append(sampler.sequence(*lengths))
     if case.pages == "shared":
         longest = max(sequences, key=lambda each: len(each.k))
         sequences = [_with_prefix(each, longest, max(len(each.k) - len(each.q), 0)) for each in sequences]
-    return Problem(case, spec, sequences, maker.scales, slopes if case.alibi else None, sinks if case.sinks else None)
+    return Problem(case, spec, sequences, sampler.scales, slopes if case.alibi else None, sinks if case.sinks else None)
 
 
-def _with_prefix(sequence: Sequence, source: Sequence, keys: int) -> Sequence:
+def _with_prefix(sequence: SequenceValues, source: SequenceValues, keys: int) -> SequenceValues:
     k, v = torch.cat([source.k[:keys], sequence.k[keys:]]), torch.cat([source.v[:keys], sequence.v[keys:]])
     return replace(sequence, k=k, v=v, shared=keys)
 
@@ -89,7 +89,7 @@ def _edges(queries: int, keys: int, window: int | None, page_size: int) -> list[
     return [key for key in dict.fromkeys(edges) if 0 <= key < keys]
 
 
-class _Maker:
+class _ValueSampler:
     def __init__(self, case: Case, spec: Spec, scales: Tensor | None) -> None:
         self.case, self.spec, self.generator = case, spec, torch.Generator()
         self.reseed(str(case.seed))
@@ -112,10 +112,10 @@ class _Maker:
         picks = torch.randint(len(options), shape, generator=self.generator)
         return torch.tensor(options, dtype=torch.float32)[picks]
 
-    def sequence(self, queries: int, keys: int) -> Sequence:
+    def sequence(self, queries: int, keys: int) -> SequenceValues:
         edges = _edges(queries, keys, self.case.sliding_window, self.case.page_size)
         k, v = self._store(self._keys(keys), self.scales[0]), self._store(self._values(keys, edges), self.scales[1])
-        return Sequence(self._queries(queries, k, edges).to(self.spec.dtype), k, v)
+        return SequenceValues(self._queries(queries, k, edges).to(self.spec.dtype), k, v)
 
     def _scales(self) -> Tensor:
         kind, heads = self.case.kv_scales if self.case.kv_dtype else "one", self.case.kv_heads
@@ -158,7 +158,7 @@ class _Maker:
         target = k[self.choose([*edges], *shape).long(), kv_head].float() * self.scales[0, kv_head, None]
         for x in (q, target):
             x[..., list(self.structured.values())] = 0
-        # Few channels mean little rounding, so such scores are judged tightly however large they are.
+        # Few channels mean little rounding, so the bound on such scores is tight however large they are.
         sparse = q * (q.abs() == q.abs().amax(-1, keepdim=True)) * where(low=0.5, high=0.5, tail=0.02)[..., None]
         needle = target / target.square().sum(-1, keepdim=True).clamp(min=0.1) * where(needle=24)[..., None]
         q = q * (spread / math.sqrt(case.head_dim))[..., None] + sparse + needle
@@ -181,7 +181,7 @@ class _Maker:
         channels = torch.randperm(heads * width, generator=self.generator)
         dense = len(channels) // 4 if self.case.values == "mixed" else 0
         marks, runs = channels[dense:].tensor_split(2)
-        # Each edge has a channel to itself, as far as channels go. Every key is in one of the other channels.
+        # Each edge key gets its own channel, while channels last. Every key also sets one of the other channels.
         marked = torch.tensor(edges + self.random.choices(range(keys), k=max(len(marks) - len(edges), 0)))
         v[marked, marks[torch.arange(len(marked)) % len(marks)]] = 1
         if len(runs):

@@ -13,7 +13,7 @@ import torch
 import attnlib
 from attnlib import Backend
 from attnlib.conformance.case import Case
-from attnlib.conformance.loading import prelude
+from attnlib.conformance.target import prelude
 
 
 def script(target: Backend | str, case: Case, device: torch.device | str | None) -> str:
@@ -44,7 +44,7 @@ def _address(backend: Backend) -> str | None:
 
 
 def _binds(path: Path, name: str) -> bool:
-    """Whether loading the file defines the name: not if that takes `__name__ == "__main__"`."""
+    """Whether importing the file defines the name. One under `if __name__ == "__main__"` does not count."""
     statements = (each for each in prelude(path, name).body if not isinstance(each, ast.If))
     return any(isinstance(node, ast.Name) and node.id == name for each in statements for node in ast.walk(each))
 

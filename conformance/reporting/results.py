@@ -15,17 +15,17 @@ class Failure:
     symptom: str
     message: str
     case: Case
-    """The plainest case found that shows it."""
+    """The simplest case that shrinking found."""
     original: Case
     seed: int
-    """Of the run that found it."""
+    """The seed of the run that found it."""
     script: str
     """A program that reproduces it."""
     diagnosis: str | None = None
     """The known fault that gives the same result, if there is one."""
     evidence: dict[str, Any] = field(default_factory=dict)
     count: int = 1
-    """The failed cases that were put down to it."""
+    """How many failed cases were attributed to this fault."""
 
     def __str__(self) -> str:
         lines = [f"{self.backend}: {self.symptom}: {self.message}"]
@@ -55,7 +55,7 @@ class Run:
     checked: dict[str, set[Any]] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
     optional: bool = False
-    """Whether nobody asked for it by name, so that it may be absent."""
+    """True if it was not asked for by name, so that the report may pass without it."""
 
     def total(self, outcome: str) -> int:
         return sum(counts[outcome] for counts in self.counts.values())
@@ -67,7 +67,7 @@ class Run:
     def count(self, case: Case, outcome: str) -> None:
         self.counts.setdefault(case.check, Counter())[outcome] += 1
 
-    def note_use(self, name: str, share: float) -> None:
+    def note_bound_used(self, name: str, share: float) -> None:
         self.bound_used[name] = max(self.bound_used.get(name, 0.0), round(share, 3))
 
     def merge(self, other: "Run") -> "Run":
@@ -80,7 +80,7 @@ class Run:
         for name, counts in other.counts.items():
             self.counts.setdefault(name, Counter()).update(counts)
         for name, share in other.bound_used.items():
-            self.note_use(name, share)
+            self.note_bound_used(name, share)
         for name, values in other.checked.items():
             self.checked.setdefault(name, set()).update(values)
         self.failures += other.failures

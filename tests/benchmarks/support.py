@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from attnlib.base import discovery
-from attnlib.benchmarks.reporting.report import BenchReport, Row
+from attnlib.benchmarks.reporting.report import BenchReport, BenchRow
 from attnlib.benchmarks.workloads import Workload
 from attnlib.selection import profiles
 from tests.benchmarks import plugins
@@ -67,7 +67,7 @@ def report_of(times, *, gpu="CPU", **row):
     report = BenchReport(gpu=gpu, date="2020-01-01", software="made up", budget_ms=1, peak_tflops=2, peak_gbs=50)
     for workload, each in times.items():
         for backend, us in each.items():
-            report.add(workload, Row(backend=backend, us=us, **row))
+            report.add(workload, BenchRow(backend=backend, us=us, **row))
     return report
 
 

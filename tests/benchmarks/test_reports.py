@@ -15,7 +15,7 @@ from attnlib.benchmarks.reporting import tables
 from attnlib.benchmarks.reporting.compare import compare
 from attnlib.benchmarks.reporting.page import to_html
 from attnlib.benchmarks.reporting.plots import plots
-from attnlib.benchmarks.reporting.report import Row, load
+from attnlib.benchmarks.reporting.report import BenchRow, load
 from attnlib.benchmarks.workloads import sweep
 from attnlib.selection import profiles
 from tests import commands
@@ -28,13 +28,13 @@ HOSTILE = '=<script>alert("x")</script> [bold]$\\frac{$ | *é中* \x1b[31m'
 
 def sample(**row):
     report = report_of({PREFILL: {"a": 20_000, "b": 40_000}, DECODE: {"a": 9000, "b": 4500}}, **row)
-    report.add(DECODE, Row(backend="c", status="crashed", detail="Aborted"))
+    report.add(DECODE, BenchRow(backend="c", status="crashed", detail="Aborted"))
     return report
 
 
 def hostile():
     report = report_of({replace(PREFILL, name=HOSTILE): {HOSTILE: 5}}, gpu=HOSTILE, version=HOSTILE)
-    report.add(DECODE, Row(backend="_c", status="failed", detail=HOSTILE))
+    report.add(DECODE, BenchRow(backend="_c", status="failed", detail=HOSTILE))
     return report
 
 
@@ -140,7 +140,7 @@ def test_reports_merge_narrow_and_become_a_profile(machine, tmp_path):
 def test_builds_stand_side_by_side_and_replace_a_row_that_had_none():
     report = report_of({DECODE: {"a": 0}}, status="unavailable")
     for build in ("x", "y", "x"):
-        report.add(DECODE, Row(backend="a", build=build, us=1))
+        report.add(DECODE, BenchRow(backend="a", build=build, us=1))
     assert list(report.labels().values()) == ["a:x", "a:y"]
 
 
@@ -186,7 +186,7 @@ def test_a_bad_report_is_refused_by_name(tmp_path, text, cause):
     ],
 )
 def test_only_a_change_beyond_the_noise_is_flagged(before, after, verdict):
-    a, b = (replace(sample(), results={DECODE: [Row(backend="a", **row)]}) for row in (before, after))
+    a, b = (replace(sample(), results={DECODE: [BenchRow(backend="a", **row)]}) for row in (before, after))
     assert [change.verdict for change in compare(a, b)] == [verdict]
 
 

@@ -13,9 +13,8 @@ import torch
 
 import attnlib
 from attnlib.benchmarks.kernels import runner
-from attnlib.benchmarks.kernels.measuring import Measurer
-from attnlib.benchmarks.kernels.worker import BackendWorker
-from attnlib.benchmarks.reporting.report import Row, load
+from attnlib.benchmarks.kernels.worker import BackendWorker, Measurer
+from attnlib.benchmarks.reporting.report import BenchRow, load
 from attnlib.selection import profiles
 from tests import commands
 from tests.benchmarks.support import LAYER, by_kind, save
@@ -85,7 +84,7 @@ def test_each_fault_costs_one_row_and_names_its_cause(machine):
 
 def test_a_hung_worker_is_ended_and_replaced(machine):
     machine.install("faulty")
-    worker = BackendWorker(Measurer(Row(backend="faulty"), CPU, 1), 0.2)
+    worker = BackendWorker(Measurer(BenchRow(backend="faulty"), CPU, 1), 0.2)
     try:
         assert (worker.ask("measure", decode(15)).status, worker.alive) == ("hung", False)
         worker.timeout = 120
@@ -113,13 +112,13 @@ def test_extra_processes_warm_up_for_a_slow_worker_and_then_end(machine, monkeyp
     monkeypatch.setattr(runner, "_COMPILING_SECONDS", 0)
     monkeypatch.setattr(BackendWorker, "ask", noted)
     workloads = [decode(keys, head_dim=dim) for dim in (16, 32, 64) for keys in (20, 30)]
-    worker = BackendWorker(Measurer(Row(backend="auto"), CPU, 1), 120)
+    worker = BackendWorker(Measurer(BenchRow(backend="auto"), CPU, 1), 120)
     try:
         runner.warm_up([worker], workloads, spare=2)
         assert len(children()) == worker.alive == 1
     finally:
         worker.stop()
-    assert (len(asked), dict(asked)) == (6, dict.fromkeys(workloads, Row(backend="auto")))
+    assert (len(asked), dict(asked)) == (6, dict.fromkeys(workloads, BenchRow(backend="auto")))
 
 
 def test_an_interrupted_run_keeps_and_shows_its_rows(machine, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """What is drawn, and what it is held to."""
 
 from dataclasses import replace
+from hashlib import sha256
 from itertools import islice
 
 import pytest
@@ -15,8 +16,8 @@ from attnlib.conformance.generation.layout import place
 from attnlib.conformance.generation.schedule import Schedule
 from attnlib.conformance.generation.shapes import shape_of
 from attnlib.conformance.generation.values import generate
-from attnlib.conformance.settings import Settings
-from attnlib.conformance.target import Subject
+from attnlib.conformance.settings import CheckSettings
+from attnlib.conformance.target import BackendUnderTest
 from tests.conformance.faults import CapIgnored, FiniteMask
 from tests.conformance.kernels import Plain, Rounded
 
@@ -24,7 +25,9 @@ CPU = torch.device("cpu")
 
 
 def drawn(backend, count, **settings):
-    return list(islice(Schedule(Subject(backend, CPU), Settings(cases=count, **settings), lambda: 0), count))
+    return list(
+        islice(Schedule(BackendUnderTest(backend, CPU), CheckSettings(cases=count, **settings), lambda: 0), count)
+    )
 
 
 def test_a_run_meets_the_edges():
@@ -55,6 +58,11 @@ def test_a_run_compiles_no_more_shapes_than_it_is_allowed():
 def test_the_seed_decides_the_cases():
     first, again, other = (drawn(Plain.backend(), 30, seed=seed) for seed in (4, 4, 5))
     assert first == again != other
+
+
+def test_a_seed_gives_the_sweep_that_it_always_gave():
+    """Stored reports name their seeds. These cases come before the first that Hypothesis draws."""
+    assert sha256(repr(drawn(Plain.backend(), 150)).encode()).hexdigest().startswith("365278a01d2923a8")
 
 
 @pytest.mark.parametrize(("kind", "field"), [(CapIgnored, "soft_cap"), (FiniteMask, "extreme_scores")])
