@@ -12,6 +12,7 @@ import torch
 
 import attnlib
 from attnlib import AttnlibError, Batch, KVCache, Spec
+from attnlib.cli.bench import show_report
 from attnlib.cli.serve import serve
 from tests.core.machine import UNDEFINED_SYMBOL, Machine
 
@@ -39,7 +40,14 @@ def serve_without_fastapi():
         serve("any")
 
 
+def html_without_matplotlib():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "matplotlib", None)
+        show_report(["H100"], output=[Path("report.html")])
+
+
 MISTAKES = {
+    "needs the benchmarks extra": html_without_matplotlib,
     "needs the server extra": serve_without_fastapi,
     "undefined symbol": load_a_library_built_for_another_torch,
     "is not in this machine, or this torch cannot use it": lambda: KVCache.allocate(Spec(2, 8, device="cuda:99"), 1),

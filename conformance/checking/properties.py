@@ -11,7 +11,7 @@ import torch
 
 import attnlib
 from attnlib.base.features import DECLARED
-from attnlib.conformance.case import Case
+from attnlib.conformance.case import SWITCHES, VALUED, Case
 from attnlib.conformance.checking.case_run import CaseRun, Inapplicable, require
 from attnlib.conformance.checking.compare import Violation
 from attnlib.conformance.checking.serving import far_pages, graph
@@ -160,8 +160,8 @@ def refusal(run: CaseRun) -> None:
 def _one_field_changed(case: Case) -> Iterator[Case]:
     steps: list[dict[str, Any]] = [{"head_dim": size} for size in (case.head_dim + 1, 72, 80, 96, 264)]
     steps += [{"dtype": name} for name in ("float16", "bfloat16", "float32", "float64")]
-    steps += [{name: each.small} for name, each in DECLARED.items() if each.one_shot]
-    steps += [{"causal": not case.causal}, {"scale": 0.07}, {"return_lse": True}]
+    steps += [{name: True} for name in SWITCHES if name not in DECLARED or DECLARED[name].one_shot]
+    steps += [{"causal": not case.causal}, *({name: value} for name, value in VALUED.items())]
     steps += [{"heads": case.kv_heads * group} for group in (3, 7)]
     steps += [{"lengths": (pair,)} for pair in ((3, 2), (1, 0), (33, 33))]
     if case.phase == "decode":

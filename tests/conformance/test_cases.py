@@ -62,7 +62,13 @@ def test_the_seed_decides_the_cases():
 
 def test_a_seed_gives_the_sweep_that_it_always_gave():
     """Stored reports name their seeds. These cases come before the first that Hypothesis draws."""
-    assert sha256(repr(drawn(Plain.backend(), 150)).encode()).hexdigest().startswith("365278a01d2923a8")
+    features = ["soft_cap", "sliding_window", "alibi", "sinks", "return_lse", "batch_invariant", "device_lengths"]
+    backend = Plain.backend()
+    backend.regions = [
+        attnlib.Region(device=None, dtype=[torch.float16], head_dim=None, **dict.fromkeys(features, True))
+    ]
+    cases = [sorted(case.changes().items()) for case in drawn(backend, 150)]
+    assert sha256(repr(cases).encode()).hexdigest()[:16] == "afc6e24d776a0c53"
 
 
 @pytest.mark.parametrize(("kind", "field"), [(CapIgnored, "soft_cap"), (FiniteMask, "extreme_scores")])

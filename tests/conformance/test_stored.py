@@ -25,7 +25,8 @@ def test_it_verifies_all_that_it_checked(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("field", ["case", "original"])
 def test_its_cases_still_reproduce_the_failure(field):
-    case = eval(FAILED["failures"][0][field], {"Case": Case})
+    case = eval(FAILED["failures"][0][field])
+    assert isinstance(case, Case)
     with pytest.raises(AssertionError, match="the output"):
         reproduce(WindowTooWide.backend(), case)
 
@@ -38,4 +39,5 @@ def test_its_settings_find_the_same_failure_and_write_the_same_fields():
     assert run["counts"] == FAILED["counts"]
     for old, new in zip(FAILED["failures"], run["failures"], strict=True):
         assert new.keys() >= old.keys()
-        assert (new["original"], new["case"], new["diagnosis"]) == (old["original"], old["case"], old["diagnosis"])
+        assert (eval(new["original"]), eval(new["case"])) == (eval(old["original"]), eval(old["case"]))
+        assert new["diagnosis"] == old["diagnosis"]
