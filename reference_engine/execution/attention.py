@@ -11,7 +11,8 @@ from torch import Tensor
 import attnlib
 from attnlib import Backend, Batch, Explanation, InvalidInputError, KVCache, Mask, Spec
 from attnlib.reference_engine.execution.step import Step
-from attnlib.reference_engine.models.base import Attend, Scales
+from attnlib.reference_engine.models.base import Attend
+from attnlib.reference_engine.models.checkpoint import Scales
 
 Bucket: TypeAlias = tuple[int, int, int]
 """The most sequences, tokens and tokens of one sequence that a CUDA graph takes."""

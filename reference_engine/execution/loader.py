@@ -8,11 +8,10 @@ from attnlib.reference_engine.distributed import Ranks
 from attnlib.reference_engine.execution import memory_profile
 from attnlib.reference_engine.execution.attention import PagedAttention
 from attnlib.reference_engine.execution.model_runner import Runner
-from attnlib.reference_engine.models import weights
-from attnlib.reference_engine.models.base import Scales
-from attnlib.reference_engine.models.checkpoint import Checkpoint
-from attnlib.reference_engine.models.decoder import Decoder
-from attnlib.reference_engine.models.hf_model import Bridged
+from attnlib.reference_engine.models import families, weights
+from attnlib.reference_engine.models.base import Model
+from attnlib.reference_engine.models.checkpoint import Checkpoint, Scales
+from attnlib.reference_engine.models.hf_model import HFModel
 from attnlib.reference_engine.models.layer_specs import context_length, layer_specs
 
 
@@ -24,14 +23,14 @@ class Blueprint:
         layers = layer_specs(
             checkpoint, self.dtype, kv_dtype=settings.kv_dtype, device=settings.device, page_size=settings.page_size
         )
-        self.native = weights.is_native(checkpoint.config, settings.trust_remote_code)
-        if settings.ranks > 1 and not self.native:
+        self.family = families.native_family(checkpoint.config, settings.trust_remote_code)
+        if settings.ranks > 1 and not self.family:
             raise UnsupportedError(
                 f"tensor_parallel_size={settings.ranks} needs an unquantised model of the families "
-                f"{', '.join(weights.FAMILIES)}, and {checkpoint.name} ({checkpoint.config.model_type}) is not one"
+                f"{', '.join(families.FAMILIES)}, and {checkpoint.name} ({checkpoint.config.model_type}) is not one"
             )
         self.max_model_len = context_length(checkpoint, settings.max_model_len)
-        self.attention = PagedAttention([weights.share_of(spec, settings.ranks) for spec in layers], settings.backend)
+        self.attention = PagedAttention([weights.shard_spec(spec, settings.ranks) for spec in layers], settings.backend)
 
     def load(self, ranks: Ranks | None) -> tuple[Runner, int]:
         """The runner, and how many pages it has in each layer. All ranks call this together."""
@@ -46,7 +45,7 @@ class Blueprint:
             before = self._allocated()
             agreed(lambda: self._build(ranks))
             held, runner = self._allocated() - before, self._runner
-            runner.warm_up(settings.max_tokens)
+            runner.warm_up(min(settings.max_tokens, self.max_model_len, 64))
             num_pages = min(
                 agreed(
                     lambda: (
@@ -66,18 +65,18 @@ class Blueprint:
         if settings.dummy:
             source = checkpoint.random_model(self.dtype, host if ranks else settings.device, settings.seed or 0)
         else:
-            source = checkpoint.model(self.dtype, host if self.native else settings.device)
-        model: Decoder | Bridged = Bridged(source, self.dtype)
-        if self.native:
+            source = checkpoint.model(self.dtype, host if self.family else settings.device)
+        model: Model = HFModel(source, self.dtype)
+        if self.family:
             with checkpoint.reading("weights"):  # they may not fit on the device
-                model = weights.fuse(source, self.attention.layers[0], self.max_model_len, ranks)
+                model = weights.fuse(source, self.family, self.attention.layers[0], self.max_model_len, ranks)
         self._runner = Runner(model, self.attention, checkpoint.text_config.vocab_size, settings.max_seqs, ranks)
 
     def _scales(self, ranks: Ranks | None) -> Scales:
         if self.settings.kv_dtype is None or self.settings.dummy:
             return {}
         return {
-            layer: {name: weights.part(values, len(values), ranks) for name, values in scales.items()}
+            layer: {name: weights.shard(values, len(values), ranks) for name, values in scales.items()}
             for layer, scales in self.checkpoint.kv_scales().items()
         }
 

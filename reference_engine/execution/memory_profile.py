@@ -39,5 +39,5 @@ def _forward_bytes(runner: Runner, tokens: int, rows: int) -> int:
     torch.cuda.reset_peak_memory_stats(runner.device)
     before = torch.cuda.memory_allocated(runner.device)
     zeros = torch.zeros(tokens, dtype=torch.int64, device=runner.device)
-    runner.model.forward(zeros, zeros, zeros[:rows], lambda q, k, v, sinks: q.clone())
+    runner.model.logits(runner.model.hidden(zeros, zeros, lambda q, k, v, sinks: q.clone(), zeros[:rows]))
     return torch.cuda.max_memory_allocated(runner.device) - before

@@ -10,15 +10,14 @@ from attnlib.reference_engine.execution.attention import PagedAttention
 from attnlib.reference_engine.execution.cuda_graphs import Graphs
 from attnlib.reference_engine.execution.step import Step
 from attnlib.reference_engine.kernels import kernels_for
-from attnlib.reference_engine.models.decoder import Decoder
-from attnlib.reference_engine.models.hf_model import Bridged
+from attnlib.reference_engine.models.base import Model
 from attnlib.reference_engine.scheduling.scheduler import Chunk
 from attnlib.reference_engine.transfer import upload
 
 
 class Runner:
     def __init__(
-        self, model: Decoder | Bridged, attention: PagedAttention, vocab_size: int, max_seqs: int, ranks: Ranks | None
+        self, model: Model, attention: PagedAttention, vocab_size: int, max_seqs: int, ranks: Ranks | None
     ) -> None:
         self.model, self.attention, self.vocab_size, self.ranks = model, attention, vocab_size, ranks
         self.device = attention.layers[0].device
@@ -30,25 +29,24 @@ class Runner:
         """Where the sampler puts its tokens."""
 
     @torch.inference_mode()
-    def warm_up(self, max_tokens: int) -> None:
+    def warm_up(self, prompt_len: int) -> None:
         """Compile the kernels before the first request: attention's on a second thread, beside the decoder's own."""
-        if isinstance(self.model, Decoder) and self.device.type == "cuda":
+        if self.model.capturable and self.device.type == "cuda":
             with ThreadPoolExecutor(1) as thread:
-                attention = thread.submit(self.attention.warm_up, min(max_tokens, len(self.model.angles), 64))
+                attention = thread.submit(self.attention.warm_up, prompt_len)
                 for count in (2, 1):
                     zeros = torch.zeros(count, dtype=torch.int64, device=self.device)
-                    logits = self.model.forward(zeros, zeros, zeros, lambda q, k, v, sinks: q)
+                    logits = self.model.logits(self.model.hidden(zeros, zeros, lambda q, k, v, sinks: q, zeros))
                 self.kernels.sample(logits, [0.0], [0], self.drawn[:1])
                 attention.result()
 
     @torch.inference_mode()
     def capture(self, max_tokens: int) -> None:
         """Replay steps from CUDA graphs, where the model and the backends allow."""
-        model = self.model
-        if isinstance(model, Decoder) and self.attention.suits_graphs and not self.ranks:
+        if self.model.capturable and self.attention.suits_graphs and not self.ranks:
 
             def forward(inputs: Tensor) -> Tensor:
-                return model.hidden(self._tokens[inputs[0]], inputs[1], self.attention.attend(inputs[2:]))
+                return self.model.hidden(self._tokens[inputs[0]], inputs[1], self.attention.attend(inputs[2:]))
 
             self.graphs = Graphs(forward, self.attention, len(self.drawn), max_tokens)
 
@@ -58,12 +56,11 @@ class Runner:
         if self.ranks:
             with self.ranks.together():
                 self.ranks.share(step, awaited=True)
-                return self._run_eagerly(step)
+                return self.model.logits(self._run_eagerly(step))
         if self.graphs and (hidden := self.graphs.run(step)) is not None:
-            assert isinstance(self.model, Decoder)
             every = len(step.rows) == len(hidden) and step.rows == list(range(len(hidden)))
             return self.model.logits(hidden if every else hidden[self._rows(step)])
-        return self._run_eagerly(step)
+        return self.model.logits(self._run_eagerly(step))
 
     @torch.inference_mode()
     def follow(self) -> object:
@@ -80,10 +77,7 @@ class Runner:
         tokens = self._tokens[inputs[0]].clamp_(min=0)  # a failed draw is -1
         if self.ranks:
             self.ranks.copy(tokens)
-        attend = self.attention.attend(inputs[2:])
-        if self.ranks and self.ranks.rank and isinstance(self.model, Decoder):  # only rank 0 needs logits
-            return self.model.hidden(tokens, inputs[1], attend, self._rows(step))
-        return self.model.forward(tokens, inputs[1], self._rows(step), attend)
+        return self.model.hidden(tokens, inputs[1], self.attention.attend(inputs[2:]), self._rows(step))
 
     def _rows(self, step: Step) -> Tensor:
         return upload(step.rows, self.device).long()  # an empty list has no type

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from safetensors import safe_open
@@ -17,7 +17,9 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 from attnlib import AttnlibError, InvalidInputError, Spec
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.models import hf_model
-from attnlib.reference_engine.models.base import Scales
+
+Scales: TypeAlias = dict[int, dict[str, torch.Tensor]]
+"""For each layer that has them, the `k_scale` and `v_scale` of its fp8 cache."""
 
 _log = logging.getLogger("attnlib")
 

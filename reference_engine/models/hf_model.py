@@ -1,11 +1,11 @@
 """Running transformers' own model classes on packed tokens, with our attention in place of theirs.
 
-A step's attention travels down to the layers as a keyword argument of `forward`, so engines share no state.
+A step's attention reaches the layers as a keyword argument of `forward`, so engines share no state.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ _NAME = "attnlib_engine"
 
 
 @dataclass(frozen=True)
-class Mask:
-    """Stands where transformers would pass a mask tensor. Some families state their window nowhere else."""
+class MaskInfo:
+    """Passed in place of a mask tensor. Some families state their window nowhere else."""
 
     window: int | None
     customised: bool
@@ -42,18 +42,23 @@ class LayerCall(NamedTuple):
 Handler: TypeAlias = Callable[[LayerCall], Tensor]
 
 
-class Bridged(NamedTuple):
-    """A model of transformers, with the native decoder's `forward`."""
+@dataclass
+class HFModel:
+    """A `Model`. transformers applies the LM head itself, so `hidden` already returns logits, in the model's dtype."""
 
+    capturable: ClassVar[bool] = False
     model: Any
     dtype: torch.dtype
 
-    def forward(self, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
         def handle(call: LayerCall) -> Tensor:
             q, k, v = (x.to(self.dtype) for x in (call.q, call.k, call.v))  # some families apply RoPE in float32
             return attend(q, k, v, call.sinks).to(call.v.dtype)
 
         return forward(self.model, tokens, positions, rows, handle)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden.float()
 
 
 def register() -> str:
@@ -63,19 +68,19 @@ def register() -> str:
     return _NAME
 
 
-def forward(model: Any, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Handler) -> Tensor:
-    """The float32 logits of `rows`, for tokens of any number of sequences laid end to end."""
+def forward(model: Any, tokens: Tensor, positions: Tensor, rows: Tensor | None, attend: Handler) -> Tensor:
+    """The logits of `rows`, or else of every token, for packed sequences."""
     logits: Tensor = model(
         input_ids=tokens[None],
         position_ids=positions[None],
         # Without a padding mask, transformers reads the tokens and positions back to look for padding and packing.
         attention_mask=torch.ones_like(tokens, dtype=torch.bool)[None],
         use_cache=False,
-        logits_to_keep=rows,
+        logits_to_keep=0 if rows is None else rows,
         return_dict=True,
         attnlib_attend=attend,
     ).logits
-    return logits[0].float()
+    return logits[0]
 
 
 def _attention(
@@ -92,6 +97,6 @@ def _attention(
     return attnlib_attend(LayerCall(module, q, k, v, attention_mask, options)).contiguous()[None], None
 
 
-def _mask(*, local_size: int | None = None, use_vmap: bool = False, **_: object) -> Mask:
-    # transformers asks for vmap exactly when a model lays a rule of its own over the mask.
-    return Mask(local_size, customised=use_vmap)
+def _mask(*, local_size: int | None = None, use_vmap: bool = False, **_: object) -> MaskInfo:
+    # transformers asks for vmap exactly when a model adds a mask function of its own.
+    return MaskInfo(local_size, customised=use_vmap)

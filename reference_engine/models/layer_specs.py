@@ -34,10 +34,6 @@ _KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"} 
 }
 
 
-class _Refusal(Exception):
-    pass
-
-
 def layer_specs(checkpoint: Checkpoint, dtype: torch.dtype, **fields: Any) -> list[Spec]:
     """A spec for each attention call of a forward pass, in order; or `UnsupportedError` with the model's name.
 
@@ -49,11 +45,11 @@ def layer_specs(checkpoint: Checkpoint, dtype: torch.dtype, **fields: Any) -> li
         _check_class(model)
         calls = _trace(model)
         if len(calls) < checkpoint.text_config.num_hidden_layers:
-            raise _Refusal("not all of its layers use transformers' attention interface")
+            raise UnsupportedError("not all of its layers use transformers' attention interface")
         return [_spec(call, dtype=dtype, **fields) for call in calls]
     except Exception as error:
-        detail = " ".join(f"{type(error).__name__}: {error}".split())
-        reason = error if isinstance(error, _Refusal) else f"it fails on transformers' attention interface ({detail})"
+        failure = " ".join(f"it fails on transformers' attention interface ({type(error).__name__}: {error})".split())
+        reason = error if isinstance(error, UnsupportedError) else failure
         raise UnsupportedError(f"cannot run {checkpoint.name} ({checkpoint.config.model_type}): {reason}") from error
 
 
@@ -87,32 +83,34 @@ def _check_config(checkpoint: Checkpoint) -> None:
     config = checkpoint.text_config
     for setting, reason in _REFUSED_SETTINGS.items():
         if getattr(config, setting, None) or getattr(checkpoint.config, setting, None):
-            raise _Refusal(reason)
+            raise UnsupportedError(reason)
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise _Refusal(f"it has {' and '.join(sorted(others))} layers, which are not plain attention")
+        raise UnsupportedError(f"it has {' and '.join(sorted(others))} layers, which are not plain attention")
     if not getattr(config, "is_causal", True):
-        raise _Refusal("its attention is not causal")
+        raise UnsupportedError("its attention is not causal")
     if type(checkpoint.config) in MODEL_FOR_MASKED_LM_MAPPING:  # even as decoders, some count positions from 2
-        raise _Refusal("it belongs to an encoder family")
+        raise UnsupportedError("it belongs to an encoder family")
     if type(checkpoint.config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         _check_interface(MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)])
     elif not hasattr(checkpoint.config, "auto_map"):
-        raise _Refusal("it is not a causal language model")
+        raise UnsupportedError("it is not a causal language model")
 
 
 def _check_interface(kind: Any) -> None:
     if getattr(kind, "_is_stateful", False):  # newer releases drop the flag, and the other checks catch these models
-        raise _Refusal("it has recurrent layers, whose state is not a KV cache")
+        raise UnsupportedError("it has recurrent layers, whose state is not a KV cache")
     if not kind.is_backend_compatible():
-        raise _Refusal(f"{kind.__name__} does not use transformers' attention interface")
+        raise UnsupportedError(f"{kind.__name__} does not use transformers' attention interface")
 
 
 def _check_class(model: Any) -> None:
     _check_interface(type(model))  # remote code has a class only now
     if missing := {"position_ids", "logits_to_keep"} - inspect.signature(model.forward).parameters.keys():
-        raise _Refusal(f"{type(model).__name__} takes no {' or '.join(sorted(missing))}, which packed sequences need")
+        raise UnsupportedError(
+            f"{type(model).__name__} takes no {' or '.join(sorted(missing))}, which packed sequences need"
+        )
     if any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules()):
-        raise _Refusal("it has convolutions over tokens, whose state is not a KV cache")
+        raise UnsupportedError("it has convolutions over tokens, whose state is not a KV cache")
 
 
 def _trace(model: Any) -> list[hf_model.LayerCall]:
@@ -135,13 +133,13 @@ def _trace(model: Any) -> list[hf_model.LayerCall]:
 def _spec(call: hf_model.LayerCall, **fields: Any) -> Spec:
     options = {name: value for name, value in call.options.items() if value is not None}
     if unknown := options.keys() - _KNOWN_OPTIONS:
-        raise _Refusal(f"its attention takes {', '.join(sorted(unknown))}, which the engine would have to drop")
+        raise UnsupportedError(f"its attention takes {', '.join(sorted(unknown))}, which the engine would have to drop")
     if not options.get("is_causal", getattr(call.module, "is_causal", True)):
-        raise _Refusal("its attention is not causal")
-    if not isinstance(call.mask, hf_model.Mask) or call.mask.customised:
-        raise _Refusal("it builds an attention mask of its own")
+        raise UnsupportedError("its attention is not causal")
+    if not isinstance(call.mask, hf_model.MaskInfo) or call.mask.customised:
+        raise UnsupportedError("it builds an attention mask of its own")
     if call.k.shape != call.v.shape or call.q.shape[::2] != call.k.shape[::2]:
-        raise _Refusal("its queries, keys and values differ in length or head dim")
+        raise UnsupportedError("its queries, keys and values differ in length or head dim")
     _, heads, head_dim = call.q.shape
     return Spec(
         heads,

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import attnlib
 from attnlib.reference_engine import LLM, CompletionOutput, RequestOutput, SamplingParams
-from attnlib.reference_engine.models import weights
+from attnlib.reference_engine.models import families
 from attnlib.reference_engine.scheduling.sequence import Sequence
 
 VOCAB = 300
@@ -63,7 +63,7 @@ def save(folder, family, **settings):
 
 def through_transformers(folder, **options):
     """An engine on transformers' classes, whatever the family."""
-    with patch.object(weights, "FAMILIES", ()):
+    with patch.dict(families.FAMILIES, clear=True):
         return load(folder, **options)
 
 
