@@ -1,28 +1,42 @@
-"""`LLM`'s arguments, once they are checked. Every rank loads its share from the same ones."""
+"""`LLM`'s arguments, checked. Under tensor parallelism, every rank loads its shard from a copy."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from attnlib import Backend
+from attnlib import DTYPE_NAMES, Backend, Spec
+from attnlib.reference_engine.distributed import under_torchrun
+from attnlib.reference_engine.validation import choice, flag, integer, number, optional_integer
+
+_DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize in (2, 4)}
+_KV_DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize == 1}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    model: str | os.PathLike[str]
-    trust_remote_code: bool
-    dummy: bool
-    seed: int | None
-    device: torch.device
-    dtype: torch.dtype | None
-    kv_dtype: torch.dtype | None
-    backend: str | Backend
-    page_size: int | None
-    num_pages: int | None
-    utilization: float
-    max_model_len: int | None
-    max_seqs: int
-    max_tokens: int
-    eager: bool
-    ranks: int
+class EngineConfig:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        def named(name: str) -> tuple[str, Any]:
+            return name, arguments[name]
+
+        self.model: str | os.PathLike[str] = arguments["model"]
+        self.backend: str | Backend = arguments["backend"]
+        self.page_size: int | None = arguments["page_size"]
+        self.tp_size, device = integer(*named("tensor_parallel_size")), arguments["device"]
+        if under_torchrun(self.tp_size) and str(device) in ("None", "cuda") and torch.cuda.is_available():
+            device = f"cuda:{os.environ['LOCAL_RANK']}"
+        self.device = Spec(1, 1, device=device, page_size=self.page_size).device
+        default_tokens = 2048 if self.device.type == "cpu" else 8192
+        self.max_tokens = optional_integer(*named("max_num_batched_tokens")) or default_tokens
+        self.max_seqs = min(integer(*named("max_num_seqs")), self.max_tokens)
+        self.max_model_len = optional_integer(*named("max_model_len"), least=2)
+        self.trust_remote_code = flag(*named("trust_remote_code"))
+        self.dummy_weights = choice(*named("load_format"), {"auto": False, "dummy": True})
+        self.seed = optional_integer(*named("seed"), least=-(2**63))
+        self.dtype = choice(*named("dtype"), _DTYPES)
+        self.kv_dtype = choice(*named("kv_cache_dtype"), _KV_DTYPES)
+        self.num_pages = optional_integer(*named("num_pages"))
+        self.memory_utilization = number(*named("gpu_memory_utilization"), 0, 1, open_below=True)
+        self.enforce_eager = flag(*named("enforce_eager"))
+        self.skip_tokenizer = flag(*named("skip_tokenizer_init"))
+        self.prefix_caching = flag(*named("enable_prefix_caching"))

@@ -1,5 +1,6 @@
-"""What the ranks of a tensor-parallel engine say to one another. Rank 0 schedules and samples; the others follow."""
+"""The collectives of tensor parallelism. Rank 0 schedules and samples, and broadcasts each step to the others."""
 
+import os
 import pickle
 import signal
 import threading
@@ -14,55 +15,58 @@ from torch import Tensor
 from attnlib import AttnlibError
 
 T = TypeVar("T")
+dist: Any = torch.distributed  # its types leave out the process groups and stores
 
-_PATIENCE = timedelta(minutes=5)
-_FOREVER = timedelta(days=3650)  # between steps, a server may be idle for any time
+_TIMEOUT = timedelta(minutes=5)
+_NO_TIMEOUT = timedelta(days=3650)  # between steps, a server may be idle for any time
 
 
-class Ranks:
+def under_torchrun(tp_size: int) -> bool:
+    return tp_size > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+
+
+class TPGroup:
     def __init__(self, store: Any, rank: int, size: int, device: torch.device, *, local: bool) -> None:
         """`local` ranks listen on loopback alone. No default group is made, so several engines may share a process."""
-        dist: Any = torch.distributed
         self.rank, self.size, self._local = rank, size, local
         self.ended: Callable[[], str | None] = lambda: None
         """Says how a worker has ended, if this rank can tell."""
         self._fault: str | None = None
         gloo, options = dist.ProcessGroupGloo, dist.ProcessGroupGloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1") if local else gloo.create_default_device()]
-        options._timeout = _PATIENCE
-        self._options = dist.BroadcastOptions
-        with self._talking():
-            self._host = self._device = gloo(dist.PrefixStore("host", store), rank, size, options)
+        options._timeout = _TIMEOUT
+        with self._collective():
+            self._cpu_group = self._device_group = gloo(dist.PrefixStore("host", store), rank, size, options)
             if device.type == "cuda":
-                self._device = dist.ProcessGroupNCCL(dist.PrefixStore("device", store), rank, size, _PATIENCE)
+                self._device_group = dist.ProcessGroupNCCL(dist.PrefixStore("device", store), rank, size, _TIMEOUT)
 
-    def add_up(self, x: Tensor) -> None:
-        with self._talking():
-            self._device.allreduce([x]).wait()
+    def all_reduce(self, x: Tensor) -> None:
+        with self._collective():
+            self._device_group.allreduce([x]).wait()
 
-    def copy(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with rank 0's."""
-        with self._talking():
-            self._device.broadcast([x]).wait()
+        with self._collective():
+            self._device_group.broadcast([x]).wait()
 
-    def share(self, value: object = None, root: int = 0, *, awaited: bool = False) -> Any:
-        """The root's value, on every rank. If it is `awaited`, a worker that does not take it has stalled."""
+    def broadcast_object(self, value: object = None, root: int = 0, *, bounded: bool = False) -> Any:
+        """The root's value, on every rank. With `bounded`, self-started workers must receive it within the timeout."""
         data = bytearray(pickle.dumps(value))
-        size, options = torch.tensor([len(data)]), self._options()
-        options.rootRank, options.timeout = root, _PATIENCE if awaited and self._local else _FOREVER
-        with self._talking():
-            self._host.broadcast([size], options).wait()
+        size, options = torch.tensor([len(data)]), dist.BroadcastOptions()
+        options.rootRank, options.timeout = root, _TIMEOUT if bounded and self._local else _NO_TIMEOUT
+        with self._collective():
+            self._cpu_group.broadcast([size], options).wait()
             data = data if self.rank == root else bytearray(int(size))
-            self._host.broadcast([torch.frombuffer(data, dtype=torch.uint8)], options).wait()
+            self._cpu_group.broadcast([torch.frombuffer(data, dtype=torch.uint8)], options).wait()
         return value if self.rank == root else pickle.loads(data)
 
-    def gather(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If any rank is refused, all raise that error."""
+    def all_gather_results(self, work: Callable[[], T]) -> list[T]:
+        """Call `work` on every rank, and return all results. An `AttnlibError` on any rank is raised on all."""
         try:
             mine: T | AttnlibError = work()
         except AttnlibError as error:
             mine = error
-        results = [self.share(mine, root) for root in range(self.size)]
+        results = [self.broadcast_object(mine, root) for root in range(self.size)]
         for rank, result in enumerate(results):
             if isinstance(result, AttnlibError):
                 result.args = (f"rank {rank}: {result}",) if rank else result.args
@@ -75,8 +79,8 @@ class Ranks:
             raise AttnlibError(f"tensor parallelism has stopped: {fault}")
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Work that the others would wait on for ever if it stopped halfway, so Ctrl-C takes effect after it."""
+    def uninterrupted(self) -> Iterator[None]:
+        """Defer Ctrl-C to the end of the block, since the other ranks would hang in a half-finished step."""
         self.check()
         caught: list[int] = []
         main = threading.current_thread() is threading.main_thread()
@@ -93,7 +97,7 @@ class Ranks:
             signal.raise_signal(signal.SIGINT)
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _collective(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:

@@ -3,57 +3,49 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from attnlib import AttnlibError
-from attnlib.reference_engine.execution.model_runner import Runner
+from attnlib.reference_engine.execution.model_runner import ModelRunner
 from attnlib.reference_engine.outputs import FinishReason, Logprobs, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.sampling import sampler
-from attnlib.reference_engine.sampling.logprobs import Scores
+from attnlib.reference_engine.sampling.logprobs import PendingLogprobs
 from attnlib.reference_engine.scheduling.admission import Admission
 from attnlib.reference_engine.scheduling.scheduler import Chunk, Scheduler
 from attnlib.reference_engine.scheduling.sequence import Sequence
 from attnlib.reference_engine.transfer import Download, upload
 
-if TYPE_CHECKING:
-    from attnlib.reference_engine.text.grammar import Grammars
-
 NOT_FINITE = "the model's logits are not finite; if it runs in float16, try bfloat16 or float32"
 
 
 @dataclass
-class _Draw:
+class _PendingOutput:
     """A step's results, which the host has not read yet."""
 
     sequences: list[Sequence]
     tokens: Download
-    scores: list[tuple[list[int], bool, Scores]] = field(default_factory=list)
-    """Each covers some rows of `sequences`, which agree on whether to decode tokens."""
-    prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)
+    logprobs: list[tuple[list[int], bool, PendingLogprobs]] = field(default_factory=list)
+    """Each covers some rows of `sequences`, which agree on whether to detokenize."""
+    prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = field(default_factory=list)
 
 
 class Engine:
     """One thread at a time may call `add`, `step` and `abort`."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, admission: Admission) -> None:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler, admission: Admission) -> None:
         self.runner, self.scheduler, self.admission = runner, scheduler, admission
         self.tokenizer, self.vocab_size = admission.tokenizer, admission.vocab_size
         self.max_model_len, self.end_tokens = admission.max_model_len, admission.end_tokens
         self.overlap = runner.device.type == "cuda"
-        """Whether a step is queued before the tokens of the one before are read, so that the device never idles."""
-        self._draw: _Draw | None = None
+        """Whether a step is launched before the previous step's tokens are read, so that the device never idles."""
+        self._pending: _PendingOutput | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running or self._draw)
-
-    @property
-    def grammars(self) -> "Grammars":
-        return self.admission.grammars
+        return bool(self.scheduler.waiting or self.scheduler.running or self._pending)
 
     def add(self, prompt_token_ids: object, params: SamplingParams, prompt: str | None = None) -> RequestOutput:
         """Queue a request, and return the output that `step` fills. A refused request changes nothing."""
@@ -63,19 +55,19 @@ class Engine:
 
     def abort(self, request: RequestOutput) -> None:
         """End a request's unfinished completions, and free their pages."""
-        drawn = self._draw.sequences if self._draw else []
-        for sequence in (*drawn, *self.scheduler.running, *self.scheduler.waiting):
+        sampled = self._pending.sequences if self._pending else []
+        for sequence in (*sampled, *self.scheduler.running, *self.scheduler.waiting):
             if sequence.request is request and not sequence.output.finish_reason:
-                self._cut_short(sequence, "abort")
+                self._end_early(sequence, "abort")
 
     def check(self) -> None:
-        """Raise if a worker has ended. `step` does this too, so it is for an engine that is idle."""
-        if self.runner.ranks:
-            self.runner.ranks.check()
+        """Raise if a worker has ended. `step` does this too, so call it only while the engine is idle."""
+        if self.runner.tp_group:
+            self.runner.tp_group.check()
 
     def clear(self) -> None:
         """Drop every request and the prefix cache. After an exception in `step`, this makes the engine usable again."""
-        self._draw = None
+        self._pending = None
         self.scheduler.clear()
 
     @torch.inference_mode()
@@ -85,13 +77,13 @@ class Engine:
             # Longest first, so that attention's last programs are short ones.
             chunks = sorted(self.scheduler.schedule(), key=attrgetter("end"), reverse=True)
             logits = self.runner.run(chunks) if chunks else None
-            changed = self._read()  # penalties and grammars need these tokens, and the forward pass did not
+            changed = self._read_pending()  # penalties and grammars need the previous tokens on the host
             if logits is not None:
                 changed += [failed for failed in self._sample(chunks, logits) if failed not in changed]
-            return changed if self.overlap else changed + self._read()
+            return changed if self.overlap else changed + self._read_pending()
 
     def _sample(self, chunks: list[Chunk], logits: Tensor) -> list[Sequence]:
-        """Queue the draw and the scores. Returns the sequences that their grammar failed."""
+        """Launch sampling and log-probabilities. Returns the sequences whose grammar failed."""
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         masks, failed = {}, []
         for row, sequence in enumerate(sequences):
@@ -99,50 +91,50 @@ class Engine:
                 try:
                     masks[row] = sequence.guide.mask()
                 except AttnlibError as error:
-                    self._cut_short(sequence, "error", str(error))
+                    self._end_early(sequence, "error", str(error))
                     failed.append(sequence)
-        first, tokens = len(sequences), self.runner.drawn[: len(sequences)]
+        first, tokens = len(sequences), self.runner.sampled[: len(sequences)]
         if sequences:
             sampler.sample(self.runner.kernels, logits[:first], sequences, masks, tokens)
-        self._draw = draw = _Draw(sequences, Download(tokens))
+        self._pending = pending = _PendingOutput(sequences, Download(tokens))
 
-        alike = defaultdict(list)
+        groups = defaultdict(list)
         for row, sequence in enumerate(sequences):
             if sequence.params.logprobs is not None:
-                alike[sequence.params.logprobs, sequence.params.detokenize].append(row)
-        for (alternatives, decoded), rows in alike.items():
+                groups[sequence.params.logprobs, sequence.params.detokenize].append(row)
+        for (num_top, detokenize), rows in groups.items():
             where = upload(rows, logits.device)
-            draw.scores.append((rows, decoded, Scores(logits[where], tokens[where], alternatives)))
+            pending.logprobs.append((rows, detokenize, PendingLogprobs(logits[where], tokens[where], num_top)))
         for chunk in chunks:
             sequence, scored = chunk.sequence, chunk.scored
             if scored:
-                following = upload(sequence.tokens[scored.start + 1 : scored.stop + 1], logits.device)
-                scores = Scores(logits[first : first + len(scored)], following, sequence.params.prompt_logprobs or 0)
-                draw.prompt_scores.append((sequence, scores))
+                next_tokens = upload(sequence.tokens[scored.start + 1 : scored.stop + 1], logits.device)
+                own, num_top = logits[first : first + len(scored)], sequence.params.prompt_logprobs or 0
+                pending.prompt_logprobs.append((sequence, PendingLogprobs(own, next_tokens, num_top)))
                 first += len(scored)
             if sequence.tables:  # it may have ended since it was scheduled, on the token that was just read
                 self.scheduler.advance(chunk)
         for row, sequence in enumerate(sequences):
-            if sequence.tables and sequence.needs_one_more:
-                self.scheduler.remove(sequence)  # whatever it drew is its last token
-            sequence.draw = row
+            if sequence.tables and sequence.next_is_last:
+                self.scheduler.remove(sequence)  # it needs no further step, whichever token it sampled
+            sequence.pending_row = row
         return failed
 
-    def _read(self) -> list[Sequence]:
-        """Wait for the latest draw, and give its tokens to their sequences."""
-        draw, self._draw = self._draw, None
-        if draw is None:
+    def _read_pending(self) -> list[Sequence]:
+        """Wait for the tokens that were sampled last, and append them to their sequences."""
+        pending, self._pending = self._pending, None
+        if pending is None:
             return []
-        [tokens] = draw.tokens.wait(self.check if self.runner.ranks else None)
+        [tokens] = pending.tokens.wait(self.check if self.runner.tp_group else None)
         logprobs, changed = dict[int, Logprobs](), []
-        for rows, decoded, scores in draw.scores:
-            logprobs.update(zip(rows, scores.wait(self.tokenizer if decoded else None), strict=True))
-        for sequence, scores in draw.prompt_scores:
+        for rows, detokenize, queued in pending.logprobs:
+            logprobs.update(zip(rows, queued.wait(self.tokenizer if detokenize else None), strict=True))
+        for sequence, queued in pending.prompt_logprobs:
             assert sequence.request.prompt_logprobs is not None
-            sequence.request.prompt_logprobs += scores.wait(self.tokenizer if sequence.params.detokenize else None)
-        for row, (sequence, token) in enumerate(zip(draw.sequences, tokens, strict=True)):
+            sequence.request.prompt_logprobs += queued.wait(self.tokenizer if sequence.params.detokenize else None)
+        for row, (sequence, token) in enumerate(zip(pending.sequences, tokens, strict=True)):
             if not sequence.output.finish_reason:
-                scheduled = not sequence.needs_one_more
+                scheduled = not sequence.next_is_last
                 try:
                     if token < 0:
                         raise AttnlibError(NOT_FINITE)
@@ -154,11 +146,11 @@ class Engine:
                 if scheduled and sequence.output.finish_reason:
                     self.scheduler.remove(sequence)
                 changed.append(sequence)
-            sequence.draw = None
+            sequence.pending_row = None
         return changed
 
-    def _cut_short(self, sequence: Sequence, reason: FinishReason, cause: str | None = None) -> None:
-        """End an unfinished sequence. One that has drawn its last token has left the scheduler already."""
-        if sequence.draw is None or not sequence.needs_one_more:
+    def _end_early(self, sequence: Sequence, reason: FinishReason, cause: str | None = None) -> None:
+        """End an unfinished sequence. One whose last token is pending has left the scheduler already."""
+        if sequence.pending_row is None or not sequence.next_is_last:
             self.scheduler.remove(sequence)
         sequence.finish(reason, cause)

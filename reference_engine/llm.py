@@ -11,12 +11,13 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from attnlib import DTYPE_NAMES, AttnlibError, Backend, Explanation, InvalidInputError, Spec
+from attnlib import AttnlibError, Backend, Explanation, InvalidInputError, Spec
 from attnlib.reference_engine import validation
-from attnlib.reference_engine.config import Settings
+from attnlib.reference_engine.config import EngineConfig
+from attnlib.reference_engine.distributed import under_torchrun
 from attnlib.reference_engine.engine import NOT_FINITE, Engine
 from attnlib.reference_engine.execution import workers
-from attnlib.reference_engine.execution.loader import Blueprint
+from attnlib.reference_engine.execution.loader import ModelLoader
 from attnlib.reference_engine.outputs import RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.scheduling.admission import Admission
@@ -29,14 +30,11 @@ Prompt: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
-_DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize in (2, 4)}
-_KV_DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize == 1}
-
 
 class LLM:
     """A model from the hub or a folder, with a paged KV cache and continuous batching.
 
-    `backend` is a name, `"auto"`, or a `Backend` such as `attnlib.wrap` returns. It is settled before weights load.
+    `backend` is a name, `"auto"`, or a `Backend` such as `attnlib.wrap` returns. It is chosen before weights load.
     """
 
     def __init__(
@@ -61,63 +59,38 @@ class LLM:
         device: str | torch.device | None = None,
         enable_prefix_caching: bool = True,
     ) -> None:
-        ranks = validation.integer("tensor_parallel_size", tensor_parallel_size)
-        if workers.under_torchrun(ranks) and str(device) in ("None", "cuda") and torch.cuda.is_available():
-            device = f"cuda:{os.environ['LOCAL_RANK']}"
-        self.device = Spec(1, 1, device=device, page_size=page_size).device
-        max_tokens = _optional("max_num_batched_tokens", max_num_batched_tokens)
-        max_tokens = max_tokens or (2048 if self.device.type == "cpu" else 8192)
-        settings = Settings(
-            model=model,
-            trust_remote_code=validation.flag("trust_remote_code", trust_remote_code),
-            dummy=validation.choice("load_format", load_format, {"auto": False, "dummy": True}),
-            seed=_optional("seed", seed, least=-(2**63)),
-            device=self.device,
-            dtype=validation.choice("dtype", dtype, _DTYPES),
-            kv_dtype=validation.choice("kv_cache_dtype", kv_cache_dtype, _KV_DTYPES),
-            backend=backend,
-            page_size=page_size,
-            num_pages=_optional("num_pages", num_pages),
-            utilization=validation.number("gpu_memory_utilization", gpu_memory_utilization, 0, 1, open_below=True),
-            max_model_len=_optional("max_model_len", max_model_len, 2),
-            max_seqs=min(validation.integer("max_num_seqs", max_num_seqs), max_tokens),
-            max_tokens=max_tokens,
-            eager=validation.flag("enforce_eager", enforce_eager),
-            ranks=ranks,
-        )
-        validation.flag("skip_tokenizer_init", skip_tokenizer_init)
-        validation.flag("enable_prefix_caching", enable_prefix_caching)
-
-        blueprint = Blueprint(settings)
-        checkpoint, attention = blueprint.checkpoint, blueprint.attention
-        self.dtype, self.max_model_len, self.page_size = blueprint.dtype, blueprint.max_model_len, attention.page_size
+        config = EngineConfig(locals())
+        loader = ModelLoader(config)
+        checkpoint, attention = loader.checkpoint, loader.attention
+        self.device, self.dtype = config.device, loader.dtype
+        self.max_model_len, self.page_size = loader.max_model_len, attention.page_size
         self.backends: dict[Spec, Backend] = attention.backends
         """The backend that runs each kind of layer."""
-        self._tokenizer = None if skip_tokenizer_init else checkpoint.tokenizer()
+        self._tokenizer = None if config.skip_tokenizer else checkpoint.tokenizer()
         self._lock, self._closed = threading.Lock(), False
-        self._peers = workers.join(settings) if workers.under_torchrun(ranks) else None
-        self._workers = workers.Workers(settings) if ranks > 1 and not self._peers else None
+        self._peers = workers.join_torchrun(config) if under_torchrun(config.tp_size) else None
+        self._workers = workers.Workers(config) if config.tp_size > 1 and not self._peers else None
         try:
-            runner, self.num_pages = blueprint.load(self._workers.meet() if self._workers else self._peers)
+            runner, self.num_pages = loader.load(self._workers.connect() if self._workers else self._peers)
         except BaseException:
             if self._workers:
                 self._workers.stop()
             raise
 
         pool = PagePool(self.num_pages * len(attention.masks), self.page_size)
-        tables = PageTables(pool, attention.masks, max_tokens, enable_prefix_caching)
+        tables = PageTables(pool, attention.masks, config.max_tokens, config.prefix_caching)
         admission = Admission(
             self._tokenizer,
             vocab_size=runner.vocab_size,
             max_model_len=self.max_model_len,
             capacity=tables.capacity,
             end_tokens=checkpoint.end_tokens(self._tokenizer),
-            seed=settings.seed,
+            seed=config.seed,
         )
-        self.engine = Engine(runner, Scheduler(tables, settings.max_seqs), admission)
+        self.engine = Engine(runner, Scheduler(tables, config.max_seqs), admission)
 
     def close(self) -> None:
-        """Stop the workers and give up the KV cache. The engine takes no more requests."""
+        """Stop the workers and free the KV cache. The engine takes no more requests."""
         with self._lock:
             self._closed = True
             if self._workers:
@@ -172,15 +145,12 @@ class LLM:
     def _run(
         self, prompts: list[Any], encode: Callable[[Any], Encoded], params: Params, show: bool
     ) -> list[RequestOutput]:
-        each = _per_prompt(params, len(prompts))
+        work = partial(self._complete, prompts, encode, _per_prompt(params, len(prompts)), show)
         with self._lock:
             if self._closed:
                 raise InvalidInputError("this LLM has been closed")
-            if self._peers is None:
-                return self._complete(prompts, encode, each, show)
             # Under torchrun every rank makes this call, and gets rank 0's outcome.
-            work = partial(self._complete, prompts, encode, each, show)
-            return workers.lead_or_follow(self._peers, self.engine.runner, work)
+            return workers.lead_or_follow(self._peers, self.engine.runner, work) if self._peers else work()
 
     def _complete(
         self, prompts: list[Any], encode: Callable[[Any], Encoded], each: list[SamplingParams], show: bool
@@ -192,7 +162,7 @@ class LLM:
                 requests.append(self.engine.admission.sequences(tokens, each[i], text))
             except InvalidInputError as error:
                 raise InvalidInputError(f"request {i}: {error}" if len(prompts) > 1 else str(error)) from None
-        try:  # only now that none can be refused
+        try:  # queue them only now that all are valid
             self.engine.scheduler.waiting += chain.from_iterable(requests)
             results, completions = [first.request for first, *_ in requests], sum(map(len, requests))
             requests.clear()  # so that each sequence is dropped when it ends
@@ -211,10 +181,6 @@ class LLM:
                     progress.advance(task, len(ended))
                     if any(output.stop_reason is NOT_FINITE for output in ended):
                         raise AttnlibError(NOT_FINITE)
-
-
-def _optional(name: str, value: int | None, least: int = 1) -> int | None:
-    return None if value is None else validation.integer(name, value, least)
 
 
 def _per_prompt(params: Params, prompts: int) -> list[SamplingParams]:

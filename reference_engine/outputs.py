@@ -16,7 +16,7 @@ class Logprob:
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 Logprobs: TypeAlias = dict[int, Logprob]
-"""One position: the token that stands there, then the likeliest ones."""
+"""For one position: its actual token, then the likeliest ones."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""How a request's tokens are drawn, and when it stops."""
+"""How a request's tokens are sampled, and when it stops."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -86,8 +86,7 @@ class SamplingParams:
         self.repetition_penalty = validation.number("repetition_penalty", self.repetition_penalty, 1 / _LARGE, _LARGE)
         self.min_tokens = validation.integer("min_tokens", self.min_tokens, least=0)
         for name, least in (("seed", -(2**63)), ("max_tokens", 1), ("logprobs", -1), ("prompt_logprobs", -1)):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, validation.integer(name, value, least))
+            setattr(self, name, validation.optional_integer(name, getattr(self, name), least))
         for name in ("include_stop_str_in_output", "ignore_eos", "detokenize", "skip_special_tokens"):
             validation.flag(name, getattr(self, name))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -114,7 +113,7 @@ class SamplingParams:
         if self.structured_outputs is not None:
             if not isinstance(self.structured_outputs, StructuredOutputsParams):
                 validation.refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
-            replace(self.structured_outputs)  # checks it again, since its owner may have changed it
+            replace(self.structured_outputs)  # validates it again, since the caller may have changed it
             given.append("structured_outputs")
         if len(given) > 1:
             raise InvalidInputError(f"a request follows one grammar, but it sets {' and '.join(given)}")

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 
-def staged(values: Any, device: torch.device) -> Tensor:
-    """Host values in memory that `device` can copy from later. Torch keeps a pinned block until its copy is done."""
+def pinned(values: Any, device: torch.device) -> Tensor:
+    """Host values, in pinned memory if `device` is a GPU. Torch keeps a pinned block until its copy is done."""
     x = torch.from_numpy(np.asarray(values))
     return x.pin_memory() if device.type == "cuda" else x
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
-    return staged(values, device).to(device, non_blocking=device.type == "cuda")
+    return pinned(values, device).to(device, non_blocking=device.type == "cuda")
 
 
 class Download:
-    """Tensors on their way to the host."""
+    """An asynchronous copy of tensors to the host."""
 
     def __init__(self, *tensors: Tensor) -> None:
         device = tensors[0].device
@@ -27,7 +27,7 @@ class Download:
         self._done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def wait(self, check: Callable[[], None] | None = None) -> list[list[Any]]:
-        """`check` is called while it waits, and may raise: no device finishes a step that another rank has left."""
+        """`check` is polled meanwhile, and may raise: if another rank has died, the copy would never finish."""
         if self._done is not None:
             while check and not self._done.query():
                 check()

@@ -25,6 +25,10 @@ def integer(name: str, value: object, least: int = 1, most: int = 2**63 - 1) -> 
     return int(value)
 
 
+def optional_integer(name: str, value: object, least: int = 1) -> int | None:
+    return None if value is None else integer(name, value, least)
+
+
 def number(name: str, value: object, least: float, most: float, *, open_below: bool = False) -> float:
     given = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not least <= given <= most or (open_below and given == least):
@@ -52,7 +56,7 @@ def listed(name: str, values: object, of: str) -> list[Any]:
 
 def token_ids(name: str, values: object, vocab_size: int = 2**31) -> list[int]:
     ids = listed(name, values, "token ids")
-    if set(map(type, ids)) - {int}:  # plain integers, the usual case, skip the slow look
+    if set(map(type, ids)) - {int}:  # plain integers, the usual case, skip the slow check of each
         ids = [integer(f"each id in {name}", each, least=-(2**63)) for each in ids]
     for each in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= each < vocab_size:

@@ -52,10 +52,10 @@ def serve(
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise AttnlibError("--api-key must be one or more printable ASCII characters, without spaces")
     from attnlib.reference_engine import LLM
-    from attnlib.reference_engine.execution import workers
+    from attnlib.reference_engine.distributed import under_torchrun
     from attnlib.reference_engine.server import process
 
-    follows = workers.under_torchrun(tensor_parallel_size) and os.environ["RANK"] != "0"
+    follows = under_torchrun(tensor_parallel_size) and os.environ["RANK"] != "0"
     with nullcontext() if follows else process.listen(host, port) as listener:
         llm = LLM(
             model,

@@ -10,12 +10,12 @@ from torch import Tensor
 
 import attnlib
 from attnlib import Backend, Batch, Explanation, InvalidInputError, KVCache, Mask, Spec
-from attnlib.reference_engine.execution.step import Step
+from attnlib.reference_engine.execution.step import StepInput
 from attnlib.reference_engine.models.base import Attend
 from attnlib.reference_engine.models.checkpoint import Scales
 
 Bucket: TypeAlias = tuple[int, int, int]
-"""The most sequences, tokens and tokens of one sequence that a CUDA graph takes."""
+"""A CUDA graph's limits: sequences, tokens, and the query length of one sequence."""
 
 
 class PagedAttention:
@@ -28,7 +28,7 @@ class PagedAttention:
         self.layers = [replace(spec, page_size=self.page_size) for spec in layers]
         self.backends = {spec: self._select(spec) for spec in dict.fromkeys(self.layers)}
         self.masks = _table_masks(self.layers)
-        """One for each page table."""
+        """The mask of each page table."""
         self.attentions: dict[Spec, attnlib.Attention] = {}
         self.caches: list[KVCache] = []
 
@@ -40,11 +40,11 @@ class PagedAttention:
         )
 
     @property
-    def suits_graphs(self) -> bool:
+    def supports_graphs(self) -> bool:
         return all(each.graph_support != "none" and not each.backend.pads_graphs for each in self.attentions.values())
 
     @property
-    def graphs_any_batch(self) -> bool:
+    def supports_mixed_graphs(self) -> bool:
         return all(each.graph_support == "any" for each in self.attentions.values())
 
     def explain(self) -> list[Explanation]:
@@ -76,7 +76,7 @@ class PagedAttention:
             ) from None
 
     def warm_up(self, tokens: int) -> None:
-        """Run a prompt of so many tokens and a decode step, with queries laid out as a fused projection's."""
+        """Run a prompt of `tokens` and a decode step. Queries get a fused QKV's strides, so nothing recompiles."""
         for spec, attention in self.attentions.items():
             cache, heads = KVCache.allocate(spec, 1), spec.num_heads + 2 * spec.num_kv_heads
             for count in (tokens, 1):
@@ -84,7 +84,7 @@ class PagedAttention:
                 qkv = torch.zeros(count, heads, spec.head_dim, dtype=spec.dtype, device=spec.device)
                 attention.run(qkv[:, : spec.num_heads], cache)
 
-    def plan(self, step: Step, bucket: Bucket | None = None) -> None:
+    def plan(self, step: StepInput, bucket: Bucket | None = None) -> None:
         for spec, attention in self.attentions.items():
             batch = Batch(step.query_lens, step.kv_lens, torch.from_numpy(step.tables[self._table(spec)]))
             attention.plan(batch, graph=bucket)
@@ -112,7 +112,7 @@ class PagedAttention:
 
 
 def _table_masks(layers: list[Spec]) -> list[Mask]:
-    """A table for each mask, where their pages are of one size and so can be traded; or else one for the widest."""
+    """One table per mask, if their pages are equal in bytes and so can share a pool. Else one, for the widest."""
     counts = Counter(spec.mask for spec in layers)
     if len(set(counts.values())) == len({(spec.num_kv_heads, spec.head_dim) for spec in layers}) == 1:
         return list(counts)

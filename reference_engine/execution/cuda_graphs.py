@@ -1,4 +1,4 @@
-"""Steps as CUDA graphs, one for each of a few sizes."""
+"""CUDA graphs of the forward pass, captured at a few sizes. A step is padded to the next size up."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from attnlib.reference_engine.execution.attention import Bucket, PagedAttention
-from attnlib.reference_engine.execution.step import Step
-from attnlib.reference_engine.transfer import staged
+from attnlib.reference_engine.execution.step import StepInput
+from attnlib.reference_engine.transfer import pinned
 
 _DECODE_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
 _MIXED_SIZES = range(128, 2049, 128)
-_MOST_PADDING = 128  # tokens; a step that needs more is a long one, and runs eagerly
+_MAX_PADDING = 128  # tokens; a step that needs more is a long one, and runs eagerly
 
 Replay: TypeAlias = Callable[[], Tensor]
 
@@ -27,46 +27,46 @@ class _Graph(NamedTuple):
     replay: Replay
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(
         self, forward: Callable[[Tensor], Tensor], attention: PagedAttention, max_seqs: int, max_tokens: int
     ) -> None:
-        """`forward` takes `Step.inputs` on the device, and gives a row for each token."""
+        """`forward` takes `StepInput.inputs` on the device, and gives a row for each token."""
         self._attention, tables, device = attention, len(attention.masks), attention.layers[0].device
         self._decode_sizes = sorted({min(size, max_seqs) for size in _DECODE_SIZES})
-        mixed = (*_MIXED_SIZES, max_tokens) if attention.graphs_any_batch else ()
+        mixed = (*_MIXED_SIZES, max_tokens) if attention.supports_mixed_graphs else ()
         self._mixed_sizes = sorted({min(size, max_tokens) for size in mixed})
         buckets = [(n, n, 1) for n in self._decode_sizes] + [(min(n, max_seqs), n, n) for n in self._mixed_sizes]
-        self._padding = Step.idle(max_tokens, tables).inputs
+        self._padding = StepInput.dummy(max_tokens, tables).inputs
         self._max_seqs, self._graphs = max_seqs, dict[Bucket, _Graph]()
         with _capturing(device) as capture:
-            for bucket in sorted(set(buckets), key=lambda each: -each[1]):  # smaller ones fit in larger ones' memory
+            for bucket in sorted(set(buckets), key=lambda each: -each[1]):  # smaller ones reuse larger ones' memory
                 inputs = torch.tensor(self._padding[:, : bucket[1]], device=device)
-                attention.plan(Step.idle(1, tables), bucket)
+                attention.plan(StepInput.dummy(1, tables), bucket)
                 self._graphs[bucket] = _Graph(bucket, inputs, capture(partial(forward, inputs)))
 
-    def run(self, step: Step) -> Tensor | None:
+    def run(self, step: StepInput) -> Tensor | None:
         """A row for each token, valid until the next step; or `None` if no graph fits."""
         count = step.inputs.shape[1]
         decodes = count == len(step.query_lens)
         sizes = self._decode_sizes if decodes else self._mixed_sizes
         index = bisect_left(sizes, count)
-        if index == len(sizes) or (size := sizes[index]) - count >= _MOST_PADDING:
+        if index == len(sizes) or (size := sizes[index]) - count >= _MAX_PADDING:
             return None
         graph = self._graphs[(size, size, 1) if decodes else (min(size, self._max_seqs), size, size)]
         self._attention.plan(step, graph.bucket)
         inputs = np.concatenate([step.inputs, self._padding[:, count:size]], axis=1)
-        graph.inputs.copy_(staged(inputs, graph.inputs.device), non_blocking=True)
+        graph.inputs.copy_(pinned(inputs, graph.inputs.device), non_blocking=True)
         return graph.replay()[:count]
 
 
 @contextmanager
 def _capturing(device: torch.device) -> Iterator[Callable[[Replay], Replay]]:
-    """Yields a function that turns a call into the replay of its graph. All of them share their memory."""
+    """Yields a function that captures a call and returns its replay. All the graphs share one memory pool."""
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def capture(call: Replay) -> Replay:
-        call()  # compiles, which a capture cannot
+        call()  # kernels cannot be compiled during capture
         graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` would also empty the allocator's cache each time, which takes longer than the rest.
         graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -85,4 +85,4 @@ def _capturing(device: torch.device) -> Iterator[Callable[[Replay], Replay]]:
     with torch.cuda.stream(stream):
         yield capture
     stream.synchronize()
-    torch.cuda.empty_cache()  # what the first calls left on that stream serves no other
+    torch.cuda.empty_cache()  # blocks that the warm-up cached on that stream cannot be used by other streams

@@ -1,13 +1,13 @@
-"""From settings to a runner, in two parts: all that can be refused is settled before any weights load."""
+"""From a config to a model runner. The constructor refuses what it can before `load` reads any weights."""
 
 import torch
 
 from attnlib import UnsupportedError
-from attnlib.reference_engine.config import Settings
-from attnlib.reference_engine.distributed import Ranks
-from attnlib.reference_engine.execution import memory_profile
+from attnlib.reference_engine.config import EngineConfig
+from attnlib.reference_engine.distributed import TPGroup
 from attnlib.reference_engine.execution.attention import PagedAttention
-from attnlib.reference_engine.execution.model_runner import Runner
+from attnlib.reference_engine.execution.memory_profile import default_pages
+from attnlib.reference_engine.execution.model_runner import ModelRunner
 from attnlib.reference_engine.models import families, weights
 from attnlib.reference_engine.models.base import Model
 from attnlib.reference_engine.models.checkpoint import Checkpoint, Scales
@@ -15,70 +15,66 @@ from attnlib.reference_engine.models.hf_model import HFModel
 from attnlib.reference_engine.models.layer_specs import context_length, layer_specs
 
 
-class Blueprint:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.checkpoint = checkpoint = Checkpoint(settings.model, settings.trust_remote_code)
-        self.dtype = settings.dtype or checkpoint.usual_dtype(settings.device)
+class ModelLoader:
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.checkpoint = checkpoint = Checkpoint(config.model, config.trust_remote_code)
+        self.dtype = config.dtype or checkpoint.default_dtype(config.device)
         layers = layer_specs(
-            checkpoint, self.dtype, kv_dtype=settings.kv_dtype, device=settings.device, page_size=settings.page_size
+            checkpoint, self.dtype, kv_dtype=config.kv_dtype, device=config.device, page_size=config.page_size
         )
-        self.family = families.native_family(checkpoint.config, settings.trust_remote_code)
-        if settings.ranks > 1 and not self.family:
+        self.family = families.native_family(checkpoint.config, config.trust_remote_code)
+        if config.tp_size > 1 and not self.family:
             raise UnsupportedError(
-                f"tensor_parallel_size={settings.ranks} needs an unquantised model of the families "
+                f"tensor_parallel_size={config.tp_size} needs an unquantised model of the families "
                 f"{', '.join(families.FAMILIES)}, and {checkpoint.name} ({checkpoint.config.model_type}) is not one"
             )
-        self.max_model_len = context_length(checkpoint, settings.max_model_len)
-        self.attention = PagedAttention([weights.shard_spec(spec, settings.ranks) for spec in layers], settings.backend)
+        self.max_model_len = context_length(checkpoint, config.max_model_len)
+        self.attention = PagedAttention([weights.shard_spec(spec, config.tp_size) for spec in layers], config.backend)
 
-    def load(self, ranks: Ranks | None) -> tuple[Runner, int]:
+    def load(self, tp_group: TPGroup | None) -> tuple[ModelRunner, int]:
         """The runner, and how many pages it has in each layer. All ranks call this together."""
-        settings, attention, device = self.settings, self.attention, self.settings.device
-        agreed = ranks.gather if ranks else lambda work: [work()]
+        config, attention, device = self.config, self.attention, self.config.device
+        on_all_ranks = tp_group.all_gather_results if tp_group else lambda work: [work()]
         with torch.accelerator.device_index(device.index):
-            choices = agreed(
+            choices = on_all_ranks(
                 lambda: f"{', '.join(x.name for x in attention.backends.values())} on pages of {attention.page_size}"
             )
             if len(set(choices)) > 1:
                 raise UnsupportedError(f"the ranks chose different backends ({'; '.join(choices)}); force one")
             before = self._allocated()
-            agreed(lambda: self._build(ranks))
-            held, runner = self._allocated() - before, self._runner
-            runner.warm_up(min(settings.max_tokens, self.max_model_len, 64))
+            on_all_ranks(lambda: self._build(tp_group))
+            used, runner = self._allocated() - before, self._runner
+            runner.warm_up(min(config.max_tokens, self.max_model_len, 64))
             num_pages = min(
-                agreed(
-                    lambda: (
-                        settings.num_pages or memory_profile.default_pages(runner, settings, self.max_model_len, held)
-                    )
-                )
+                on_all_ranks(lambda: config.num_pages or default_pages(runner, config, self.max_model_len, used))
             )
-            agreed(lambda: attention.allocate(num_pages, self._scales(ranks)))
-            if device.type == "cuda" and not settings.eager:
-                runner.capture(settings.max_tokens)
+            on_all_ranks(lambda: attention.allocate(num_pages, self._scales(tp_group)))
+            if device.type == "cuda" and not config.enforce_eager:
+                runner.capture(config.max_tokens)
         return runner, num_pages
 
-    def _build(self, ranks: Ranks | None) -> None:
-        settings, checkpoint = self.settings, self.checkpoint
-        self.attention.build(settings.max_seqs, settings.max_tokens, self.max_model_len)
-        host = torch.device("cpu")  # from there, the native decoder takes only what it needs
-        if settings.dummy:
-            source = checkpoint.random_model(self.dtype, host if ranks else settings.device, settings.seed or 0)
+    def _build(self, tp_group: TPGroup | None) -> None:
+        config, checkpoint = self.config, self.checkpoint
+        self.attention.build(config.max_seqs, config.max_tokens, self.max_model_len)
+        host = torch.device("cpu")  # the native decoder then copies only its shard to the device
+        if config.dummy_weights:
+            source = checkpoint.random_model(self.dtype, host if tp_group else config.device, config.seed or 0)
         else:
-            source = checkpoint.model(self.dtype, host if self.family else settings.device)
+            source = checkpoint.model(self.dtype, host if self.family else config.device)
         model: Model = HFModel(source, self.dtype)
         if self.family:
             with checkpoint.reading("weights"):  # they may not fit on the device
-                model = weights.fuse(source, self.family, self.attention.layers[0], self.max_model_len, ranks)
-        self._runner = Runner(model, self.attention, checkpoint.text_config.vocab_size, settings.max_seqs, ranks)
+                model = weights.fuse(source, self.family, self.attention.layers[0], self.max_model_len, tp_group)
+        self._runner = ModelRunner(model, self.attention, checkpoint.text_config.vocab_size, config.max_seqs, tp_group)
 
-    def _scales(self, ranks: Ranks | None) -> Scales:
-        if self.settings.kv_dtype is None or self.settings.dummy:
+    def _scales(self, tp_group: TPGroup | None) -> Scales:
+        if self.config.kv_dtype is None or self.config.dummy_weights:
             return {}
         return {
-            layer: {name: weights.shard(values, len(values), ranks) for name, values in scales.items()}
+            layer: {name: weights.shard(values, len(values), tp_group) for name, values in scales.items()}
             for layer, scales in self.checkpoint.kv_scales().items()
         }
 
     def _allocated(self) -> int:
-        return torch.cuda.memory_allocated(self.settings.device) if self.settings.device.type == "cuda" else 0
+        return torch.cuda.memory_allocated(self.config.device) if self.config.device.type == "cuda" else 0

@@ -1,61 +1,61 @@
-"""One forward pass over a step, from its tokens to the logits that it wants."""
+"""The model runner: one forward pass over a step, from its chunks to their logits."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
-from attnlib.reference_engine.distributed import Ranks
+from attnlib.reference_engine.distributed import TPGroup
 from attnlib.reference_engine.execution.attention import PagedAttention
-from attnlib.reference_engine.execution.cuda_graphs import Graphs
-from attnlib.reference_engine.execution.step import Step
+from attnlib.reference_engine.execution.cuda_graphs import CudaGraphs
+from attnlib.reference_engine.execution.step import StepInput
 from attnlib.reference_engine.kernels import kernels_for
 from attnlib.reference_engine.models.base import Model
 from attnlib.reference_engine.scheduling.scheduler import Chunk
 from attnlib.reference_engine.transfer import upload
 
 
-class Runner:
+class ModelRunner:
     def __init__(
-        self, model: Model, attention: PagedAttention, vocab_size: int, max_seqs: int, ranks: Ranks | None
+        self, model: Model, attention: PagedAttention, vocab_size: int, max_seqs: int, tp_group: TPGroup | None
     ) -> None:
-        self.model, self.attention, self.vocab_size, self.ranks = model, attention, vocab_size, ranks
+        self.model, self.attention, self.vocab_size, self.tp_group = model, attention, vocab_size, tp_group
         self.device = attention.layers[0].device
         self.kernels = kernels_for(self.device)
-        self.graphs: Graphs | None = None
-        # A step's ids index this, so that it can name a token that only the device knows yet.
+        self.graphs: CudaGraphs | None = None
+        # Input ids index this: the identity, then the last sampled tokens, which the host may not have read yet.
         self._tokens = torch.arange(vocab_size + max_seqs, device=self.device).clamp_(max=vocab_size - 1)
-        self.drawn = self._tokens[vocab_size:]
+        self.sampled = self._tokens[vocab_size:]
         """Where the sampler puts its tokens."""
 
     @torch.inference_mode()
     def warm_up(self, prompt_len: int) -> None:
-        """Compile the kernels before the first request: attention's on a second thread, beside the decoder's own."""
+        """Compile the kernels before the first request: attention's on a second thread, and the model's on this."""
         if self.model.capturable and self.device.type == "cuda":
             with ThreadPoolExecutor(1) as thread:
                 attention = thread.submit(self.attention.warm_up, prompt_len)
                 for count in (2, 1):
                     zeros = torch.zeros(count, dtype=torch.int64, device=self.device)
                     logits = self.model.logits(self.model.hidden(zeros, zeros, lambda q, k, v, sinks: q, zeros))
-                self.kernels.sample(logits, [0.0], [0], self.drawn[:1])
+                self.kernels.sample(logits, [0.0], [0], self.sampled[:1])
                 attention.result()
 
     @torch.inference_mode()
     def capture(self, max_tokens: int) -> None:
         """Replay steps from CUDA graphs, where the model and the backends allow."""
-        if self.model.capturable and self.attention.suits_graphs and not self.ranks:
+        if self.model.capturable and self.attention.supports_graphs and not self.tp_group:
 
             def forward(inputs: Tensor) -> Tensor:
                 return self.model.hidden(self._tokens[inputs[0]], inputs[1], self.attention.attend(inputs[2:]))
 
-            self.graphs = Graphs(forward, self.attention, len(self.drawn), max_tokens)
+            self.graphs = CudaGraphs(forward, self.attention, len(self.sampled), max_tokens)
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """Logits for every chunk that samples, in order, and then for every scored position."""
-        step = Step.of(chunks, self.attention.page_size, self.vocab_size)
-        if self.ranks:
-            with self.ranks.together():
-                self.ranks.share(step, awaited=True)
+        step = StepInput.of(chunks, self.attention.page_size, self.vocab_size)
+        if self.tp_group:
+            with self.tp_group.uninterrupted():
+                self.tp_group.broadcast_object(step, bounded=True)
                 return self.model.logits(self._run_eagerly(step))
         if self.graphs and (hidden := self.graphs.run(step)) is not None:
             every = len(step.rows) == len(hidden) and step.rows == list(range(len(hidden)))
@@ -64,20 +64,20 @@ class Runner:
 
     @torch.inference_mode()
     def follow(self) -> object:
-        """On a rank other than 0: run the steps that rank 0 shares, and return the first thing that is not one."""
-        assert self.ranks
+        """On a rank other than 0: run the steps that rank 0 broadcasts, and return its first other message."""
+        assert self.tp_group
         with torch.accelerator.device_index(self.device.index):
-            while isinstance(message := self.ranks.share(), Step):
+            while isinstance(message := self.tp_group.broadcast_object(), StepInput):
                 self._run_eagerly(message)
         return message
 
-    def _run_eagerly(self, step: Step) -> Tensor:
+    def _run_eagerly(self, step: StepInput) -> Tensor:
         self.attention.plan(step)
         inputs = upload(step.inputs, self.device)
-        tokens = self._tokens[inputs[0]].clamp_(min=0)  # a failed draw is -1
-        if self.ranks:
-            self.ranks.copy(tokens)
+        tokens = self._tokens[inputs[0]].clamp_(min=0)  # failed sampling gives -1
+        if self.tp_group:
+            self.tp_group.broadcast(tokens)
         return self.model.hidden(tokens, inputs[1], self.attention.attend(inputs[2:]), self._rows(step))
 
-    def _rows(self, step: Step) -> Tensor:
-        return upload(step.rows, self.device).long()  # an empty list has no type
+    def _rows(self, step: StepInput) -> Tensor:
+        return upload(step.rows, self.device).long()  # an empty list would be float

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from attnlib.reference_engine.scheduling.scheduler import Chunk
 
 
-class Step(NamedTuple):
+class StepInput(NamedTuple):
     inputs: NDArray[np.int64]
-    """`[2 + tables, tokens]`: ids, positions, and each table's slots. Id `vocab_size + i` is the last draw's `i`th."""
+    """`[2 + tables, tokens]`: ids, positions, and each table's slots. Id `vocab_size + i` is pending token `i`."""
     query_lens: list[int]
     kv_lens: list[int]
     tables: NDArray[np.int32]
@@ -20,7 +20,7 @@ class Step(NamedTuple):
     """The tokens whose logits are wanted: those that sample, in order, and then the scored ones."""
 
     @classmethod
-    def of(cls, chunks: list[Chunk], page_size: int, vocab_size: int) -> "Step":
+    def of(cls, chunks: list[Chunk], page_size: int, vocab_size: int) -> "StepInput":
         query_lens, kv_lens = [chunk.end - chunk.start for chunk in chunks], [chunk.end for chunk in chunks]
         tables = np.zeros((len(chunks[0].sequence.tables), len(chunks), -(-max(kv_lens) // page_size)), np.int32)
         ids, sampled, scored = array("q"), [], []
@@ -29,8 +29,8 @@ class Step(NamedTuple):
                 scored += [len(ids) + position - start for position in wanted]
             ids += sequence.tokens[start:end]
             if samples:
-                if sequence.draw is not None:
-                    ids.append(vocab_size + sequence.draw)
+                if sequence.pending_row is not None:
+                    ids.append(vocab_size + sequence.pending_row)
                 sampled.append(len(ids) - 1)
             for group, table in enumerate(sequence.tables):
                 tables[group, i, : len(table)] = table
@@ -40,8 +40,8 @@ class Step(NamedTuple):
         return cls(np.concatenate([[np.asarray(ids), positions], slots]), query_lens, kv_lens, tables, sampled + scored)
 
     @classmethod
-    def idle(cls, tokens: int, tables: int) -> "Step":
-        """One sequence that reads one key and writes none, to warm up and to capture."""
+    def dummy(cls, tokens: int, tables: int) -> "StepInput":
+        """Padding: one sequence that reads one key and writes none."""
         inputs = np.zeros((2 + tables, tokens), np.int64)
         inputs[2:] = -1
         return cls(inputs, [tokens], [1], np.zeros((tables, 1, 1), np.int32), [tokens - 1])

@@ -38,11 +38,11 @@ class Checkpoint:
             raise InvalidInputError(f"cannot load the model {self.name}: there is no such folder")
         with self.reading("config"):
             self.config: Any = AutoConfig.from_pretrained(self.name, **self._options)
-        if _only_the_cache(getattr(self.config, "quantization_config", None)):
+        if _quantises_only_the_cache(getattr(self.config, "quantization_config", None)):
             del self.config.quantization_config
         self.text_config: Any = self.config.get_text_config()
 
-    def usual_dtype(self, device: torch.device) -> torch.dtype:
+    def default_dtype(self, device: torch.device) -> torch.dtype:
         """What `dtype="auto"` means: float32 on a CPU, and on a GPU a 16-bit type that suits both card and model."""
         usual, saved = Spec(1, 1, device=device).dtype, self.config.dtype
         if device.type == "cpu":
@@ -73,8 +73,8 @@ class Checkpoint:
         ids = [each for entry in found for each in (entry if isinstance(entry, list) else [entry])]
         return frozenset(each for each in ids if each is not None and 0 <= each < self.text_config.vocab_size)
 
-    def skeleton(self, dtype: torch.dtype) -> Any:
-        """The model with shapes and no weights. The batched form of experts is the one that needs no values."""
+    def meta_model(self, dtype: torch.dtype) -> Any:
+        """The model with shapes and no weights. Only `batched_mm` experts run on the meta device."""
         return self._build(dtype, torch.device("meta"), experts_implementation="batched_mm")
 
     def random_model(self, dtype: torch.dtype, device: torch.device, seed: int) -> Any:
@@ -127,7 +127,7 @@ class Checkpoint:
 
     @contextmanager
     def reading(self, part: str, hint: str = "") -> Iterator[None]:
-        """The hub client, the parsers and transformers each raise types of their own."""
+        """Report any failure as one error: the hub client, the parsers and transformers each raise their own types."""
         try:
             yield
         except AttnlibError:
@@ -137,7 +137,7 @@ class Checkpoint:
             raise InvalidInputError(f"cannot load the {part} of the model {self.name}: {cause}{hint}") from error
 
 
-def _only_the_cache(quantization: object) -> bool:
+def _quantises_only_the_cache(quantization: object) -> bool:
     """Whether a compressed-tensors config leaves the weights as they are, so that loading needs no quantiser."""
     if not isinstance(quantization, dict) or quantization.get("quant_method") != "compressed-tensors":
         return False

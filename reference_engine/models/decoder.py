@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from attnlib.reference_engine.distributed import Ranks
+from attnlib.reference_engine.distributed import TPGroup
 from attnlib.reference_engine.kernels import Activation, Kernels, Linear, Norm
 from attnlib.reference_engine.models.base import Attend
 
@@ -40,7 +40,7 @@ class Decoder:
     heads: int
     kv_heads: int
     kernels: Kernels
-    ranks: Ranks | None
+    tp_group: TPGroup | None
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
         kernels, x = self.kernels, self.embedding[tokens]
@@ -64,10 +64,10 @@ class Decoder:
 
     def _add_residual(self, x: Tensor, inner: Tensor, linear: Linear, norm: Norm | None) -> None:
         """Add a block's output to the residual stream, in place."""
-        if norm is None and self.ranks is None:
+        if norm is None and self.tp_group is None:
             self.kernels.project(inner, linear, add_to=x)
             return
         update = self.kernels.project(inner, linear)
-        if self.ranks and len(update):
-            self.ranks.add_up(update)
+        if self.tp_group and len(update):
+            self.tp_group.all_reduce(update)
         torch.add(x, self.kernels.rms_norm(update, norm) if norm else update, out=x)

@@ -21,7 +21,7 @@ _REFUSED_SETTINGS = {
     "attn_temperature_tuning": "it scales queries by their row, which packing changes",
 }
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
-# What a layer may pass to attention: options that we honour, then ones that mean nothing to it.
+# What a layer may pass to attention: options that we honour, then ones that do not affect it.
 _KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"} | {
     "dropout",
     "logits_to_keep",
@@ -41,7 +41,7 @@ def layer_specs(checkpoint: Checkpoint, dtype: torch.dtype, **fields: Any) -> li
     """
     try:
         _check_config(checkpoint)
-        model = checkpoint.skeleton(dtype)
+        model = checkpoint.meta_model(dtype)
         _check_class(model)
         calls = _trace(model)
         if len(calls) < checkpoint.text_config.num_hidden_layers:
@@ -104,7 +104,7 @@ def _check_interface(kind: Any) -> None:
 
 
 def _check_class(model: Any) -> None:
-    _check_interface(type(model))  # remote code has a class only now
+    _check_interface(type(model))  # the class of remote code is unknown until the model is built
     if missing := {"position_ids", "logits_to_keep"} - inspect.signature(model.forward).parameters.keys():
         raise UnsupportedError(
             f"{type(model).__name__} takes no {' or '.join(sorted(missing))}, which packed sequences need"
@@ -121,7 +121,7 @@ def _trace(model: Any) -> list[hf_model.LayerCall]:
         return call.q.new_empty(*call.q.shape[:2], call.v.shape[2])
 
     for module in model.modules():
-        # Length-dependent RoPE reads the positions, and these have no values.
+        # Length-dependent RoPE reads the positions, and meta tensors have no values.
         if isinstance(kind := getattr(module, "rope_type", None), str | dict):
             module.rope_type = "default" if isinstance(kind, str) else dict.fromkeys(kind, "default")
     tokens = torch.zeros(3, dtype=torch.int64, device="meta")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnlib import InvalidInputError, Spec
-from attnlib.reference_engine.distributed import Ranks
+from attnlib.reference_engine.distributed import TPGroup
 from attnlib.reference_engine.kernels import Linear, Norm, kernels_for
 from attnlib.reference_engine.models.decoder import Decoder, DecoderLayer
 from attnlib.reference_engine.models.families import Family
@@ -23,16 +23,16 @@ def shard_spec(spec: Spec, tp_size: int) -> Spec:
     return replace(spec, num_heads=spec.num_heads // tp_size, num_kv_heads=max(spec.num_kv_heads // tp_size, 1))
 
 
-def shard(x: Tensor, heads: int, ranks: Ranks | None, dim: int = 0) -> Tensor:
+def shard(x: Tensor, heads: int, tp_group: TPGroup | None, dim: int = 0) -> Tensor:
     """This rank's shard of a dimension that holds `heads` heads."""
-    if ranks is None:
+    if tp_group is None:
         return x
-    parts = min(heads, ranks.size)
-    return x.tensor_split(parts, dim)[ranks.rank * parts // ranks.size]
+    parts = min(heads, tp_group.size)
+    return x.tensor_split(parts, dim)[tp_group.rank * parts // tp_group.size]
 
 
 @torch.no_grad()
-def fuse(model: Any, family: Family, spec: Spec, max_model_len: int, ranks: Ranks | None) -> Decoder:
+def fuse(model: Any, family: Family, spec: Spec, max_model_len: int, tp_group: TPGroup | None) -> Decoder:
     """`spec` is this rank's. Layers are removed from `model` one by one, to limit peak memory."""
     config, body, device = model.config, model.model, spec.device
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -44,14 +44,14 @@ def fuse(model: Any, family: Family, spec: Spec, max_model_len: int, ranks: Rank
         """Projections of one input, fused. Each comes with its number of heads."""
 
         def stack(name: str) -> Tensor:
-            return torch.cat([shard(getattr(module, name), count, ranks).to(device) for module, count in modules])
+            return torch.cat([shard(getattr(module, name), count, tp_group).to(device) for module, count in modules])
 
         return Linear(stack("weight"), None if modules[0][0].bias is None else stack("bias"))
 
     def row_parallel(module: Any) -> Linear:
         """The ranks' outputs are all-reduced, so only rank 0 adds the bias."""
-        bias = None if module.bias is None or (ranks and ranks.rank) else module.bias.data.to(device)
-        return Linear(shard(module.weight.data, heads, ranks, dim=1).to(device).contiguous(), bias)
+        bias = None if module.bias is None or (tp_group and tp_group.rank) else module.bias.data.to(device)
+        return Linear(shard(module.weight.data, heads, tp_group, dim=1).to(device).contiguous(), bias)
 
     def layer(source: Any) -> DecoderLayer:
         attention, mlp, qk_norm = source.self_attn, source.mlp, None
@@ -85,5 +85,5 @@ def fuse(model: Any, family: Family, spec: Spec, max_model_len: int, ranks: Rank
         heads=spec.num_heads,
         kv_heads=spec.num_kv_heads,
         kernels=kernels_for(device),
-        ranks=ranks,
+        tp_group=tp_group,
     )

@@ -7,13 +7,13 @@ from attnlib.reference_engine.outputs import Logprob, Logprobs
 from attnlib.reference_engine.transfer import Download
 
 
-class Scores:
-    """For each row of `logits`: its token in `tokens`, and its likeliest `alternatives`, where -1 is all."""
+class PendingLogprobs:
+    """For each row of `logits`: that row's token in `tokens`, and the `num_top` likeliest tokens. -1 is all."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int) -> None:
+    def __init__(self, logits: Tensor, tokens: Tensor, num_top: int) -> None:
         logprobs, tokens = logits.float().log_softmax(dim=1), tokens.clamp(min=0)
         own = logprobs.gather(1, tokens[:, None])
-        best = logprobs.topk(logits.shape[1] if alternatives < 0 else alternatives)
+        best = logprobs.topk(logits.shape[1] if num_top < 0 else num_top)
         self._download = Download(tokens, own[:, 0], (logprobs > own).sum(dim=1) + 1, best.indices, best.values)
 
     def wait(self, tokenizer: Tokenizer | None) -> list[Logprobs]:

@@ -11,46 +11,46 @@ from attnlib.reference_engine.transfer import upload
 
 
 def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence], masks: dict[int, bytes], out: Tensor) -> None:
-    """Draw one token per row into `out`, in vLLM's order: penalties, temperature, min-p, top-k, top-p.
+    """Sample one token per row into `out`, in vLLM's order: penalties, temperature, min-p, top-k, top-p.
 
-    `masks` holds a bit for each allowed token of the guided rows. A row whose logits are not finite draws -1.
+    `masks` holds a bit for each allowed token of the guided rows. A row whose logits are not finite gives -1.
     """
     params = [sequence.params for sequence in sequences]
-    early = [row for row, each in enumerate(sequences) if len(each.output.token_ids) < each.params.min_tokens]
+    too_short = [row for row, each in enumerate(sequences) if len(each.output.token_ids) < each.params.min_tokens]
     penalised = [
         r for r, p in enumerate(params) if p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty
     ]
     filtered = [r for r, p in enumerate(params) if (p.top_k > 1 or p.top_p < 1 or p.min_p) and not p.greedy]
-    if early or penalised or filtered or masks:
+    if too_short or penalised or filtered or masks:
         logits, size = logits.to(torch.float32, copy=True), logits.shape[1]
         if penalised:
-            _penalise(logits, penalised, [sequences[row] for row in penalised])
-        if banned := [row * size + token for row in early for token in sequences[row].end_tokens]:
+            _apply_penalties(logits, penalised, [sequences[row] for row in penalised])
+        if banned := [row * size + token for row in too_short for token in sequences[row].end_tokens]:
             logits.view(-1).index_fill_(0, upload(banned, logits.device), -torch.inf)
         if masks:
-            _constrain(logits, masks)
+            _apply_grammar_masks(logits, masks)
         if filtered:
             rows = upload(filtered, logits.device)
-            logits[rows] = _filter(logits[rows], [params[row] for row in filtered])
+            logits[rows] = _apply_filters(logits[rows], [params[row] for row in filtered])
     temperatures = [0.0 if each.greedy or each.top_k == 1 else each.temperature for each in params]
     kernels.sample(logits, temperatures, [sequence.random.getrandbits(53) for sequence in sequences], out)
 
 
-def _penalise(logits: Tensor, rows: list[int], sequences: list[Sequence]) -> None:
+def _apply_penalties(logits: Tensor, rows: list[int], sequences: list[Sequence]) -> None:
     flat, size = logits.view(-1), logits.shape[1]
     settings = [(s.params.repetition_penalty, s.params.presence_penalty, s.params.frequency_penalty) for s in sequences]
     repetition, presence, frequency = upload(np.array(settings, np.float32).T.copy(), logits.device)
 
     def occurrences(starts: list[int]) -> Tensor:
-        """Where in `flat` each token from its sequence's start on has its logit, and whose it is."""
-        places = [
+        """For each sequence's tokens from its `start` on: their offsets in `flat`, and that sequence's index."""
+        offsets = [
             np.array(s.tokens[start:], np.int64) + row * size
             for row, s, start in zip(rows, sequences, starts, strict=True)
         ]
-        owners = np.arange(len(rows)).repeat([len(each) for each in places])
-        return upload([np.concatenate(places), owners], logits.device)
+        owners = np.arange(len(rows)).repeat([len(each) for each in offsets])
+        return upload([np.concatenate(offsets), owners], logits.device)
 
-    # A token that repeats is assigned the same value each time, so only `index_add_` counts it more than once.
+    # Indexed assignment penalises a repeated token once. Only `index_add_` counts each occurrence.
     seen, owners = occurrences([0 if s.params.repetition_penalty != 1 else len(s.tokens) for s in sequences])
     values, factors = flat[seen], repetition[owners]
     flat[seen] = torch.where(values > 0, values / factors, values * factors)
@@ -59,23 +59,23 @@ def _penalise(logits: Tensor, rows: list[int], sequences: list[Sequence]) -> Non
     flat.index_add_(0, written, frequency[owners], alpha=-1)
 
 
-def _constrain(logits: Tensor, masks: dict[int, bytes]) -> None:
+def _apply_grammar_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
     rows, device = upload(list(masks), logits.device), logits.device
     packed = upload([np.frombuffer(mask, np.uint8) for mask in masks.values()], device)
     bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=device) & 1
     logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-def _filter(logits: Tensor, params: list[SamplingParams]) -> Tensor:
+def _apply_filters(logits: Tensor, params: list[SamplingParams]) -> Tensor:
     """Drop what min-p, top-k and top-p leave out. A token that ties with the last one kept stays too."""
     size = logits.shape[1]
     counts = [each.top_k if 0 < each.top_k < size else size for each in params]
     settings = [(each.temperature, each.min_p, each.top_p, count) for each, count in zip(params, counts, strict=True)]
     temperature, min_p, top_p, top_k = upload(np.array(settings, np.float32), logits.device).T[:, :, None]
     ranked = logits.topk(max(counts)).values if max(counts) < size else logits.sort(descending=True).values
-    weights = ((ranked - ranked[:, :1]) / temperature).exp_()
-    kept = (weights >= min_p) & (torch.arange(ranked.shape[1], device=logits.device) < top_k)
-    mass = weights.mul_(kept).cumsum(dim=1)
+    probs = ((ranked - ranked[:, :1]) / temperature).exp_()
+    kept = (probs >= min_p) & (torch.arange(ranked.shape[1], device=logits.device) < top_k)
+    mass = probs.mul_(kept).cumsum(dim=1)
     kept[:, 1:] &= (mass[:, :-1] < top_p * mass[:, -1:]) | (top_p == 1)
-    least = ranked.gather(1, (kept.sum(dim=1, keepdim=True) - 1).clamp_(min=0))
-    return logits.masked_fill_(logits < least, -torch.inf)
+    threshold = ranked.gather(1, (kept.sum(dim=1, keepdim=True) - 1).clamp_(min=0))
+    return logits.masked_fill_(logits < threshold, -torch.inf)

@@ -16,7 +16,7 @@ from attnlib.reference_engine.scheduling.sequence import Sequence
 from attnlib.reference_engine.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
-    from attnlib.reference_engine.text.grammar import Grammars
+    from attnlib.reference_engine.text.grammar import GrammarCompiler
 
 
 class Admission:
@@ -31,21 +31,21 @@ class Admission:
         seed: int | None,
     ) -> None:
         """`tokenizer` is transformers', or `None`. The pool holds `capacity` tokens of one sequence."""
-        self._wrapper, self.tokenizer = tokenizer, None if tokenizer is None else tokenizer.backend_tokenizer
+        self.hf_tokenizer, self.tokenizer = tokenizer, None if tokenizer is None else tokenizer.backend_tokenizer
         self.vocab_size, self.max_model_len, self.end_tokens = vocab_size, max_model_len, end_tokens
         self._capacity, self._ids = capacity, itertools.count()
         self._random = _seeded(secrets.randbits(63) if seed is None else seed)
 
     @cached_property
-    def grammars(self) -> "Grammars":
+    def grammars(self) -> "GrammarCompiler":
         if find_spec("llguidance") is None:
             raise UnsupportedError("guided decoding needs llguidance: pip install 'attnlib[engine]'")
-        from attnlib.reference_engine.text.grammar import Grammars
+        from attnlib.reference_engine.text.grammar import GrammarCompiler
 
-        return Grammars(self._wrapper, self.vocab_size, self.end_tokens)
+        return GrammarCompiler(self.hf_tokenizer, self.vocab_size, self.end_tokens)
 
     def sequences(self, prompt_token_ids: object, params: SamplingParams, prompt: str | None) -> list[Sequence]:
-        params = replace(params)  # checks it again, since its owner may have changed it
+        params = replace(params)  # validates it again, since the caller may have changed it
         tokens = validation.listed("prompt_token_ids", prompt_token_ids, "token ids")
         max_len = self._max_len(len(tokens), params)
         tokens = validation.token_ids("the prompt", tokens, self.vocab_size)
@@ -70,7 +70,7 @@ class Admission:
         return sequences
 
     def _max_len(self, prompt_len: int, params: SamplingParams) -> int:
-        """The length at which the request stops, once it is known to fit."""
+        """The length at which the request stops. Raises if it does not fit."""
         if not prompt_len:
             raise InvalidInputError("the prompt is empty")
         if prompt_len + max(params.min_tokens, 1) > self.max_model_len:
@@ -97,4 +97,4 @@ class Admission:
 
 
 def _seeded(seed: int) -> Random:
-    return Random(seed % 2**64)  # it would drop a minus sign
+    return Random(seed % 2**64)  # Random would give -n the same stream as n

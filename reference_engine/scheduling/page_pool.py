@@ -1,11 +1,11 @@
-"""Who holds each page of the KV cache, and which pages are worth keeping for their contents."""
+"""The KV cache's pages: their reference counts, and the prefix cache over them."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
 
 
 class PagePool:
-    """A page is free when nobody holds it. A published one keeps its contents until no blank page is left."""
+    """A page with no references is free. A published one stays cached until no other free page is left."""
 
     def __init__(self, num_pages: int, page_size: int) -> None:
         self.num_pages, self.page_size = num_pages, page_size
@@ -13,31 +13,31 @@ class PagePool:
 
     @property
     def free(self) -> int:
-        return self.num_pages - len(self.holders)
+        return self.num_pages - len(self.ref_counts)
 
     def reset(self) -> None:
-        """Take every page back, whoever holds it, and forget all contents."""
-        self.holders: dict[int, int] = {}
-        self._touched = 0
-        self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # published and free, the longest idle first
+        """Free every page, and empty the prefix cache."""
+        self.ref_counts: dict[int, int] = {}
+        self._next_unused = 0
+        self._uncached: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # published and free, least recently used first
         self._page_of: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         """A free page to write to."""
-        if self._blank:
-            page = self._blank.pop()
-        elif self._touched < self.num_pages:
-            page, self._touched = self._touched, self._touched + 1
+        if self._uncached:
+            page = self._uncached.pop()
+        elif self._next_unused < self.num_pages:
+            page, self._next_unused = self._next_unused, self._next_unused + 1
         else:
-            page, _ = self._idle.popitem(last=False)
+            page, _ = self._evictable.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
-        self.holders[page] = 1
+        self.ref_counts[page] = 1
         return page
 
     def publish(self, page: int, key: Hashable) -> None:
-        """Let others find a page that is full, and that nobody will write to again."""
+        """Add a page to the prefix cache. It must be full, since it is never written again."""
         if self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
 
@@ -45,14 +45,14 @@ class PagePool:
         return self._page_of.get(key)
 
     def share(self, page: int) -> None:
-        """Hold a published page, to read it."""
-        self._idle.pop(page, None)
-        self.holders[page] = self.holders.get(page, 0) + 1
+        """Add a reference to a published page."""
+        self._evictable.pop(page, None)
+        self.ref_counts[page] = self.ref_counts.get(page, 0) + 1
 
     def release(self, page: int) -> None:
-        if others := self.holders.pop(page) - 1:
-            self.holders[page] = others
+        if others := self.ref_counts.pop(page) - 1:
+            self.ref_counts[page] = others
         elif page in self._key_of:
-            self._idle[page] = None
+            self._evictable[page] = None
         else:
-            self._blank.append(page)
+            self._uncached.append(page)

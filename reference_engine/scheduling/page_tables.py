@@ -8,23 +8,23 @@ from attnlib import Mask
 from attnlib.reference_engine.scheduling.page_pool import PagePool
 from attnlib.reference_engine.scheduling.sequence import Sequence
 
-GONE = -1
-"""Stands in a table for a page behind the window."""
+NO_PAGE = -1
+"""A table's entry for a page that was freed behind the window."""
 
 
 class PageTables:
-    """A sequence has one table for each of `masks`, since layers with different windows give up different pages."""
+    """A sequence has one table for each of `masks`, since layers with different windows free different pages."""
 
     def __init__(self, pool: PagePool, masks: list[Mask], max_chunk: int, prefix_caching: bool) -> None:
         self.pool, self.masks, self.max_chunk, self.prefix_caching = pool, masks, max_chunk, prefix_caching
-        self.capacity = bisect_right(range(2**40), pool.num_pages, key=self._peak) - 1
-        """The most tokens that a sequence can reach, alone in the pool."""
+        self.capacity = bisect_right(range(2**40), pool.num_pages, key=self._peak_pages) - 1
+        """The most tokens that a sequence can reach if it has the whole pool."""
 
     def admit(self, sequence: Sequence) -> bool:
-        """Start a sequence on its longest cached prefix, if the rest of it has room."""
+        """Start a sequence on its longest cached prefix, if the pool has room for the rest."""
         pool, tables = self.pool, self._cached_prefix(sequence)
-        hits = [page for table in tables for page in table if page != GONE]
-        if self._peak(len(sequence.tokens)) - sum(page in pool.holders for page in hits) > pool.free:
+        hits = [page for table in tables for page in table if page != NO_PAGE]
+        if self._peak_pages(len(sequence.tokens)) - sum(page in pool.ref_counts for page in hits) > pool.free:
             return False
         for page in hits:
             pool.share(page)
@@ -39,7 +39,7 @@ class PageTables:
             return False
         if missing > 0:
             for table in sequence.tables:
-                table.extend(self.pool.take() for _ in range(missing))
+                table.extend(self.pool.allocate() for _ in range(missing))
         return True
 
     def advance(self, sequence: Sequence, computed: int) -> None:
@@ -48,33 +48,33 @@ class PageTables:
         if self.prefix_caching and full > sequence.published:
             for index in range(sequence.published, full):
                 for group, table in enumerate(sequence.tables):
-                    self.pool.publish(table[index], (group, self._digest(sequence, index)))
+                    self.pool.publish(table[index], (group, self._page_hash(sequence, index)))
             sequence.published = full
         for group, mask in enumerate(self.masks):
             if mask.sliding_window:
                 table = sequence.tables[group]
                 for index in range(self._first_seen(mask, before), self._first_seen(mask, computed)):
                     self.pool.release(table[index])
-                    table[index] = GONE
+                    table[index] = NO_PAGE
 
     def release(self, sequence: Sequence) -> None:
         # Last pages first, so that they are evicted first: a cached page is of no use without those before it.
         for pages in zip(*map(reversed, sequence.tables), strict=True):
             for page in pages:
-                if page != GONE:
+                if page != NO_PAGE:
                     self.pool.release(page)
         sequence.tables, sequence.computed = [], 0
 
     def _cached_prefix(self, sequence: Sequence) -> list["array[int]"]:
-        """Tables for the longest prefix after which every page that the next query sees is cached."""
+        """Tables for the longest reusable prefix. With a window, only the pages inside it have to be cached."""
         size, tables = self.pool.page_size, [array("i") for _ in self.masks]
-        # A position whose logits are wanted must run, and the last always is.
+        # Positions whose logits are needed must be recomputed: the last one, and any that are still to be scored.
         reusable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
         longest, gaps = 0, [-1] * len(tables)
         for index in range(reusable // size if self.prefix_caching else 0):
             for group, table in enumerate(tables):
-                page = self.pool.find((group, self._digest(sequence, index)))
-                table.append(GONE if page is None else page)
+                page = self.pool.find((group, self._page_hash(sequence, index)))
+                table.append(NO_PAGE if page is None else page)
                 gaps[group] = index if page is None else gaps[group]
             lost = [
                 m for m, gap in zip(self.masks, gaps, strict=True) if gap >= self._first_seen(m, (index + 1) * size)
@@ -82,22 +82,22 @@ class PageTables:
             if lost and any(mask.window_left is None for mask in lost):  # every later query reads that page
                 break
             longest = longest if lost else index + 1
-        firsts = (self._first_seen(mask, longest * size) for mask in self.masks)
-        return [array("i", [GONE] * first) + table[first:longest] for first, table in zip(firsts, tables, strict=True)]
+        skipped = (self._first_seen(mask, longest * size) for mask in self.masks)
+        return [array("i", [NO_PAGE] * n) + table[n:longest] for n, table in zip(skipped, tables, strict=True)]
 
-    def _digest(self, sequence: Sequence, index: int) -> bytes:
-        """Names a page by all tokens up to its end. A collision would be a wrong answer, so the hash is strong."""
-        digests, size = sequence.digests, self.pool.page_size
-        for each in range(len(digests), index + 1):
+    def _page_hash(self, sequence: Sequence, index: int) -> bytes:
+        """Hashes all tokens up to the page's end. A collision would be a wrong answer, so the hash is strong."""
+        page_hashes, size = sequence.page_hashes, self.pool.page_size
+        for each in range(len(page_hashes), index + 1):
             own = sequence.tokens[each * size : (each + 1) * size].tobytes()
-            digests.append(sha256(digests[-1] + own if each else own).digest())
-        return digests[index]
+            page_hashes.append(sha256(page_hashes[-1] + own if each else own).digest())
+        return page_hashes[index]
 
     def _first_seen(self, mask: Mask, position: int) -> int:
         """The first page that the query at `position` reads."""
         return mask.first_key(position) // self.pool.page_size
 
-    def _peak(self, tokens: int) -> int:
+    def _peak_pages(self, tokens: int) -> int:
         """The most pages that a sequence holds at once, on its way to `tokens`. A window may start inside a page."""
         size = self.pool.page_size
         spans = (min(tokens, (mask.max_keys(self.max_chunk) or tokens) + size - 1) for mask in self.masks)

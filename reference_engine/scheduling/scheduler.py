@@ -11,7 +11,7 @@ MAX_SCORED = 256
 
 
 class Chunk(NamedTuple):
-    """A sequence's share of one step: a decode token, a prompt, or a piece of one."""
+    """A sequence's part of one step: a decode token, a prompt, or a piece of one."""
 
     sequence: Sequence
     start: int
@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence gives up its own and starts over later."""
+    """First come, first served. When pages run out, the youngest sequence is preempted, and recomputed later."""
 
     def __init__(self, tables: PageTables, max_seqs: int) -> None:
         self.tables, self.pool, self.max_seqs, self.max_tokens = tables, tables.pool, max_seqs, tables.max_chunk
@@ -32,26 +32,26 @@ class Scheduler:
         self.preemptions = 0
 
     def schedule(self) -> list[Chunk]:
-        """The next step. Only its last chunk can stop short, so a long prompt never holds up a running decode."""
+        """The next step. Only its last chunk can be partial, so a long prompt never delays a running decode."""
         chunks: list[Chunk] = []
-        tokens, scores = self.max_tokens, MAX_SCORED
-        while tokens and scores and (len(chunks) < len(self.running) or self._admit()):
+        token_budget, score_budget = self.max_tokens, MAX_SCORED
+        while token_budget and score_budget and (len(chunks) < len(self.running) or self._admit()):
             sequence = self.running[len(chunks)]
             start, scored = sequence.computed, sequence.unscored
-            length = len(sequence.tokens) + (sequence.draw is not None)
-            end = min(length, start + tokens)
+            length = len(sequence.tokens) + (sequence.pending_row is not None)
+            end = min(length, start + token_budget)
             if scored:
-                end = min(end, scored.start + scores) if len(scored) > scores else end
+                end = min(end, scored.start + score_budget) if len(scored) > score_budget else end
                 scored = range(scored.start, min(scored.stop, end))
             if self.tables.grow(sequence, end):
                 chunks.append(Chunk(sequence, start, end, scored, end == length))
-                tokens, scores = tokens - (end - start), scores - len(scored)
+                token_budget, score_budget = token_budget - (end - start), score_budget - len(scored)
             elif self.preempt() is sequence:
                 break
         return chunks
 
     def advance(self, chunk: Chunk) -> None:
-        """Record a chunk that has been sent to the device. Whatever reads its pages later is queued behind it."""
+        """Record a chunk that has been sent to the device. Stream order puts any later read of its pages after it."""
         self.tables.advance(chunk.sequence, chunk.end)
         if chunk.scored:
             chunk.sequence.unscored = chunk.sequence.unscored[len(chunk.scored) :]
@@ -72,7 +72,7 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def clear(self) -> None:
-        """Drop every sequence. It trusts no bookkeeping, which an interrupt may have left half done."""
+        """Drop every sequence. The pool is reset whole, since an interrupt may have left its counts inconsistent."""
         self.waiting.clear()
         self.running.clear()
         self.pool.reset()
@@ -81,7 +81,7 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.max_seqs:
             return False
         sequence = self.waiting[0]
-        if sequence.draw is not None or not self.tables.admit(sequence):  # just preempted, or too large for now
+        if sequence.pending_row is not None or not self.tables.admit(sequence):  # just preempted, or too large for now
             return False
         if sequence.request.num_cached_tokens is None:
             sequence.request.num_cached_tokens = sequence.computed

@@ -25,19 +25,19 @@ class Sequence:
     detokenizer: Detokenizer | None = None
     guide: "Guide | None" = None
     tokens: "array[int]" = field(init=False)
-    draw: int | None = None
-    """While its next token is only on the device: the row of the latest draw that holds it."""
+    pending_row: int | None = None
+    """While its next token is only on the device: that token's row in `ModelRunner.sampled`."""
     unscored: range = range(0)
     """The prompt positions whose logits are still wanted."""
     tables: list["array[int]"] = field(default_factory=list)
     """Its pages, while it runs."""
     computed: int = 0
     """How many tokens have their keys in the cache."""
-    digests: list[bytes] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
     published: int = 0
-    """How many of its pages the prefix cache has been told of."""
+    """How many of its pages are in the prefix cache."""
     text: str = ""
-    """The output's text, and after it whatever may yet turn out to begin a stop string."""
+    """The output's text, including the tail that is held back because a stop string may start there."""
 
     def __post_init__(self) -> None:
         self.tokens = array("q", self.request.prompt_token_ids)
@@ -45,8 +45,8 @@ class Sequence:
             self.unscored = range(len(self.tokens) - 1)
 
     @property
-    def needs_one_more(self) -> bool:
-        """Whether the next token brings it to its length, so that no step follows that token's draw."""
+    def next_is_last(self) -> bool:
+        """Whether the next token reaches `max_len`, so that no step follows it."""
         return len(self.tokens) + 1 >= self.max_len
 
     def append(self, token: int, logprobs: Logprobs | None = None) -> None:
@@ -76,7 +76,7 @@ class Sequence:
         self.output.finish_reason, self.output.stop_reason = reason, cause
 
     def _cut_at_stop_string(self, searched: int) -> str | None:
-        """Cut the text at the stop string that it completes first after `searched` characters, and return that."""
+        """Truncate the text at the first stop string that ends after `searched` characters, and return that string."""
         if len(self.output.token_ids) <= self.params.min_tokens:
             return None
         starts = {stop: self.text.find(stop, max(searched - len(stop) + 1, 0)) for stop in self.params.stop or ()}

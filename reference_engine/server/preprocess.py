@@ -20,7 +20,7 @@ class Work(NamedTuple):
 
 class Preparer:
     def __init__(self, llm: LLM) -> None:
-        self._llm, self._grammars = llm, llm.engine.grammars
+        self._llm, self._grammars = llm, llm.engine.admission.grammars
         self.tokenizer: Any
         try:
             self.tokenizer = llm.get_tokenizer()

@@ -37,8 +37,8 @@ def listen(host: str, port: int) -> socket.socket:
 def run(llm: LLM, listener: socket.socket, names: list[str], api_key: str | None, max_queue: int) -> None:
     """Serve until SIGTERM or Ctrl-C, or raise if the engine dies. Call it on the main thread."""
     asyncio.run(_serve(llm, listener, names, api_key, max_queue))
-    if ranks := llm.engine.runner.ranks:
-        ranks.share(None)
+    if tp_group := llm.engine.runner.tp_group:
+        tp_group.broadcast_object(None)
 
 
 def follow(llm: LLM) -> None:

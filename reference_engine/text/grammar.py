@@ -28,14 +28,19 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 
 class Guide:
-    """One completion's place in its grammar."""
+    """One completion's state in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, end_tokens: frozenset[int], own_end: int) -> None:
-        """`own_end` is the matcher's end token, which the model does not know."""
-        self._matcher, self._vocab_size, self._end_tokens, self._own_end = matcher, vocab_size, end_tokens, own_end
+    def __init__(self, matcher: LLMatcher, vocab_size: int, end_tokens: frozenset[int], matcher_eos: int) -> None:
+        """`matcher_eos` is the matcher's end token, which the model does not know."""
+        self._matcher, self._vocab_size, self._end_tokens, self._matcher_eos = (
+            matcher,
+            vocab_size,
+            end_tokens,
+            matcher_eos,
+        )
 
     def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._vocab_size, self._end_tokens, self._own_end)
+        return Guide(self._matcher.deep_copy(), self._vocab_size, self._end_tokens, self._matcher_eos)
 
     def mask(self) -> bytes:
         """Bit `t % 8` of byte `t // 8` is set if token `t` may come next. It is padded to whole 32-bit words."""
@@ -43,10 +48,10 @@ class Guide:
         may_end = self._matcher.is_accepting()
         _check(self._matcher)
         size = -(-self._vocab_size // 32) * 32
-        for token in (self._own_end, *range(self._vocab_size, size)):
-            _put(mask, token, False)
-        for token in self._end_tokens:  # even one that is also text, which would end the output halfway
-            _put(mask, token, may_end)
+        for token in (self._matcher_eos, *range(self._vocab_size, size)):
+            _set_bit(mask, token, False)
+        for token in self._end_tokens:  # also one that the grammar allows as text, since it would end the output early
+            _set_bit(mask, token, may_end)
         del mask[size // 8 :]
         if mask == bytes(len(mask)):
             raise AttnlibError("the grammar allows no token here")
@@ -61,8 +66,8 @@ class Guide:
         _check(self._matcher)
 
 
-class Grammars:
-    """Compiles grammars for one model, and keeps the latest. Any thread may call it."""
+class GrammarCompiler:
+    """Compiles grammars for one model, and caches the latest. Any thread may call it."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, end_tokens: frozenset[int]) -> None:
         """`tokenizer` is transformers', or `None` for an engine without one."""
@@ -72,7 +77,7 @@ class Grammars:
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile_on_a_deep_stack)
 
     def guide(self, params: SamplingParams) -> Guide | None:
-        """A new guide at the start of the request's grammar, or `None` if the request is free."""
+        """A new guide at the start of the request's grammar, or `None` if the request has no grammar."""
         if (constraint := params.constraint) is None:
             return None
         kind, source = _source(constraint)
@@ -90,14 +95,14 @@ class Grammars:
             raise InvalidInputError("guided decoding needs a tokenizer, and skip_tokenizer_init is set")
         with self._lock:
             if self._vocabulary is None:
-                # It needs an end token, and stops reading that one as text. So it gets one of its own.
+                # llguidance needs an end token, and never matches that token as text, so give it an extra one.
                 tokenizer = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
                 tokenizer.add_special_tokens([_END])
                 size = max(self._vocab_size, max(tokenizer.get_vocab().values()) + 1)
                 try:
                     self._vocabulary = LLTokenizer(tokenizer.to_str(), size, tokenizer.token_to_id(_END))
                 except ValueError as error:
-                    raise UnsupportedError(f"llguidance cannot read this tokenizer: {_brief(error)}") from None
+                    raise UnsupportedError(f"llguidance cannot read this tokenizer: {_shorten(error)}") from None
             return self._vocabulary
 
     def _compile_on_a_deep_stack(self, kind: str, source: str) -> LLMatcher:
@@ -116,9 +121,9 @@ class Grammars:
         try:
             grammar = LLMatcher.grammar_from_lark(_lark(kind, source) + _NO_FORCING)
         except Exception as error:  # the GBNF parser raises the base class
-            raise InvalidInputError(f"the {kind} is invalid: {_brief(error)}") from None
+            raise InvalidInputError(f"the {kind} is invalid: {_shorten(error)}") from None
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # shows a grammar that matches nothing, and builds tables that copies inherit
+        matcher.compute_bitmask()  # detects a grammar that matches nothing, and builds tables that copies inherit
         if matcher.is_error():
             raise InvalidInputError(f"the {kind} is invalid: {_fault(matcher)}")
         return matcher
@@ -147,7 +152,7 @@ def _source(constraint: StructuredOutputsParams) -> tuple[str, str]:
     try:
         return "JSON schema", json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInputError(f"the JSON schema is invalid: {_brief(error)}") from None
+        raise InvalidInputError(f"the JSON schema is invalid: {_shorten(error)}") from None
 
 
 def _lark(kind: str, source: str) -> str:
@@ -155,7 +160,7 @@ def _lark(kind: str, source: str) -> str:
         case "regex":
             return f"start: /{regex_to_lark(source, 'd')}/"  # \d is [0-9], not every script's digits
         case "list of choices":
-            return f"start: CHOICE\nCHOICE: {source}"  # as one terminal, they escape the limit on a rule's branches
+            return f"start: CHOICE\nCHOICE: {source}"  # as one terminal, they avoid the limit on a rule's branches
         case "JSON schema":
             json.loads(source, object_hook=_check_properties)
             return f"start: %json {source}"
@@ -168,7 +173,7 @@ def _check_properties(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _put(mask: bytearray, token: int, allowed: bool) -> None:
+def _set_bit(mask: bytearray, token: int, allowed: bool) -> None:
     byte, bit = divmod(token, 8)
     mask[byte] = mask[byte] & ~(1 << bit) | allowed << bit
 
@@ -180,9 +185,9 @@ def _check(matcher: LLMatcher) -> None:
 
 def _fault(matcher: LLMatcher) -> str:
     message = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
-    return "no text can satisfy it" if message.startswith("NoExtension") else _brief(message)
+    return "no text can satisfy it" if message.startswith("NoExtension") else _shorten(message)
 
 
-def _brief(error: object) -> str:
+def _shorten(error: object) -> str:
     message, half = " ".join(str(error).split()), _MESSAGE_CHARS // 2
     return message if len(message) <= _MESSAGE_CHARS else f"{message[:half]} ... {message[-half:]}"

@@ -30,9 +30,9 @@ def encode_chat(tokenizer: Any, max_model_len: int, options: dict[str, Any], con
         raise InvalidInputError(f"{tokenizer.name_or_path} has no chat template; give it a plain prompt, or a template")
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
-    except Exception as error:  # a template is a program, and raises what it likes
+    except Exception as error:  # a template may raise any exception
         raise InvalidInputError(f"the chat template refuses the conversation: {error}") from error
-    return text, _tokenize(tokenizer, max_model_len, text, add_special_tokens=False)  # the template has placed them
+    return text, _tokenize(tokenizer, max_model_len, text, add_special_tokens=False)  # the template adds them
 
 
 def _message(message: object) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def _tokenize(tokenizer: Any, max_model_len: int, text: str, add_special_tokens:
         raise InvalidInputError(f"the prompt is not valid Unicode: {error}") from None
     size = _SURELY_SHORT
     while size < len(text) / 2:
-        # What follows changes only the last few tokens of a prefix, so it cannot make up for twice too many.
+        # Refuse huge text early. Later text changes only a prefix's last few tokens, so twice the limit is safe.
         if len(tokenizer.encode(text[:size], verbose=False)) > 2 * max_model_len:
             raise InvalidInputError(
                 f"the prompt is too long: {len(text)} characters exceed max_model_len={max_model_len}"

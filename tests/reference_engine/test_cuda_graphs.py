@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 def test_padded_steps_give_the_tokens_of_transformers(checkpoint, monkeypatch, family):
     gpu = torch.cuda.is_available()
     monkeypatch.setattr(cuda_graphs, "_MIXED_SIZES", [6])
-    monkeypatch.setattr(cuda_graphs, "_MOST_PADDING", 4)
+    monkeypatch.setattr(cuda_graphs, "_MAX_PADDING", 4)
     options = {"device": "cuda" if gpu else "cpu", "dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 12}
     llm = models.load(checkpoint(family), backend="triton", **options)
     runner, kinds = llm.engine.runner, set()

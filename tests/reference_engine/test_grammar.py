@@ -8,7 +8,7 @@ import pytest
 
 from attnlib import AttnlibError
 from attnlib.reference_engine import SamplingParams, StructuredOutputsParams
-from attnlib.reference_engine.text.grammar import MAX_GRAMMAR_CHARS, MAX_PROPERTIES, Grammars
+from attnlib.reference_engine.text.grammar import MAX_GRAMMAR_CHARS, MAX_PROPERTIES, GrammarCompiler
 from tests.reference_engine import models
 
 END = 256  # of the byte tokenizer's entries, the first that is a word
@@ -75,14 +75,14 @@ def test_guided_and_free_requests_share_a_batch(llm):
 @pytest.mark.parametrize("vocab_size", [models.VOCAB - 10, models.VOCAB, 320, 333])
 def test_the_mask_fits_a_model_with_more_or_fewer_tokens_than_its_tokenizer(llm, vocab_size):
     tokenizer = llm.get_tokenizer()
-    guide = Grammars(tokenizer, vocab_size, frozenset({END})).guide(SamplingParams(guided_regex="(?s).*"))
+    guide = GrammarCompiler(tokenizer, vocab_size, frozenset({END})).guide(SamplingParams(guided_regex="(?s).*"))
     assert len(guide.mask()) == -(-vocab_size // 32) * 4
     assert max(allowed(guide)) == min(vocab_size, tokenizer.bos_token_id) - 1
 
 
 def test_an_end_token_is_allowed_only_at_the_end_even_if_it_is_also_text(llm):
     a, b = llm.get_tokenizer().encode("ab")
-    guide = llm.engine.grammars.guide(SamplingParams(guided_regex="[ab]a?", stop_token_ids=[b]))
+    guide = llm.engine.admission.grammars.guide(SamplingParams(guided_regex="[ab]a?", stop_token_ids=[b]))
     start = guide.copy()
     guide.accept(a)
     assert (allowed(start), allowed(guide)) == ({a}, {a, b})
@@ -92,7 +92,7 @@ def test_an_end_token_is_allowed_only_at_the_end_even_if_it_is_also_text(llm):
 
 def test_threads_get_guides_of_their_own(llm):
     def walk(digit):
-        guide = llm.engine.grammars.guide(guided(guided_regex=f"x{digit}"))
+        guide = llm.engine.admission.grammars.guide(guided(guided_regex=f"x{digit}"))
         guide.accept(*llm.get_tokenizer().encode("x"))
         return llm.get_tokenizer().decode(list(allowed(guide)))
 
@@ -107,7 +107,7 @@ def test_long_chains_of_rules_and_references_do_not_overflow_the_stack(llm):
         {"guided_grammar": f'start: r0\n{rules}r20000: "7"'},
         {"guided_json": {"$defs": references, "$ref": "#/$defs/d0"}},
     ):
-        assert allowed(llm.engine.grammars.guide(guided(**options))) == {*llm.get_tokenizer().encode("7")}
+        assert allowed(llm.engine.admission.grammars.guide(guided(**options))) == {*llm.get_tokenizer().encode("7")}
 
 
 @pytest.mark.parametrize(
@@ -143,4 +143,4 @@ def test_structured_outputs_names_exactly_one_constraint(options):
 
 def test_guidance_needs_a_tokenizer():
     with models.refused("needs a tokenizer"):
-        Grammars(None, models.VOCAB, frozenset({END})).guide(guided(guided_regex="a"))
+        GrammarCompiler(None, models.VOCAB, frozenset({END})).guide(guided(guided_regex="a"))

@@ -12,11 +12,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from attnlib import Mask
 from attnlib.reference_engine.engine import Engine
-from attnlib.reference_engine.execution.step import Step
+from attnlib.reference_engine.execution.step import StepInput
 from attnlib.reference_engine.kernels import Kernels
 from attnlib.reference_engine.scheduling.admission import Admission
 from attnlib.reference_engine.scheduling.page_pool import PagePool
-from attnlib.reference_engine.scheduling.page_tables import GONE, PageTables
+from attnlib.reference_engine.scheduling.page_tables import NO_PAGE, PageTables
 from attnlib.reference_engine.scheduling.scheduler import MAX_SCORED, Scheduler
 from tests.reference_engine.models import greedy
 
@@ -30,15 +30,15 @@ def following(tokens):
 class Auditor:
     """Stands for the runner. A slot holds the tokens up to its own, so any stale or foreign key shows."""
 
-    device, kernels, ranks = torch.device("cpu"), Kernels(), None
+    device, kernels, tp_group = torch.device("cpu"), Kernels(), None
 
     def __init__(self, tables):
         self.tables, self.cache, self.steps = tables, {}, []
-        self.drawn = torch.zeros(256, dtype=torch.int64)
+        self.sampled = torch.zeros(256, dtype=torch.int64)
 
     def run(self, chunks):
         pool, size = self.tables.pool, self.tables.pool.page_size
-        step, logits = Step.of(chunks, size, VOCAB), []
+        step, logits = StepInput.of(chunks, size, VOCAB), []
         self.steps = [*self.steps[-9:], [(chunk.start, chunk.end) for chunk in chunks]]
         assert 0 < min(step.query_lens) <= sum(step.query_lens) <= self.tables.max_chunk
         columns = iter(step.inputs.T.tolist())
@@ -46,10 +46,10 @@ class Auditor:
             tokens = list(sequence.tokens[:start])
             for position in range(start, end):
                 token, given, *slots = next(columns)
-                tokens.append(token if token < VOCAB else int(self.drawn[token - VOCAB]))
+                tokens.append(token if token < VOCAB else int(self.sampled[token - VOCAB]))
                 assert given == position
                 for group, slot in enumerate(slots):
-                    assert pool.holders[slot // size] == 1, "a page that is written has one holder"
+                    assert pool.ref_counts[slot // size] == 1, "a page that is written has one holder"
                     self.cache[slot] = group, bytes(tokens)
                 logits.append(torch.eye(VOCAB)[following(tokens)])
             for group, window in enumerate(mask.sliding_window for mask in self.tables.masks):
@@ -124,8 +124,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def running_sequences_hold_exactly_the_pages_that_are_not_free(self):
         held = Counter(page for each in self.scheduler.running for table in each.tables for page in table)
-        held.pop(GONE, None)
-        assert held == self.scheduler.pool.holders
+        held.pop(NO_PAGE, None)
+        assert held == self.scheduler.pool.ref_counts
         assert set(held) <= set(range(self.scheduler.pool.num_pages))
         assert len(self.scheduler.running) <= self.scheduler.max_seqs
         assert not any(each.tables for each in self.scheduler.waiting)
@@ -135,7 +135,7 @@ class Machine(RuleBasedStateMachine):
             return
         drain(self.engine)
         pool = self.scheduler.pool
-        assert sorted(pool.take() for _ in range(pool.free)) == list(range(pool.num_pages))
+        assert sorted(pool.allocate() for _ in range(pool.free)) == list(range(pool.num_pages))
         for request, params in self.requests:
             expected = []
             while len(expected) < params.max_tokens and not set(expected) & set(params.stop_token_ids):
@@ -205,7 +205,7 @@ def test_pages_behind_a_window_are_freed():
     request = engine.add([1] * 100, greedy(13))
     while engine.busy:
         engine.step()
-        most = max([most, *(sum(page != GONE for page in each.tables[0]) for each in engine.scheduler.running)])
+        most = max([most, *(sum(page != NO_PAGE for page in each.tables[0]) for each in engine.scheduler.running)])
     assert (len(request.outputs[0].token_ids), most, engine.scheduler.preemptions) == (13, 2, 0)
 
 
