@@ -9,16 +9,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from attnlib.reference_engine.server.async_engine import Dispatcher
+from attnlib.reference_engine.server.async_engine import AsyncEngine
 from attnlib.reference_engine.server.errors import ApiError
-from attnlib.reference_engine.server.handler import GONE, Exchange
-from attnlib.reference_engine.server.preprocess import Preparer
+from attnlib.reference_engine.server.handler import CLIENT_CLOSED, GenerationResponse
+from attnlib.reference_engine.server.preprocess import Preprocessor
 from attnlib.reference_engine.server.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody
-from attnlib.reference_engine.server.responses import ChatAnswer, CompletionAnswer
+from attnlib.reference_engine.server.responses import ChatBuilder, CompletionBuilder
 
 
 def create_app(
-    dispatcher: Dispatcher, preparer: Preparer, names: list[str], max_model_len: int, api_key: str | None
+    engine: AsyncEngine, preprocessor: Preprocessor, names: list[str], max_model_len: int, api_key: str | None
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     card = {"object": "model", "created": int(time.time()), "owned_by": "attnlib", "max_model_len": max_model_len}
@@ -34,12 +34,14 @@ def create_app(
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         body = CompletionBody.parse(await _read(request))
-        return Exchange(dispatcher, CompletionAnswer(body, served(body.model), preparer))
+        builder = CompletionBuilder(body, served(body.model), preprocessor)
+        return GenerationResponse(engine, builder, lambda: preprocessor.completion(body))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = ChatBody.parse(await _read(request))
-        return Exchange(dispatcher, ChatAnswer(body, served(body.model), preparer))
+        builder = ChatBuilder(body, served(body.model), preprocessor)
+        return GenerationResponse(engine, builder, lambda: preprocessor.chat(body))
 
     @app.get("/v1/models")
     async def models() -> dict[str, object]:
@@ -51,17 +53,17 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Response:
-        dispatcher.check_health()
+        engine.check_health()
         return Response()
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(dispatcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:
         if request.method == "POST":
-            dispatcher.metrics.requests.labels(error.status).inc()
+            engine.metrics.requests.labels(error.status).inc()
         return error.response()
 
     @app.exception_handler(HTTPException)
@@ -77,7 +79,7 @@ def create_app(
 
 
 async def _read(request: Request) -> bytes:
-    # A web page may post any other type to a server on its visitor's machine without asking first.
+    # Against cross-site requests: browsers send forms and plain text without a CORS preflight.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "the Content-Type must be application/json")
     too_large = f"the body exceeds the limit of {MAX_BODY_BYTES} bytes"
@@ -90,12 +92,12 @@ async def _read(request: Request) -> bytes:
             if len(body) > MAX_BODY_BYTES:
                 raise ApiError(413, too_large)
     except ClientDisconnect:
-        raise ApiError(GONE, "the client disconnected") from None
+        raise ApiError(CLIENT_CLOSED, "the client disconnected") from None
     return bytes(body)
 
 
 class _RequireKey:
-    """Stands before the router, so that no route can be left out."""
+    """Middleware, so that no route can miss the check."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._key = app, key.encode()

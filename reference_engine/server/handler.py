@@ -1,4 +1,4 @@
-"""One generation request, from its place in the queue to its last byte."""
+"""Handling one generation request, from entering the queue to the response's last byte."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,68 +7,67 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from attnlib import InvalidInputError, UnsupportedError
-from attnlib.reference_engine.outputs import RequestOutput
-from attnlib.reference_engine.server.async_engine import Dispatcher
+from attnlib.reference_engine.server.async_engine import AsyncEngine
+from attnlib.reference_engine.server.engine_thread import GenerationJob, Progress
 from attnlib.reference_engine.server.errors import ApiError
-from attnlib.reference_engine.server.jobs import Job, Mark
-from attnlib.reference_engine.server.responses import DONE, Answer, event
+from attnlib.reference_engine.server.preprocess import EngineInput
+from attnlib.reference_engine.server.responses import DONE, ResponseBuilder, event
 
-GONE = 499  # nginx's status for a client that left; only the metrics see it
+CLIENT_CLOSED = 499  # nginx's status for a client that left; only the metrics see it
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-class Exchange(Response):
-    """A response that does the work as it is sent, so that one block holds the job however the request ends."""
+class GenerationResponse(Response):
+    """Generates while it is being sent, so that one `finally` releases the job however the request ends."""
 
-    def __init__(self, dispatcher: Dispatcher, answer: Answer) -> None:
+    def __init__(self, engine: AsyncEngine, builder: ResponseBuilder, prepare: Callable[[], EngineInput]) -> None:
         super().__init__()
-        self._dispatcher, self._answer = dispatcher, answer
+        self._engine, self._builder, self._prepare = engine, builder, prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dispatcher, answer = self._dispatcher, self._answer
-        job = dispatcher.open(answer.body.completions, answer.body.stream)
+        engine, builder = self._engine, self._builder
+        job = engine.open(builder.body.completions, builder.body.stream)
         watch = asyncio.create_task(self._watch(job, receive))
         try:
             try:
-                dispatcher.submit(job, await asyncio.to_thread(answer.prepare))
+                engine.submit(job, await asyncio.to_thread(self._prepare))
             except (InvalidInputError, UnsupportedError) as error:
                 raise ApiError(400, str(error)) from None
             # Even a stream starts only with its first token, so that a refusal still has its own status.
-            marks = await job.advance()
+            progress = await job.advance()
             if job.stream:
-                status = await self._stream(job, marks, send)
+                status = await self._stream(job, progress, send)
             else:
-                body = await self._render(answer.whole, job, marks)
+                body = await self._render(job, progress)
                 await Response(body, media_type="application/json")(scope, receive, send)
                 status = 200
-            dispatcher.metrics.requests.labels(status).inc()
+            engine.metrics.requests.labels(status).inc()
         finally:
             watch.cancel()
-            dispatcher.fail(job, ApiError(500, "the request was dropped"))
+            engine.fail(job, ApiError(500, "the request was dropped"))
 
-    async def _watch(self, job: Job, receive: Receive) -> None:
+    async def _watch(self, job: GenerationJob, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._dispatcher.fail(job, ApiError(GONE, "the client disconnected"))
+        self._engine.fail(job, ApiError(CLIENT_CLOSED, "the client disconnected"))
 
-    async def _stream(self, job: Job, marks: list[Mark], send: Send) -> int:
-        """Returns the status that it would have had as a whole body."""
+    async def _stream(self, job: GenerationJob, progress: list[Progress], send: Send) -> int:
+        """Returns a status for the metrics, since an error after the headers cannot change the one that was sent."""
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while True:
-                more = not all(mark.finish_reason for mark in marks)
-                events = await self._render(self._answer.events, job, marks)
+                more = not all(each.finish_reason for each in progress)
+                events = await self._render(job, progress)
                 await send({"type": "http.response.body", "body": events, "more_body": more})
                 if not more:
                     return 200
-                marks = await job.advance()
+                progress = await job.advance()
         except ApiError as error:
             await send({"type": "http.response.body", "body": event(error.body()) + DONE})
             return error.status
 
-    async def _render(
-        self, render: Callable[[list[RequestOutput], list[Mark]], bytes], job: Job, marks: list[Mark]
-    ) -> bytes:
-        if self._answer.scored:
-            return await asyncio.to_thread(render, job.requests, marks)
-        return render(job.requests, marks)
+    async def _render(self, job: GenerationJob, progress: list[Progress]) -> bytes:
+        render = self._builder.events if job.stream else self._builder.whole
+        if job.requests[0].outputs[0].logprobs is not None:  # they may take seconds to render
+            return await asyncio.to_thread(render, job.requests, progress)
+        return render(job.requests, progress)

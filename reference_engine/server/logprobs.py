@@ -6,14 +6,14 @@ from typing import TypeAlias
 
 from attnlib.reference_engine.outputs import Logprobs
 
-Spell: TypeAlias = Callable[[int], bytes]
+TokenBytes: TypeAlias = Callable[[int], bytes]
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def for_chat(spell: Spell, tokens: list[int], positions: list[Logprobs], top: int) -> dict[str, object]:
+def for_chat(token_bytes: TokenBytes, tokens: list[int], positions: list[Logprobs], top: int) -> dict[str, object]:
     def entry(token: int, position: Logprobs) -> dict[str, object]:
-        data = spell(token)
+        data = token_bytes(token)
         return {"token": _name(data), "logprob": _value(position, token), "bytes": list(data)}
 
     content = [
@@ -26,12 +26,12 @@ def for_chat(spell: Spell, tokens: list[int], positions: list[Logprobs], top: in
 class CompletionLogprobs:
     """For one choice, whose offsets carry on from chunk to chunk."""
 
-    def __init__(self, spell: Spell) -> None:
-        self._spell, self._offset = spell, 0
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        self._token_bytes, self._offset = token_bytes, 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, tokens: list[int], positions: Sequence[Logprobs | None]) -> dict[str, object]:
-        spelt, offsets = [self._spell(token) for token in tokens], []
+        spelt, offsets = [self._token_bytes(token) for token in tokens], []
         for data in spelt:
             offsets.append(self._offset)
             self._offset += len(self._decoder.decode(data))
@@ -43,7 +43,7 @@ class CompletionLogprobs:
         }
 
     def _top(self, position: Logprobs) -> dict[str, float]:
-        return {_name(self._spell(token)): _value(position, token) for token in _ranked(position)}
+        return {_name(self._token_bytes(token)): _value(position, token) for token in _ranked(position)}
 
 
 def _ranked(position: Logprobs) -> list[int]:

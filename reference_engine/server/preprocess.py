@@ -1,9 +1,8 @@
-"""The slow work before a request meets the engine: templates, tokenizing and grammars. Any thread may do it."""
+"""The slow work before a request reaches the engine: templates, tokenizing and grammars. Any thread may do it."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from attnlib import InvalidInputError
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.llm import LLM
 from attnlib.reference_engine.params import SamplingParams
@@ -12,40 +11,36 @@ from attnlib.reference_engine.server.protocol import Body, ChatBody, CompletionB
 from attnlib.reference_engine.text.prompts import Encoded, encode_chat, encode_prompt
 
 
-class Work(NamedTuple):
+class EngineInput(NamedTuple):
     prompts: list[tuple[str | None, list[int]]]
     """Each one's text, if it came as text, and its token ids."""
     params: SamplingParams
 
 
-class Preparer:
+class Preprocessor:
     def __init__(self, llm: LLM) -> None:
         self._llm, self._grammars = llm, llm.engine.admission.grammars
-        self.tokenizer: Any
-        try:
-            self.tokenizer = llm.get_tokenizer()
-        except InvalidInputError:
-            self.tokenizer = None
-        else:
+        self.tokenizer = llm.engine.admission.hf_tokenizer
+        if self.tokenizer is not None:
             self.tokenizer.encode("")  # the first call may change its settings, which fails while another thread reads
 
-    def completion(self, body: CompletionBody) -> Work:
+    def completion(self, body: CompletionBody) -> EngineInput:
         params = body.params(
             prompt_logprobs=body.logprobs if body.echo else None, **({"max_tokens": 1} if body.echo_only else {})
         )
         if body.echo:
             self._needs_tokenizer("echo")
-        work = self._work(body, params, [self._encode(prompt) for prompt in body.prompt])
-        for i, (text, tokens) in enumerate(work.prompts):
+        inputs = self._input(body, params, [self._encode(prompt) for prompt in body.prompt])
+        for i, (text, tokens) in enumerate(inputs.prompts):
             if body.echo and text is None:
                 ids = validation.token_ids("the prompt", tokens, self._llm.engine.vocab_size)
-                work.prompts[i] = self.tokenizer.decode(ids), tokens
-        return work
+                inputs.prompts[i] = self.tokenizer.decode(ids), tokens
+        return inputs
 
-    def chat(self, body: ChatBody) -> Work:
+    def chat(self, body: ChatBody) -> EngineInput:
         params = body.params(max_tokens=body.max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
         self._needs_tokenizer("chat")
-        # These would reach transformers as its own arguments, and one of them is a template, which is a program.
+        # Refuse transformers' own arguments: one of them is the template, which would let a client run code.
         if taken := body.chat_template_kwargs.keys() & inspect.signature(self.tokenizer.apply_chat_template).parameters:
             raise ApiError(400, f"chat_template_kwargs may not set {min(taken)}", param="chat_template_kwargs")
         options = body.chat_template_kwargs | {
@@ -54,9 +49,9 @@ class Preparer:
             "continue_final_message": body.continue_final_message,
         }
         prompt = encode_chat(self.tokenizer, self._llm.max_model_len, options, body.messages)
-        return self._work(body, params, [prompt])
+        return self._input(body, params, [prompt])
 
-    def spell(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         """A token's own bytes. Decoding it alone would lose a leading space, or its part of a character."""
         if self.tokenizer is None:
             return b"token_id:%d" % token
@@ -70,7 +65,7 @@ class Preparer:
         self._needs_tokenizer("a text prompt")
         return encode_prompt(self._llm.get_tokenizer, self._llm.max_model_len, prompt)
 
-    def _work(self, body: Body, params: SamplingParams, encoded: list[Encoded]) -> Work:
+    def _input(self, body: Body, params: SamplingParams, encoded: list[Encoded]) -> EngineInput:
         prompts = [(text, validation.listed("prompt", tokens, "token ids")) for text, tokens in encoded]
         # The engine would cut the output short, but OpenAI's clients expect a refusal.
         longest, wanted = max(len(tokens) for _, tokens in prompts), body.max_tokens or 1
@@ -81,12 +76,12 @@ class Preparer:
                 f"max_model_len={self._llm.max_model_len}",
                 code="context_length_exceeded",
             )
-        # Both fill a cache, so that neither the engine's thread nor the event loop has to wait for it.
+        # Fill the grammar and vocabulary caches here, so that neither the engine's thread nor the event loop waits.
         if params.guided:
             self._grammars.guide(params)
         if params.logprobs is not None:
-            self.spell(0)
-        return Work(prompts, params)
+            self.token_bytes(0)
+        return EngineInput(prompts, params)
 
     def _needs_tokenizer(self, what: str) -> None:
         if self.tokenizer is None:

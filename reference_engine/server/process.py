@@ -1,4 +1,4 @@
-"""The server's life: listen, serve, and end after a signal or the engine's death."""
+"""The server process: listen, serve, and shut down after a signal or a failure of the engine."""
 
 import asyncio
 import gc
@@ -12,8 +12,8 @@ import uvicorn
 from attnlib import AttnlibError
 from attnlib.reference_engine.llm import LLM
 from attnlib.reference_engine.server.app import create_app
-from attnlib.reference_engine.server.async_engine import Dispatcher
-from attnlib.reference_engine.server.preprocess import Preparer
+from attnlib.reference_engine.server.async_engine import AsyncEngine
+from attnlib.reference_engine.server.preprocess import Preprocessor
 
 GRACE_SECONDS = 5
 """How long clients have to finish sending or reading, once the server is ending and the engine has no more work."""
@@ -23,7 +23,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Take the port, which is worth doing before the model loads."""
+    """Bind the port. Call it before the model loads, so that a port in use is reported at once."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -49,10 +49,10 @@ def follow(llm: LLM) -> None:
 
 
 async def _serve(llm: LLM, listener: socket.socket, names: list[str], api_key: str | None, max_queue: int) -> None:
-    preparer = Preparer(llm)
-    dispatcher = Dispatcher(llm.engine, max_queue)
+    preprocessor = Preprocessor(llm)
+    engine = AsyncEngine(llm.engine, max_queue)
     try:
-        app = create_app(dispatcher, preparer, names, llm.max_model_len, api_key)
+        app = create_app(engine, preprocessor, names, llm.max_model_len, api_key)
         config = uvicorn.Config(
             app, lifespan="off", ws="none", backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_SECONDS
         )
@@ -64,21 +64,21 @@ async def _serve(llm: LLM, listener: socket.socket, names: list[str], api_key: s
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
         print(f"serving {names[0]} at http://{address}:{port}", file=sys.stderr, flush=True)
-        await _supervise(server, asyncio.create_task(server.serve([listener])), dispatcher)
+        await _supervise(server, asyncio.create_task(server.serve([listener])), engine)
     finally:
-        dispatcher.stop()
-    if dispatcher.death.done():
-        raise AttnlibError(dispatcher.death.result())
+        engine.stop()
+    if engine.failure.done():
+        raise AttnlibError(engine.failure.result())
 
 
-async def _supervise(server: uvicorn.Server, serving: asyncio.Task[None], dispatcher: Dispatcher) -> None:
+async def _supervise(server: uvicorn.Server, serving: asyncio.Task[None], engine: AsyncEngine) -> None:
     """uvicorn would wait without end for a stalled client, and its own time limit would cut running requests short."""
     needed = time.monotonic()
     while not (serving.done() or server.force_exit) and time.monotonic() - needed < GRACE_SECONDS:
         await asyncio.wait([serving], timeout=0.1)
-        if dispatcher.death.done():
+        if engine.failure.done():
             server.should_exit = True
-        if dispatcher.queued or not server.should_exit:
+        if engine.queued or not server.should_exit:
             needed = time.monotonic()
     for connection in list(server.server_state.connections):
         connection.transport.abort()

@@ -39,7 +39,7 @@ class _Object(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_fields(cls, given: object) -> object:
-        """A null stands for the default."""
+        """Refuse unknown fields, and drop nulls so that they take the default."""
         if not isinstance(given, dict):
             raise ValueError("must be a JSON object")
         known = {field.alias or name for name, field in cls.model_fields.items()}
@@ -141,15 +141,15 @@ class Body(_Object):
     def completions(self) -> int:
         return self.n
 
-    def params(self, **settled: Any) -> SamplingParams:
-        """`settled` holds the fields whose meaning differs between the routes."""
+    def params(self, **overrides: Any) -> SamplingParams:
+        """`overrides` holds the fields whose meaning differs between the routes."""
         given = {
             field.name: getattr(self, field.name)
             for field in fields(SamplingParams)
             if field.name in self.model_fields_set
         }
         given["structured_outputs"] = self._constraint()
-        return SamplingParams(**given | settled)
+        return SamplingParams(**given | overrides)
 
     def _constraint(self) -> StructuredOutputsParams | None:
         wanted = self.response_format

@@ -13,8 +13,8 @@ import pytest
 
 from attnlib import AttnlibError, reference_engine
 from attnlib.reference_engine.server.app import create_app
-from attnlib.reference_engine.server.async_engine import Dispatcher
-from attnlib.reference_engine.server.preprocess import Preparer
+from attnlib.reference_engine.server.async_engine import AsyncEngine
+from attnlib.reference_engine.server.preprocess import Preprocessor
 from tests import commands
 from tests.reference_engine import models
 from tests.reference_engine.server.servers import CONTEXT, ENDLESS, PATIENCE, error_of, events, serving, until
@@ -108,7 +108,7 @@ def test_health_and_new_requests_fail_once_the_engine_has_died(chat_model, monke
     monkeypatch.setattr(type(llm.engine), "step", lambda engine: 1 / 0)
 
     async def statuses():
-        app = create_app(Dispatcher(llm.engine, 8), Preparer(llm), ["tiny"], llm.max_model_len, None)
+        app = create_app(AsyncEngine(llm.engine, 8), Preprocessor(llm), ["tiny"], llm.max_model_len, None)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as client:
             found = []
             for _ in range(2):
