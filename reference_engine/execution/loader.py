@@ -11,6 +11,7 @@ from attnlib.reference_engine.execution.model_runner import ModelRunner
 from attnlib.reference_engine.models import families, weights
 from attnlib.reference_engine.models.base import Model
 from attnlib.reference_engine.models.checkpoint import Checkpoint, Scales
+from attnlib.reference_engine.models.decoder import Decoder
 from attnlib.reference_engine.models.hf_model import HFModel
 from attnlib.reference_engine.models.layer_specs import context_length, layer_specs
 
@@ -64,8 +65,9 @@ class ModelLoader:
             source = checkpoint.model(self.dtype, host if self.family else config.device)
         model: Model = HFModel(source, self.dtype)
         if self.family:
+            load = weights.WeightLoader(source.config, self.family, self.attention.layers[0], tp_group)
             with checkpoint.reading("weights"):  # they may not fit on the device
-                model = weights.fuse(source, self.family, self.attention.layers[0], self.max_model_len, tp_group)
+                model = Decoder(source, load, self.max_model_len)
         self._runner = ModelRunner(model, self.attention, checkpoint.text_config.vocab_size, config.max_seqs, tp_group)
 
     def _scales(self, tp_group: TPGroup | None) -> Scales:

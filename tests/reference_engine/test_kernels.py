@@ -9,7 +9,7 @@ import torch
 
 from attnlib.reference_engine.execution import model_runner
 from attnlib.reference_engine.kernels import Kernels, Linear, Norm, kernels_for
-from attnlib.reference_engine.models import weights
+from attnlib.reference_engine.models import decoder
 from tests.cases import assert_close
 from tests.reference_engine import models
 
@@ -121,7 +121,7 @@ def test_the_likeliest_token_wins_and_bad_rows_are_marked(kernels, temperature):
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_a_fused_model_equals_transformers(kernels, checkpoint, family):
     with (
-        patch.object(weights, "kernels_for", lambda _: kernels),
+        patch.object(decoder, "kernels_for", lambda _: kernels),
         patch.object(model_runner, "kernels_for", lambda _: kernels),
     ):
         llm = models.load(checkpoint(family), device=DEVICE, dtype="float32", max_num_seqs=4)

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 import attnlib
 from attnlib.reference_engine import LLM
 from attnlib.reference_engine.execution import memory_profile
-from attnlib.reference_engine.models import weights
+from attnlib.reference_engine.models.weights import WeightLoader
 from tests.reference_engine import models
 from tests.reference_engine.models import refused
 
@@ -191,7 +191,7 @@ def test_weights_are_never_loaded_without_their_scales(tmp_path, checkpoint, met
 
 def test_weights_that_do_not_fit_are_named(checkpoint):
     with (
-        patch.object(weights, "fuse", side_effect=torch.OutOfMemoryError("out of memory")),
+        patch.object(WeightLoader, "row_parallel", side_effect=torch.OutOfMemoryError("out of memory")),
         refused("weights .*out of memory"),
     ):
         models.load(checkpoint("llama"))
