@@ -29,15 +29,10 @@ class PagedAttention:
         self.backends = {spec: self._select(spec) for spec in dict.fromkeys(self.layers)}
         self.masks = _table_masks(self.layers)
         """The mask of each page table."""
+        self.page_bytes = 2 * self.page_size * sum(x.num_kv_heads * x.head_dim * x.kv_dtype.itemsize for x in layers)
+        """The keys and values of one page's tokens, over all layers."""
         self.attentions: dict[Spec, attnlib.Attention] = {}
         self.caches: list[KVCache] = []
-
-    @property
-    def page_bytes(self) -> int:
-        """The keys and values of one page's tokens, over all layers."""
-        return (
-            2 * self.page_size * sum(spec.num_kv_heads * spec.head_dim * spec.kv_dtype.itemsize for spec in self.layers)
-        )
 
     @property
     def supports_graphs(self) -> bool:

@@ -32,11 +32,8 @@ class LayerCall(NamedTuple):
     k: Tensor
     v: Tensor
     mask: object
+    sinks: Tensor | None
     options: dict[str, Any]
-
-    @property
-    def sinks(self) -> Tensor | None:
-        return self.options.get("s_aux")
 
 
 Handler: TypeAlias = Callable[[LayerCall], Tensor]
@@ -94,7 +91,9 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attnlib_attend(LayerCall(module, q, k, v, attention_mask, options)).contiguous()[None], None
+    return attnlib_attend(LayerCall(module, q, k, v, attention_mask, options.get("s_aux"), options)).contiguous()[
+        None
+    ], None
 
 
 def _mask(*, local_size: int | None = None, use_vmap: bool = False, **_: object) -> MaskInfo:

@@ -1,7 +1,6 @@
 """What a model asks of attention, and whether the engine can run it right. No weights are needed."""
 
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -57,7 +56,8 @@ def context_length(checkpoint: Checkpoint, wanted: int | None) -> int:
     """`max_model_len`: what the user wants, or else the most that the model can do."""
     config = checkpoint.text_config
     limit, why = getattr(config, "max_position_embeddings", None), "its config allows no more"
-    for rope in _ropes(config):
+    parameters = getattr(config, "rope_parameters", None) or {}  # one set, or one per layer type
+    for rope in (each for each in (parameters, *parameters.values()) if isinstance(each, dict)):
         kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
         if kind == "yarn" and original and rope.get("factor"):
             limit = max(limit or 0, int(original * rope["factor"]))
@@ -71,12 +71,6 @@ def context_length(checkpoint: Checkpoint, wanted: int | None) -> int:
     if wanted is not None and wanted > limit:
         raise UnsupportedError(f"max_model_len is {wanted}, but {checkpoint.name} runs up to {limit} tokens: {why}")
     return wanted or int(limit)
-
-
-def _ropes(config: Any) -> Iterator[dict[str, Any]]:
-    """The model's RoPE parameters, which may be one set or one per layer type."""
-    parameters = getattr(config, "rope_parameters", None) or {}
-    return (each for each in (parameters, *parameters.values()) if isinstance(each, dict))
 
 
 def _check_config(checkpoint: Checkpoint) -> None:

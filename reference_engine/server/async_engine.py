@@ -22,7 +22,7 @@ class AsyncEngine:
         self._max_queue = max_queue
         self._open: set[GenerationJob] = set()
         on_loop: Callable[..., object] = loop.call_soon_threadsafe
-        self._thread = EngineThread(engine, self.metrics, partial(on_loop, self._deliver), partial(on_loop, self._die))
+        self.thread = EngineThread(engine, self.metrics, partial(on_loop, self._deliver), partial(on_loop, self._die))
 
     def check_health(self) -> None:
         if self.failure.done():
@@ -43,17 +43,14 @@ class AsyncEngine:
 
     def submit(self, job: GenerationJob, inputs: EngineInput) -> None:
         if job in self._open:
-            self._thread.submit(job, inputs)
+            self.thread.submit(job, inputs)
 
     def fail(self, job: GenerationJob, error: ApiError) -> None:
         """End a job and free its pages, unless it has already ended."""
         if job in self._open:
             job.error = error
             self._close(job)
-            self._thread.cancel(job)
-
-    def stop(self) -> None:
-        self._thread.stop()
+            self.thread.cancel(job)
 
     def _deliver(self, updates: Updates) -> None:
         for job, update in updates.items():

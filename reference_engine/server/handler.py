@@ -67,7 +67,6 @@ class GenerationResponse(Response):
             return error.status
 
     async def _render(self, job: GenerationJob, progress: list[Progress]) -> bytes:
-        render = self._builder.events if job.stream else self._builder.whole
         if job.requests[0].outputs[0].logprobs is not None:  # they may take seconds to render
-            return await asyncio.to_thread(render, job.requests, progress)
-        return render(job.requests, progress)
+            return await asyncio.to_thread(self._builder.render, job.requests, progress)
+        return self._builder.render(job.requests, progress)

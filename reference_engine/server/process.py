@@ -66,7 +66,7 @@ async def _serve(llm: LLM, listener: socket.socket, names: list[str], api_key: s
         print(f"serving {names[0]} at http://{address}:{port}", file=sys.stderr, flush=True)
         await _supervise(server, asyncio.create_task(server.serve([listener])), engine)
     finally:
-        engine.stop()
+        engine.thread.stop()
     if engine.failure.done():
         raise AttnlibError(engine.failure.result())
 

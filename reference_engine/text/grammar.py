@@ -30,17 +30,12 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}'
 class Guide:
     """One completion's state in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, end_tokens: frozenset[int], matcher_eos: int) -> None:
-        """`matcher_eos` is the matcher's end token, which the model does not know."""
-        self._matcher, self._vocab_size, self._end_tokens, self._matcher_eos = (
-            matcher,
-            vocab_size,
-            end_tokens,
-            matcher_eos,
-        )
+    def __init__(self, matcher: LLMatcher, vocab_size: int, end_tokens: frozenset[int], eos: int) -> None:
+        """`eos` is the matcher's own end token, which the model does not know."""
+        self._matcher, self._vocab_size, self._end_tokens, self._eos = matcher, vocab_size, end_tokens, eos
 
     def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._vocab_size, self._end_tokens, self._matcher_eos)
+        return Guide(self._matcher.deep_copy(), self._vocab_size, self._end_tokens, self._eos)
 
     def mask(self) -> bytes:
         """Bit `t % 8` of byte `t // 8` is set if token `t` may come next. It is padded to whole 32-bit words."""
@@ -48,7 +43,7 @@ class Guide:
         may_end = self._matcher.is_accepting()
         _check(self._matcher)
         size = -(-self._vocab_size // 32) * 32
-        for token in (self._matcher_eos, *range(self._vocab_size, size)):
+        for token in (self._eos, *range(self._vocab_size, size)):
             _set_bit(mask, token, False)
         for token in self._end_tokens:  # also one that the grammar allows as text, since it would end the output early
             _set_bit(mask, token, may_end)
