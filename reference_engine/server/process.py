@@ -67,6 +67,7 @@ async def _serve(llm: LLM, listener: socket.socket, names: list[str], api_key: s
         await _supervise(server, asyncio.create_task(server.serve([listener])), engine)
     finally:
         engine.thread.stop()
+        gc.unfreeze()  # or Triton's objects outlive the interpreter, and nanobind prints a leak report at exit
     if engine.failure.done():
         raise AttnlibError(engine.failure.result())
 
