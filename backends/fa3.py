@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,11 +37,9 @@ _HALF = Region(
 
 
 class _FlashKernel(LibraryKernel):
+    module: str
     schedule: Tensor | None = None
     """FA3's division of a paged batch. Made in `plan`, it saves each layer a launch."""
-
-    @abstractmethod
-    def make_schedule(self, *sizes: Any, **options: Any) -> Tensor: ...
 
     @abstractmethod
     def forward(
@@ -57,7 +54,7 @@ class _FlashKernel(LibraryKernel):
         if plan.page_table is None:
             return
         spec = self.spec
-        schedule = self.make_schedule(
+        schedule = import_module(self.module).get_scheduler_metadata(
             *(len(plan.host_query_lens), plan.max_query_len, self.max_keys(plan)),
             *(spec.num_heads, spec.num_kv_heads, spec.head_dim, plan.kv_lens),
             qkv_dtype=spec.kv_dtype,
@@ -98,9 +95,7 @@ class _FlashKernel(LibraryKernel):
 
 
 class _Vllm(_FlashKernel):
-    def make_schedule(self, *sizes: Any, **options: Any) -> Tensor:
-        schedule: Tensor = import_module("vllm.vllm_flash_attn").get_scheduler_metadata(*sizes, **options)
-        return schedule
+    module = "vllm.vllm_flash_attn"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None) -> tuple[Tensor, Tensor]:
         from vllm.vllm_flash_attn import flash_attn_varlen_func
@@ -124,9 +119,7 @@ class _Vllm(_FlashKernel):
 
 
 class _Upstream(_FlashKernel):
-    def make_schedule(self, *sizes: Any, **options: Any) -> Tensor:
-        schedule: Tensor = import_module("flash_attn_interface").get_scheduler_metadata(*sizes, **options)
-        return schedule
+    module = "flash_attn_interface"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None) -> tuple[Tensor, Tensor]:
         """The operator itself: the Python functions over it have no `out`, and their signatures change by release."""

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import torch
 
-from attnlib.integrations.vllm.releases import global_cache_layout, naming_versions, warn_if_untested
+from attnlib.integrations.vllm.releases import cache_layout, naming_versions, warn_if_untested
 
 warn_if_untested()
 with naming_versions():
@@ -46,7 +46,7 @@ class AttnlibBackend(AttentionBackend):
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
         """The order of those dimensions in memory. vLLM may put one for layers before them."""
         dims = ["layer", "page", "head", "token", "vector"][0 if include_num_layers_dimension else 1 :]
-        within = {"NHD": ("layer", "token", "head"), "HND": ("head", "layer", "token")}[global_cache_layout()]
+        within = {"NHD": ("layer", "token", "head"), "HND": ("head", "layer", "token")}[cache_layout()]
         return tuple(dims.index(dim) for dim in ("page", *within, "vector") if dim in dims)
 
     @classmethod

@@ -123,9 +123,9 @@ class AttnlibBuilder(AttentionMetadataBuilder):
 
 def _specs(vllm_config: Any, page_size: int, device: torch.device) -> dict[str, Spec]:
     """Of every layer that this plug-in serves."""
-    layers = vllm_config.compilation_config.static_forward_context
+    layers, layout = vllm_config.compilation_config.static_forward_context, cache_layout(vllm_config.cache_config)
     return {
-        name: layer.impl.spec(layer.dtype, page_size, cache_layout(vllm_config), device)
+        name: layer.impl.spec(layer.dtype, page_size, layout, device)
         for name, layer in layers.items()
         if isinstance(getattr(layer, "impl", None), AttnlibImpl)
     }

@@ -112,7 +112,5 @@ class AttnlibImpl(AttentionImpl):
             read_scales = True
         if read_scales and cache.scales is not None:
             # vLLM rewrites its scales in place when it reloads weights or wakes. A graph replays this copy too.
-            torch.stack(
-                [each.expand(cache.num_kv_heads) for each in (layer._k_scale, layer._v_scale)], out=cache.scales
-            )
+            torch.stack([x.expand(cache.num_kv_heads) for x in (layer._k_scale, layer._v_scale)], out=cache.scales)
         return cache

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, Literal
 
 import vllm
@@ -32,16 +33,10 @@ def naming_versions() -> Iterator[None]:
         raise
 
 
-def cache_layout(vllm_config: Any) -> Literal["NHD", "HND"]:
+def cache_layout(cache_config: Any = None) -> Literal["NHD", "HND"]:
     """Whether tokens or heads come first in memory. Where vLLM puts layers and pages changes only strides."""
-    if not hasattr(vllm_config.cache_config, "get_resolved_kv_cache_layout"):
-        return global_cache_layout()
-    order = vllm_config.cache_config.get_resolved_kv_cache_layout().name  # such as LBNHC
+    if hasattr(cache_config, "get_resolved_kv_cache_layout"):
+        order = cache_config.get_resolved_kv_cache_layout().name  # such as LBNHC
+    else:  # before 0.29, a process has one layout
+        order = import_module("vllm.v1.attention.backends.utils").get_kv_cache_layout()
     return "NHD" if order.index("N") < order.index("H") else "HND"
-
-
-def global_cache_layout() -> Literal["NHD", "HND"]:
-    """Before 0.29, a process has one layout."""
-    from vllm.v1.attention.backends.utils import get_kv_cache_layout
-
-    return "NHD" if get_kv_cache_layout() == "NHD" else "HND"
