@@ -12,19 +12,19 @@ from attnlib.cache import KVCache
 from attnlib.errors import InvalidInputError, UnsupportedError
 from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
 from attnlib.runtime import planning
-from attnlib.runtime.planning import Bucket, Step
+from attnlib.runtime.planning import Bucket, CheckedBatch
 from attnlib.runtime.support import Support
 from attnlib.spec import Phase, Spec
 
 
 @dataclass
-class _Lane:
-    """The state of one graph bucket, or of the plain plans of one phase."""
+class _KernelState:
+    """The kernel and latest plan of one graph bucket, or of the plain plans of one phase."""
 
     kernel: Kernel
-    step: Step
+    checked: CheckedBatch
     plan: Plan
-    captured_reach: int | None = None
+    captured_size: int | None = None
     """The pages, or packed keys, of the smallest input that a graph has captured."""
 
 
@@ -38,8 +38,8 @@ class Attention:
         self.graph_support: GraphSupport = backend.graph_support(spec)
         self.workspace = _workspace(workspace, backend.workspace_bytes(spec, limits), spec.device)
         self._limits = limits
-        self._lanes: dict[tuple[Phase, Bucket | None], _Lane] = {}
-        self._lane: _Lane | None = None
+        self._states: dict[tuple[Phase, Bucket | None], _KernelState] = {}
+        self._current: _KernelState | None = None
         self._handle = custom_op.register(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -55,23 +55,25 @@ class Attention:
         `graph=(seqs, tokens, max_query_len)` names a bucket: a `run` captured after it replays after any later plan
         for the same bucket. A batch that is refused leaves no plan, so `run` cannot use a stale one by mistake.
         """
-        self._lane = None
-        step = planning.check(batch, self.spec, self._limits, graph, self.graph_support)
+        self._current = None
+        checked = planning.check(batch, self.spec, self._limits, graph, self.graph_support)
         self.backend.require_lengths(self.spec, batch)
-        key = batch.phase, step.bucket
-        lane = self._lanes.get(key)
-        if step.bucket is not None:
-            self._check_bucket(step.bucket, step.query_lens)
-            if lane is not None and lane.captured_reach is not None:
-                _check_reach(step, lane.captured_reach)
-        plan = planning.upload(step, self.spec, self._limits, lane.plan if lane else None)
-        if lane is None:
-            lane = _Lane(self.backend.kernel(self.spec, batch.phase, self._limits, self.workspace), step, plan)
-        lane.step, lane.plan = step, plan
+        key = batch.phase, checked.bucket
+        state = self._states.get(key)
+        if checked.bucket is not None:
+            self._check_bucket(checked.bucket, checked.query_lens)
+            if state is not None and state.captured_size is not None:
+                _check_enough_keys(checked, state.captured_size)
+        plan = planning.upload(checked, self.spec, self._limits, state.plan if state else None)
+        if state is None:
+            state = _KernelState(
+                self.backend.kernel(self.spec, batch.phase, self._limits, self.workspace), checked, plan
+            )
+        state.checked, state.plan = checked, plan
         if plan.tokens:
             with torch.accelerator.device_index(self.spec.device.index):
-                lane.kernel.prepare(plan)
-        self._lane = self._lanes[key] = lane
+                state.kernel.prepare(plan)
+        self._current = self._states[key] = state
 
     @overload
     def run(
@@ -141,11 +143,11 @@ class Attention:
 
     def _execute(self, call: Call) -> Result:
         """The part of `run` that depends on the plan, and so hides from the compiler inside a custom op."""
-        lane = self._lane
-        if lane is None:
+        state = self._current
+        if state is None:
             raise InvalidInputError("run needs a plan: call plan(batch) first")
-        self._check_against(lane, call)
-        q, out, rows, alignment = call.q, call.out, lane.plan.tokens, self.backend.alignment
+        self._check_against(state, call)
+        q, out, rows, alignment = call.q, call.out, state.plan.tokens, self.backend.alignment
         surplus = len(q) > rows
         if out is None and (surplus or not rows):
             out = q.new_zeros(q.shape)
@@ -157,8 +159,8 @@ class Attention:
             direct = target if target is not None and _writable(target, call, alignment) else None
             q = memory.aligned(q[:rows] if surplus else q, alignment)
             with torch.accelerator.device_index(q.device.index):
-                result, lse = lane.kernel.run(
-                    lane.plan, Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse)
+                result, lse = state.kernel.run(
+                    state.plan, Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse)
                 )
             if target is not None and result is not target:
                 target.copy_(result)
@@ -169,8 +171,8 @@ class Attention:
             lse = padded if lse is None else torch.cat([lse, padded[rows:]])
         return out, lse if call.return_lse else None
 
-    def _check_against(self, lane: _Lane, call: Call) -> None:
-        step, plan, cache = lane.step, lane.plan, call.cache
+    def _check_against(self, state: _KernelState, call: Call) -> None:
+        checked, plan, cache = state.checked, state.plan, call.cache
         if (cache is None) != (plan.page_table is None):
             raise InvalidInputError(
                 "the planned batch has a page_table, so run needs a cache"
@@ -180,9 +182,14 @@ class Attention:
         if len(call.q) < plan.tokens:
             source = "the graph bucket has" if plan.graph else "query_lens add up to"
             raise InvalidInputError(f"q has {len(call.q)} rows, but {source} {plan.tokens}")
-        _check_reach(step, len(call.k))
-        if cache is None and not plan.graph and len(call.k) != len(call.q) and step.reach not in (None, len(call.k)):
-            raise InvalidInputError(f"k has {len(call.k)} rows, but kv_lens add up to {step.reach}")
+        _check_enough_keys(checked, len(call.k))
+        if (
+            cache is None
+            and not plan.graph
+            and len(call.k) != len(call.q)
+            and checked.needed not in (None, len(call.k))
+        ):
+            raise InvalidInputError(f"k has {len(call.k)} rows, but kv_lens add up to {checked.needed}")
         if call.out is not None and not call.out.is_contiguous() and memory.overlaps_itself(call.out):
             raise InvalidInputError(f"out must not overlap itself, but has strides {call.out.stride()}")
         spec, alignment = self.spec, self.backend.alignment
@@ -192,9 +199,9 @@ class Attention:
             if cache.layout != spec.layout:
                 spec = replace(spec, layout=cache.layout)
         if call.return_lse or spec is not self.spec:
-            self.backend.require(spec, step.batch.phase, return_lse=call.return_lse)
+            self.backend.require(spec, checked.batch.phase, return_lse=call.return_lse)
         if plan.graph and call.q.is_cuda and torch.cuda.is_current_stream_capturing():
-            lane.captured_reach = min(len(call.k), lane.captured_reach or len(call.k))
+            state.captured_size = min(len(call.k), state.captured_size or len(call.k))
 
     def _check_bucket(self, bucket: Bucket, query_lens: list[int]) -> None:
         uniform = query_lens == [bucket.max_query_len] * bucket.seqs and bucket.tokens == sum(query_lens)
@@ -222,12 +229,12 @@ def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:
     return given
 
 
-def _check_reach(step: Step, available: int) -> None:
-    if step.reach is None or step.reach <= available:
+def _check_enough_keys(checked: CheckedBatch, available: int) -> None:
+    if checked.needed is None or checked.needed <= available:
         return
-    if step.page_table is None:
-        raise InvalidInputError(f"k has {available} rows, but kv_lens add up to {step.reach}")
-    raise InvalidInputError(f"page_table holds page {step.reach - 1}, but the cache has pages 0 to {available - 1}")
+    if checked.page_table is None:
+        raise InvalidInputError(f"k has {available} rows, but kv_lens add up to {checked.needed}")
+    raise InvalidInputError(f"page_table holds page {checked.needed - 1}, but the cache has pages 0 to {available - 1}")
 
 
 def _writable(out: Tensor, call: Call, alignment: int) -> bool:

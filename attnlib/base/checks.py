@@ -110,7 +110,7 @@ def integers(name: str, values: Any, dims: int = 1) -> Tensor:
         packed = array("q", items)
     except (TypeError, OverflowError) as error:
         raise InvalidInputError(f"{name} must be a list of integers or an integer tensor: {error}") from None
-    # A mask passed for lengths would count as ones and zeros. Plain integers, the usual case, skip the slow look.
+    # A mask passed for lengths would count as ones and zeros. Lists of plain integers skip this slow check.
     if set(map(type, items)) - {int} and any(getattr(n, "dtype", type(n)) in (bool, torch.bool) for n in items):
         raise InvalidInputError(f"{name} must be a list of integers or an integer tensor, but holds a bool")
     return torch.frombuffer(packed, dtype=torch.int64) if packed else torch.empty(0, dtype=torch.int64, device="cpu")

@@ -85,7 +85,7 @@ def trials(backend: Backend, found: Installed, hardware: Hardware) -> dict[str, 
 
 
 def _tried(backend: Backend, found: Installed, hardware: Hardware) -> dict[str, list[Probe]]:
-    """A library that compiles on demand lacks nothing if its compiler works, and each kernel would take minutes."""
+    """For a JIT library, two launches show that its compiler works. Each further one would take minutes."""
     every = trials(backend, found, hardware)
     return dict(list(every.items())[:2]) if backend.compiles_on_demand() else every
 

@@ -88,7 +88,7 @@ def _column(backend: Backend, hardware: Hardware, records: Sequence[Verification
 
 
 def _describes(record: Verification, hardware: Hardware, found: Installed | None) -> bool:
-    """A report speaks for its own card alone and, where a library is installed, for that build and version alone."""
+    """A report counts only for its own card and, where a library is installed, for that build and version."""
     same_code = found is None or (record.build, record.version) == (found.library.build, found.version)
     return same_code and profiles.card(record.gpu) == profiles.card(hardware.name)
 

@@ -1,6 +1,6 @@
 """From a `Batch` to a `Plan`: validation against the limits, padding to a bucket, and the upload."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -20,8 +20,7 @@ class Bucket(NamedTuple):
     max_query_len: int
 
 
-@dataclass(frozen=True)
-class Step:
+class CheckedBatch(NamedTuple):
     """A batch that has been checked against a spec, before anything is written to the device."""
 
     batch: Batch
@@ -29,11 +28,13 @@ class Step:
     query_lens: list[int]
     """Padded to the bucket."""
     page_table: Tensor | None
-    reach: int | None
-    """The pages, or packed keys, that `run` must be given; `None` where only the device knows."""
+    needed: int | None
+    """How many pages, or packed keys, `run` must be given; `None` where only the device knows."""
 
 
-def check(batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] | None, support: GraphSupport) -> Step:
+def check(
+    batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] | None, support: GraphSupport
+) -> CheckedBatch:
     checks.instance("batch", batch, Batch)
     for name, values in (("kv_lens", batch.kv_lens), ("page_table", batch.page_table)):
         if isinstance(values, Tensor) and not values.is_cpu:
@@ -43,18 +44,18 @@ def check(batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] 
     query_lens = batch.query_lens if bucket is None else _pad(batch.query_lens, bucket, support)
     if batch.page_table is None:
         keys = None if isinstance(batch.kv_lens, Tensor) else checks.count("sum(kv_lens)", sum(batch.kv_lens), least=0)
-        return Step(batch, bucket, query_lens, None, keys)
-    return Step(batch, bucket, query_lens, *_reachable_pages(batch, batch.page_table, spec))
+        return CheckedBatch(batch, bucket, query_lens, None, keys)
+    return CheckedBatch(batch, bucket, query_lens, *_reachable_pages(batch, batch.page_table, spec))
 
 
-def upload(step: Step, spec: Spec, limits: Limits, previous: Plan | None) -> Plan:
-    """The step on the device. A bucket's `previous` plan gives up its tensors, which are refilled in place."""
-    batch, bucket, seqs = step.batch, step.bucket, len(step.query_lens)
-    if bucket and previous and isinstance(batch.kv_lens, Tensor) and previous.host_query_lens == step.query_lens:
-        return _refresh(previous, batch.kv_lens, step.page_table)
+def upload(checked: CheckedBatch, spec: Spec, limits: Limits, previous: Plan | None) -> Plan:
+    """The batch on the device. The tensors of a bucket's `previous` plan are refilled in place."""
+    batch, bucket, seqs = checked.batch, checked.bucket, len(checked.query_lens)
+    if bucket and previous and isinstance(batch.kv_lens, Tensor) and previous.host_query_lens == checked.query_lens:
+        return _refresh(previous, batch.kv_lens, checked.page_table)
     host_kv_lens = None if isinstance(batch.kv_lens, Tensor) else batch.kv_lens + [0] * (seqs - len(batch))
     kv_lens = host_kv_lens or [0] * seqs
-    rows = [*accumulate(step.query_lens, initial=0)], kv_lens, [*accumulate(kv_lens, initial=0)]
+    rows = [*accumulate(checked.query_lens, initial=0)], kv_lens, [*accumulate(kv_lens, initial=0)]
     # One copy carries all three, each padded so that it starts 16-byte aligned.
     width = seqs // 4 * 4 + 4
     staged = checks.integers("lengths", [n for row in rows for n in row + [0] * (width - len(row))])
@@ -63,9 +64,9 @@ def upload(step: Step, spec: Spec, limits: Limits, previous: Plan | None) -> Pla
     if isinstance(batch.kv_lens, Tensor):
         tensors[1][: len(batch)] = batch.kv_lens
         torch.cumsum(tensors[1], 0, dtype=torch.int32, out=tensors[2][1:])
-    table = None if step.page_table is None else memory.upload(step.page_table, spec.device)
+    table = None if checked.page_table is None else memory.upload(checked.page_table, spec.device)
     if bucket is None:
-        sizes = sum(step.query_lens), max(step.query_lens, default=0), batch.max_kv_len
+        sizes = sum(checked.query_lens), max(checked.query_lens, default=0), batch.max_kv_len
     else:
         sizes = bucket.tokens, bucket.max_query_len, limits.max_kv_len
         # FlashAttention discards a window as wide as the table, so the table spans the queries too.
@@ -73,7 +74,7 @@ def upload(step: Step, spec: Spec, limits: Limits, previous: Plan | None) -> Pla
         tensors, table = _refill(tensors, table, previous, -(-keys // (spec.page_size or 1)))
     query_starts, device_kv_lens, kv_starts = tensors
     return Plan(
-        bucket is not None, *sizes, query_starts, device_kv_lens, kv_starts, table, step.query_lens, host_kv_lens
+        bucket is not None, *sizes, query_starts, device_kv_lens, kv_starts, table, checked.query_lens, host_kv_lens
     )
 
 
@@ -122,7 +123,7 @@ def _pad(query_lens: list[int], bucket: Bucket, support: GraphSupport) -> list[i
         if size > bound:
             raise InvalidInputError(f"the batch needs {name}={size}, but its graph bucket has {name}={bound}")
     spare, each = bucket.tokens - sum(query_lens), bucket.max_query_len
-    # A full batch of short sequences leaves rows over. Kernels write only rows that a sequence owns, so add owners.
+    # A full batch of short sequences leaves rows over. Kernels write only sequences' rows, so add sequences.
     seqs = bucket.seqs + (-(-bucket.tokens // each) if support == "any" and each > 1 else 0)
     return query_lens + [min(max(spare - i * each, 0), each) for i in range(seqs - len(query_lens))]
 

@@ -27,7 +27,7 @@ _reported: set[str] = set()
 
 
 @dataclass(frozen=True, eq=False)
-class _Profile:
+class _ProfileKey:
     """A profile as a key that is quick to compare: saving one makes a new object."""
 
     timings: object
@@ -36,7 +36,7 @@ class _Profile:
         return id(self.timings)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Profile) and other.timings is self.timings
+        return isinstance(other, _ProfileKey) and other.timings is self.timings
 
 
 def select(
@@ -53,7 +53,7 @@ def select(
     `ATTNLIB_BACKEND` does. `gpu` names a card to judge by declared support alone, whatever is installed here.
     """
     request = _request(spec, phase, backend, gpu, fields)
-    return _select(request, _Profile(profiles.timings(request.hardware)), tuple(registry.backend_names()))
+    return _select(request, _ProfileKey(profiles.timings(request.hardware)), tuple(registry.backend_names()))
 
 
 def explain(
@@ -69,7 +69,7 @@ def explain(
 
 
 @lru_cache(maxsize=1024)
-def _select(request: Request, _: _Profile, names: tuple[str, ...]) -> Backend:
+def _select(request: Request, _: _ProfileKey, names: tuple[str, ...]) -> Backend:
     selector = Selector(request)
     routes = _routes(selector)
     if not routes:
@@ -85,7 +85,7 @@ def _select(request: Request, _: _Profile, names: tuple[str, ...]) -> Backend:
 
 
 def _fault(name: str, selector: Selector) -> str | None:
-    """Why a library that is installed, and declares the request, was passed over: its owner would want to know."""
+    """Why a library that is installed, and declares the request, was passed over. That deserves a warning."""
     if next(Selector(replace(selector.request, named_card=True)).reasons(name), None):
         return None
     backend = registry.declared(name)
@@ -93,7 +93,7 @@ def _fault(name: str, selector: Selector) -> str | None:
         return None
     if problems := builds_of(backend).problems(with_fix=False):
         return problems[0]
-    undeclared = f" by {selector.build(name)}"  # another build has it, which is no fault of this one
+    undeclared = f" by {selector.build(name)}"  # only another build declares it, so this one is not faulty
     return next((reason for reason in selector.reasons(name) if not reason.endswith(undeclared)), None)
 
 

@@ -62,7 +62,7 @@ def explain_choice(selector: Selector, winners: dict[Kind, str]) -> Explanation:
     against = {name: tuple(dict.fromkeys(selector.reasons(name))) for name in registry.backend_names()}
     candidates = [name for name, reasons in against.items() if not reasons]
     estimates = {} if request.forced else {kind: selector.estimates(candidates, (kind,)) for kind in winners}
-    # One measurement alone decides nothing.
+    # A profile decides only where it has measured two of the candidates.
     measured = any(sum(map(bool, each.values())) > 1 for each in estimates.values())
     verdicts = []
     for name, reasons in against.items():

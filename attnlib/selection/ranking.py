@@ -24,7 +24,7 @@ KINDS: dict[Phase, tuple[Kind, ...]] = {
     "prefill": ("packed prefill",),
 }
 FEW_QUERIES = 16
-_BOUND_BY_ARITHMETIC = ("packed prefill", "paged prefill")
+_COMPUTE_BOUND = ("packed prefill", "paged prefill")
 
 
 class Estimate(NamedTuple):
@@ -64,7 +64,7 @@ def estimate(
 ) -> Estimate | None:
     """`None` unless the profile compares this backend with another, on elements as wide as the spec's.
 
-    Rows of another version still count, since they say more than none. Those of another build count if this has none.
+    Rows of any version count. Those of another build count only if this build has none.
     """
     timings = profiles.timings(hardware)
     fastest, extra = _fastest(timings), backend.sinks_cost_us * spec.sinks
@@ -107,7 +107,7 @@ def _distance(row: Timing, spec: Spec, kind: Kind) -> float:
         + len(differing) / 2
         + bool(pages)
         + 3 * (other != kind)
-        + 6 * (kind != "mixed" and (other in _BOUND_BY_ARITHMETIC) != (kind in _BOUND_BY_ARITHMETIC))
+        + 6 * (kind != "mixed" and (other in _COMPUTE_BOUND) != (kind in _COMPUTE_BOUND))
     )
 
 

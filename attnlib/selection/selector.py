@@ -65,7 +65,7 @@ class Selector:
             yield f"device {request.spec.device} is not in this machine, or this torch cannot use it"
             return
         yield from (declared := self._declared_reasons(backend, None))
-        # Nobody should be told to install a library that would then refuse the job.
+        # Advise installing a library only if it declares the request.
         if not request.named_card and (problems := builds_of(backend).problems(with_fix=not declared)):
             yield from problems
             return
@@ -127,7 +127,7 @@ class Selector:
         return order[0]
 
     def _try_winners(self, names: list[str]) -> bool:
-        """Try the winners. False if that taught us anything that could change the ranking."""
+        """Try the winners. False if one failed or changed its build, so that the ranking must be redone."""
         presumed = {name: self.build(name) for name in names}
 
         def examine(name: str) -> None:
