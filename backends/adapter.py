@@ -122,7 +122,7 @@ def load_from_vllm(version: int) -> None:
 
 
 def upload_ints(values: list[int], device: torch.device) -> Tensor:
-    return memory.upload(checks.integers("values", values).int(), device)
+    return memory.upload(memory.host_ints(values).int(), device)
 
 
 def is_uniform(plan: Plan) -> bool:

@@ -1,6 +1,5 @@
 """Checks of single arguments. Each names the field that it refuses."""
 
-from array import array
 from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from contextlib import suppress
 from numbers import Integral, Real
@@ -10,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from attnlib.base import memory
 from attnlib.errors import InvalidInputError
 
 Ints: TypeAlias = Sequence[int] | Tensor
@@ -107,13 +107,13 @@ def integers(name: str, values: Any, dims: int = 1) -> Tensor:
         return values.to(torch.int64, copy=True) if values.is_cpu else values
     items = ordered(name, values, "a list of integers or an integer tensor")
     try:
-        packed = array("q", items)
+        packed = memory.host_ints(items)
     except (TypeError, OverflowError) as error:
         raise InvalidInputError(f"{name} must be a list of integers or an integer tensor: {error}") from None
     # A mask passed for lengths would count as ones and zeros. Lists of plain integers skip this slow check.
     if set(map(type, items)) - {int} and any(getattr(n, "dtype", type(n)) in (bool, torch.bool) for n in items):
         raise InvalidInputError(f"{name} must be a list of integers or an integer tensor, but holds a bool")
-    return torch.frombuffer(packed, dtype=torch.int64) if packed else torch.empty(0, dtype=torch.int64, device="cpu")
+    return packed
 
 
 def tensor(

@@ -27,7 +27,7 @@ class Feature:
     small: Any = True
     """A value that has an effect on a few dozen keys, for probes and conformance."""
     tensor: str | None = None
-    """The `[heads]` tensor that it brings: a keyword of `Attention.run`, and a field of `Call`."""
+    """The `[heads]` tensor that it brings: for speed, `Attention.run`, `Call` and the custom op each spell it out."""
     changes_result: bool = True
     """False for a promise about how a kernel runs. Functions given to `wrap` are not told of those."""
     probed: bool = True

@@ -1,5 +1,7 @@
 """Strides, alignment and uploads: how tensors reach a kernel."""
 
+from array import array
+
 import torch
 from torch import Tensor
 
@@ -40,6 +42,13 @@ def overlaps_itself(x: Tensor) -> bool:
                 return True
             extent += stride * (size - 1)
     return False
+
+
+def host_ints(values: list[int]) -> Tensor:
+    """As int64 on the host, several times faster than `torch.tensor`."""
+    if not values:
+        return torch.empty(0, dtype=torch.int64, device="cpu")
+    return torch.frombuffer(array("q", values), dtype=torch.int64)
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:

@@ -7,7 +7,6 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from attnlib.base.features import TENSORS
 from attnlib.cache import KVCache
 from attnlib.kernel import Call, Result
 
@@ -35,8 +34,7 @@ def trace(handle: int, call: Call) -> Result:
     if cache is not None:
         scales = cache.scales
         shared = [0.0 if isinstance(scale, Tensor) else scale for scale in (cache.k_scale, cache.v_scale)]
-    tensors = [getattr(call, name) for name in TENSORS]
-    out, lse = _run(handle, q, call.k, call.v, scales, shared, tensors, call.return_lse)
+    out, lse = _run(handle, q, call.k, call.v, scales, shared, call.alibi_slopes, call.sinks, call.return_lse)
     return out if call.out is None else call.out.copy_(out), lse if call.return_lse else None
 
 
@@ -48,15 +46,15 @@ def _run(
     v: Tensor,
     scales: Tensor | None,
     shared_scales: list[float],
-    tensors: list[Tensor | None],
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor]:
     """`shared_scales` holds 0 for a scale that differs by head. The compiler's own graphs cannot follow a new plan."""
     cache = KVCache._reassemble(k, v, scales, shared_scales) if k.dim() == 4 else None
     if cache is not None:
         k, v = cache.k, cache.v
-    call = Call(q, k, v, cache, out=None, return_lse=return_lse, **dict(zip(TENSORS, tensors, strict=True)))
-    out, lse = _attentions[handle]._execute(call)
+    out, lse = _attentions[handle]._execute(Call(q, k, v, cache, alibi_slopes, sinks, None, return_lse))
     return out.contiguous(), q.new_empty(0, dtype=torch.float32) if lse is None else lse.contiguous()
 
 

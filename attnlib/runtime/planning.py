@@ -58,7 +58,7 @@ def upload(checked: CheckedBatch, spec: Spec, limits: Limits, previous: Plan | N
     rows = [*accumulate(checked.query_lens, initial=0)], kv_lens, [*accumulate(kv_lens, initial=0)]
     # One copy carries all three, each padded so that it starts 16-byte aligned.
     width = seqs // 4 * 4 + 4
-    staged = checks.integers("lengths", [n for row in rows for n in row + [0] * (width - len(row))])
+    staged = memory.host_ints([n for row in rows for n in row + [0] * (width - len(row))])
     lengths = memory.upload(staged.int(), spec.device).view(3, width)
     tensors = [lengths[0, : seqs + 1], lengths[1, :seqs], lengths[2, : seqs + 1]]
     if isinstance(batch.kv_lens, Tensor):
@@ -142,7 +142,7 @@ def _reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Tensor, i
     if not batch.max_kv_len or not len(batch):
         return torch.zeros(len(batch), 1, dtype=torch.int32, device="cpu"), 0
 
-    kv_lens = batch.kv_lens if isinstance(batch.kv_lens, Tensor) else checks.integers("kv_lens", batch.kv_lens)
+    kv_lens = batch.kv_lens if isinstance(batch.kv_lens, Tensor) else memory.host_ints(batch.kv_lens)
     device = table.device if kv_lens.is_cpu else kv_lens.device
     table = memory.upload(table[:, : -(-batch.max_kv_len // page_size)], device)
     kv_lens = memory.upload(kv_lens, device)[:, None]
@@ -151,7 +151,7 @@ def _reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Tensor, i
     if (window_left := spec.mask.window_left) is not None:
         query_lens: Tensor | int = batch.query_lens[0]
         if len(set(batch.query_lens)) > 1:  # a uniform batch stages nothing, so that its plan can be captured
-            query_lens = memory.upload(checks.integers("query_lens", batch.query_lens), device)[:, None]
+            query_lens = memory.upload(memory.host_ints(batch.query_lens), device)[:, None]
         reached &= first_keys + page_size > kv_lens - query_lens - window_left
     table = torch.where(reached, table, 0)
     if not table.is_cpu:

@@ -70,7 +70,10 @@ def test_cases_workloads_and_select_carry_each_feature_into_their_spec(name):
 
 
 def test_each_tensor_is_a_keyword_of_run_and_reaches_the_kernel():
-    assert set(TENSORS) <= set(inspect.signature(attnlib.Attention.run).parameters) & set(Call._fields)
+    attnlib.get_backend("torch").build(BASE)  # registers the custom op
+    op = [argument.name for argument in torch.ops.attnlib.run.default._schema.arguments]
+    for names in (inspect.signature(attnlib.Attention.run).parameters, op, Call._fields):
+        assert set(TENSORS) <= set(names)
 
 
 @pytest.mark.parametrize("name", [name for name in FEATURES if name in OPTIONS])
