@@ -34,13 +34,21 @@ class Attention:
     def __init__(self, backend: Support, spec: Spec, limits: Limits, workspace: Tensor | None) -> None:
         from attnlib.runtime import custom_op  # registers a custom op, which `import attnlib` should not pay for
 
-        self.backend, self.spec = backend, spec
+        self._backend, self._spec = backend, spec
         self.graph_support: GraphSupport = backend.graph_support(spec)
         self.workspace = _workspace(workspace, backend.workspace_bytes(spec, limits), spec.device)
         self._limits = limits
         self._states: dict[tuple[Phase, Bucket | None], _KernelState] = {}
         self._current: _KernelState | None = None
         self._handle = custom_op.register(self)
+
+    @property
+    def backend(self) -> Support:
+        return self._backend
+
+    @property
+    def spec(self) -> Spec:
+        return self._spec
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy needs a handle of its own, or its compiled runs would follow the original's plan."""
@@ -56,22 +64,23 @@ class Attention:
         for the same bucket. A batch that is refused leaves no plan, so `run` cannot use a stale one by mistake.
         """
         self._current = None
-        checked = planning.check(batch, self.spec, self._limits, graph, self.graph_support)
-        self.backend.require_lengths(self.spec, batch)
+        batch = checks.instance("batch", batch, Batch)._current()
+        checked = planning.check(batch, self._spec, self._limits, graph, self.graph_support)
+        self._backend.require_lengths(self._spec, batch)
         key = batch.phase, checked.bucket
         state = self._states.get(key)
         if checked.bucket is not None:
             self._check_bucket(checked.bucket, checked.query_lens)
             if state is not None and state.captured_size is not None:
                 _check_enough_keys(checked, state.captured_size)
-        plan = planning.upload(checked, self.spec, self._limits, state.plan if state else None)
+        plan = planning.upload(checked, self._spec, self._limits, state.plan if state else None)
         if state is None:
             state = _KernelState(
-                self.backend.kernel(self.spec, batch.phase, self._limits, self.workspace), checked, plan
+                self._backend.kernel(self._spec, batch.phase, self._limits, self.workspace), checked, plan
             )
         state.checked, state.plan = checked, plan
         if plan.tokens:
-            with torch.accelerator.device_index(self.spec.device.index):
+            with torch.accelerator.device_index(self._spec.device.index):
                 state.kernel.prepare(plan)
         self._current = self._states[key] = state
 
@@ -100,7 +109,7 @@ class Attention:
         return_lse: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Attend with `q`, `[tokens, heads, head_dim]`, over `cache`, or over packed `k` and `v`, with no sync."""
-        spec = self.spec
+        spec = self._spec
         checks.tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), spec.device)
         if out is not None:
             checks.tensor("out", out, tuple(q.shape), (spec.dtype,), spec.device)
@@ -117,7 +126,7 @@ class Attention:
         return out if lse is None else (out, lse)
 
     def _keys(self, cache: KVCache | None, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor]:
-        spec = self.spec
+        spec = self._spec
         if (cache is None) == (k is None and v is None):
             raise InvalidInputError("run takes either a cache, or k and v; write new keys with cache.write first")
         if cache is None:
@@ -139,7 +148,7 @@ class Attention:
             )
         if values is None:
             return None
-        return checks.tensor(name, values, (self.spec.num_heads,), checks.FLOAT_DTYPES, self.spec.device)
+        return checks.tensor(name, values, (self._spec.num_heads,), checks.FLOAT_DTYPES, self._spec.device)
 
     def _execute(self, call: Call) -> Result:
         """The part of `run` that depends on the plan, and so hides from the compiler inside a custom op."""
@@ -147,7 +156,7 @@ class Attention:
         if state is None:
             raise InvalidInputError("run needs a plan: call plan(batch) first")
         self._check_against(state, call)
-        q, out, rows, alignment = call.q, call.out, state.plan.tokens, self.backend.alignment
+        q, out, rows, alignment = call.q, call.out, state.plan.tokens, self._backend.alignment
         surplus = len(q) > rows
         if out is None and (surplus or not rows):
             out = q.new_zeros(q.shape)
@@ -192,14 +201,16 @@ class Attention:
             raise InvalidInputError(f"k has {len(call.k)} rows, but kv_lens add up to {checked.needed}")
         if call.out is not None and not call.out.is_contiguous() and memory.overlaps_itself(call.out):
             raise InvalidInputError(f"out must not overlap itself, but has strides {call.out.stride()}")
-        spec, alignment = self.spec, self.backend.alignment
+        spec, alignment = self._spec, self._backend.alignment
         if cache is not None:
             if alignment > 1 and not (memory.is_aligned(cache.k, alignment) and memory.is_aligned(cache.v, alignment)):
-                raise UnsupportedError(f"{self.backend.name} needs a cache aligned to {alignment} bytes in each stride")
+                raise UnsupportedError(
+                    f"{self._backend.name} needs a cache aligned to {alignment} bytes in each stride"
+                )
             if cache.layout != spec.layout:
                 spec = replace(spec, layout=cache.layout)
-        if call.return_lse or spec is not self.spec:
-            self.backend.require(spec, checked.batch.phase, return_lse=call.return_lse)
+        if call.return_lse or spec is not self._spec:
+            self._backend.require(spec, checked.phase, return_lse=call.return_lse)
         if plan.graph and call.q.is_cuda and torch.cuda.is_current_stream_capturing():
             state.captured_size = min(len(call.k), state.captured_size or len(call.k))
 
@@ -213,10 +224,10 @@ class Attention:
         }
         fits, what = allowed[self.graph_support]
         if not fits:
-            raise UnsupportedError(f"{self.backend.name} has graph_support={self.graph_support!r}: it takes {what}")
+            raise UnsupportedError(f"{self._backend.name} has graph_support={self.graph_support!r}: it takes {what}")
 
     def __repr__(self) -> str:
-        return f"Attention({self.backend.name}: {self.spec})"
+        return f"Attention({self._backend.name}: {self._spec})"
 
 
 def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:

@@ -41,6 +41,21 @@ class Batch:
         for name, rows in (("kv_lens", self.kv_lens), ("page_table", self.page_table)):
             if rows is not None and len(rows) != len(queries):
                 raise InvalidInputError(f"{name} has {len(rows)} sequences, but query_lens has {len(queries)}")
+        kv_lens = self.kv_lens if isinstance(self.kv_lens, Tensor) else self.kv_lens[:]
+        self._validated = queries[:], kv_lens, self.page_table, self.max_kv_len
+
+    def _current(self) -> "Batch":
+        """This batch or, if it was changed after it was validated, a new one of its present values."""
+        query_lens, kv_lens, table, longest = self._validated
+        same_table = self.page_table is table  # `plan` checks a host table's entries each time
+        same_lengths = _same(self.query_lens, query_lens) and _same(self.kv_lens, kv_lens)
+        if same_table and same_lengths and self.max_kv_len == longest:
+            return self
+        bound = self.max_kv_len if isinstance(self.kv_lens, Tensor) and not self.kv_lens.is_cpu else None
+        batch = Batch(self.query_lens, self.kv_lens, self.page_table, max_kv_len=bound)
+        if same_table:
+            batch.pages_per_row = self.pages_per_row
+        return batch
 
     @property
     def phase(self) -> Phase:
@@ -52,6 +67,10 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"Batch(query_lens={self.query_lens}, kv_lens={self.kv_lens}, paged={self.page_table is not None})"
+
+
+def _same(now: object, before: list[int] | Tensor) -> bool:
+    return now is before or (type(now) is type(before) is list and now == before)
 
 
 def _lengths(name: str, values: Ints) -> list[int] | Tensor:

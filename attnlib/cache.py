@@ -1,5 +1,7 @@
 """The paged key-value cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,9 @@ from attnlib.errors import InvalidInputError
 from attnlib.hardware import require_present
 from attnlib.spec import Layout, Spec
 
+_GIVEN = ("k", "v", "k_scale", "v_scale")
+_DERIVED = ("num_pages", "page_size", "num_kv_heads", "head_dim", "dtype", "device")
+
 
 class KVCache:
     """Views of the caller's pages, shaped `[pages, page_size, kv_heads, head_dim]`. Nothing is copied.
@@ -16,6 +21,15 @@ class KVCache:
     An fp8 cache holds `saturate(value / scale)`. A scale is a float, or a float32 tensor with one value or one per KV
     head. It is read once, here.
     """
+
+    k: Tensor
+    v: Tensor
+    num_pages: int
+    page_size: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
 
     def __init__(
         self, k_pages: Tensor, v_pages: Tensor, k_scale: float | Tensor = 1.0, v_scale: float | Tensor = 1.0
@@ -30,19 +44,31 @@ class KVCache:
         if self.dtype in checks.FP8_DTYPES:
             self.scales = torch.empty(2, self.num_kv_heads, dtype=torch.float32, device=self.device)
             self.scales[0], self.scales[1] = self.k_scale, self.v_scale
+            for name, row in zip(("k_scale", "v_scale"), self.scales, strict=True):
+                if isinstance(getattr(self, name), Tensor):
+                    self.__dict__[name] = row  # one copy, so that a change in place reaches every backend
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """New pages or a new scale are validated, and the rest follows from them."""
+        if name not in self.__dict__ or name not in (*_GIVEN, *_DERIVED):
+            super().__setattr__(name, value)
+        elif name in _DERIVED:
+            raise InvalidInputError(f"a cache's {name} follows from its pages; make a new KVCache instead")
+        elif value is not self.__dict__[name]:
+            given: list[Any] = [value if each == name else getattr(self, each) for each in _GIVEN]
+            self.__dict__.update(vars(KVCache(*given)))
 
     def _view(self, k_pages: Tensor, v_pages: Tensor) -> None:
-        self.k, self.v = _pages("k_pages", k_pages), _pages("v_pages", v_pages)
-        self.num_pages, self.page_size, self.num_kv_heads, self.head_dim = k_pages.shape
-        self.dtype, self.device = k_pages.dtype, k_pages.device
+        self.__dict__.update(zip(_DERIVED, (*k_pages.shape, k_pages.dtype, k_pages.device), strict=True))
+        self.__dict__.update(k=_pages("k_pages", k_pages), v=_pages("v_pages", v_pages))
 
     @classmethod
     def _reassemble(cls, k: Tensor, v: Tensor, scales: Tensor | None, shared: list[float]) -> "KVCache":
         """The cache whose parts passed through a custom op, without reading its scales back."""
         cache = cls.__new__(cls)
         cache._view(k, v)
-        cache.scales = scales
-        cache.k_scale, cache.v_scale = (n if n or scales is None else scales[i] for i, n in enumerate(shared))
+        k_scale, v_scale = (n if n or scales is None else scales[i] for i, n in enumerate(shared))
+        cache.__dict__.update(scales=scales, k_scale=k_scale, v_scale=v_scale)
         return cache
 
     @classmethod

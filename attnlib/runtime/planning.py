@@ -11,7 +11,7 @@ from attnlib.base import checks, memory
 from attnlib.batch import Batch
 from attnlib.errors import InvalidInputError
 from attnlib.kernel import GraphSupport, Limits, Plan
-from attnlib.spec import Spec
+from attnlib.spec import Phase, Spec
 
 
 class Bucket(NamedTuple):
@@ -21,12 +21,14 @@ class Bucket(NamedTuple):
 
 
 class CheckedBatch(NamedTuple):
-    """A batch that has been checked against a spec, before anything is written to the device."""
+    """A batch that has been checked against a spec, and not yet uploaded. It shares no list with the `Batch`."""
 
-    batch: Batch
+    phase: Phase
+    kv_lens: list[int] | Tensor
+    max_kv_len: int
     bucket: Bucket | None
     query_lens: list[int]
-    """Padded to the bucket."""
+    """Padded to the bucket, as host `kv_lens` are."""
     page_table: Tensor | None
     needed: int | None
     """How many pages, or packed keys, `run` must be given; `None` where only the device knows."""
@@ -35,25 +37,28 @@ class CheckedBatch(NamedTuple):
 def check(
     batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] | None, support: GraphSupport
 ) -> CheckedBatch:
-    checks.instance("batch", batch, Batch)
     for name, values in (("kv_lens", batch.kv_lens), ("page_table", batch.page_table)):
         if isinstance(values, Tensor) and not values.is_cpu:
             checks.on_device(name, values, spec.device)
     _within("the batch", (len(batch), sum(batch.query_lens), batch.max_kv_len), limits)
     bucket = None if graph is None else _bucket(graph, limits)
-    query_lens = batch.query_lens if bucket is None else _pad(batch.query_lens, bucket, support)
-    if batch.page_table is None:
-        keys = None if isinstance(batch.kv_lens, Tensor) else checks.count("sum(kv_lens)", sum(batch.kv_lens), least=0)
-        return CheckedBatch(batch, bucket, query_lens, None, keys)
-    return CheckedBatch(batch, bucket, query_lens, *_reachable_pages(batch, batch.page_table, spec))
+    query_lens = batch.query_lens[:] if bucket is None else _pad(batch.query_lens, bucket, support)
+    kv_lens, table, needed = batch.kv_lens, None, None
+    if batch.page_table is not None:
+        table, needed = _reachable_pages(batch, batch.page_table, spec)
+    elif isinstance(kv_lens, list):
+        needed = checks.count("sum(kv_lens)", sum(kv_lens), least=0)
+    if isinstance(kv_lens, list):
+        kv_lens = kv_lens + [0] * (len(query_lens) - len(kv_lens))
+    return CheckedBatch(batch.phase, kv_lens, batch.max_kv_len, bucket, query_lens, table, needed)
 
 
 def upload(checked: CheckedBatch, spec: Spec, limits: Limits, previous: Plan | None) -> Plan:
     """The batch on the device. The tensors of a bucket's `previous` plan are refilled in place."""
-    batch, bucket, seqs = checked.batch, checked.bucket, len(checked.query_lens)
-    if bucket and previous and isinstance(batch.kv_lens, Tensor) and previous.host_query_lens == checked.query_lens:
-        return _refresh(previous, batch.kv_lens, checked.page_table)
-    host_kv_lens = None if isinstance(batch.kv_lens, Tensor) else batch.kv_lens + [0] * (seqs - len(batch))
+    bucket, seqs = checked.bucket, len(checked.query_lens)
+    if bucket and previous and isinstance(checked.kv_lens, Tensor) and previous.host_query_lens == checked.query_lens:
+        return _refresh(previous, checked.kv_lens, checked.page_table)
+    host_kv_lens = None if isinstance(checked.kv_lens, Tensor) else checked.kv_lens
     kv_lens = host_kv_lens or [0] * seqs
     rows = [*accumulate(checked.query_lens, initial=0)], kv_lens, [*accumulate(kv_lens, initial=0)]
     # One copy carries all three, each padded so that it starts 16-byte aligned.
@@ -61,12 +66,12 @@ def upload(checked: CheckedBatch, spec: Spec, limits: Limits, previous: Plan | N
     staged = memory.host_ints([n for row in rows for n in row + [0] * (width - len(row))])
     lengths = memory.upload(staged.int(), spec.device).view(3, width)
     tensors = [lengths[0, : seqs + 1], lengths[1, :seqs], lengths[2, : seqs + 1]]
-    if isinstance(batch.kv_lens, Tensor):
-        tensors[1][: len(batch)] = batch.kv_lens
+    if isinstance(checked.kv_lens, Tensor):
+        tensors[1][: len(checked.kv_lens)] = checked.kv_lens
         torch.cumsum(tensors[1], 0, dtype=torch.int32, out=tensors[2][1:])
     table = None if checked.page_table is None else memory.upload(checked.page_table, spec.device)
     if bucket is None:
-        sizes = sum(checked.query_lens), max(checked.query_lens, default=0), batch.max_kv_len
+        sizes = sum(checked.query_lens), max(checked.query_lens, default=0), checked.max_kv_len
     else:
         sizes = bucket.tokens, bucket.max_query_len, limits.max_kv_len
         # FlashAttention discards a window as wide as the table, so the table spans the queries too.
