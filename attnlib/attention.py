@@ -1,7 +1,7 @@
 """A backend bound to a spec: plan once per step, run once per layer."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, overload
+from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor
@@ -50,8 +50,17 @@ class Attention:
     def spec(self) -> Spec:
         return self._spec
 
+    def __copy__(self) -> Self:
+        """The same plan, with kernels and a workspace of its own: each `plan` rewrites those in place."""
+        twin = type(self)(self._backend, self._spec, self._limits, None)
+        if state := self._current:
+            kv_lens = state.checked.kv_lens  # a device tensor may have changed since, and the plan holds its values
+            kv_lens = state.plan.kv_lens[: len(kv_lens)] if isinstance(kv_lens, Tensor) else kv_lens
+            twin._load(state.checked._replace(kv_lens=kv_lens))
+        return twin
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy needs a handle of its own, or its compiled runs would follow the original's plan."""
+        """A deep copy needs a handle of its own, or its compiled runs would follow the original's plan."""
         from attnlib.runtime import custom_op
 
         self.__dict__.update(state)
@@ -67,7 +76,10 @@ class Attention:
         batch = checks.instance("batch", batch, Batch)._current()
         checked = planning.check(batch, self._spec, self._limits, graph, self.graph_support)
         self._backend.require_lengths(self._spec, batch)
-        key = batch.phase, checked.bucket
+        self._load(checked)
+
+    def _load(self, checked: CheckedBatch) -> None:
+        key = checked.phase, checked.bucket
         state = self._states.get(key)
         if checked.bucket is not None:
             self._check_bucket(checked.bucket, checked.query_lens)
@@ -75,9 +87,8 @@ class Attention:
                 _check_enough_keys(checked, state.captured_size)
         plan = planning.upload(checked, self._spec, self._limits, state.plan if state else None)
         if state is None:
-            state = _KernelState(
-                self._backend.kernel(self._spec, batch.phase, self._limits, self.workspace), checked, plan
-            )
+            kernel = self._backend.kernel(self._spec, checked.phase, self._limits, self.workspace)
+            state = _KernelState(kernel, checked, plan)
         state.checked, state.plan = checked, plan
         if plan.tokens:
             with torch.accelerator.device_index(self._spec.device.index):

@@ -22,6 +22,10 @@ class Support(BackendHooks):
     def _builds(self) -> Builds:
         return Builds(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy finds its own build, and does not share this one's remembered refusals."""
+        return {name: value for name, value in self.__dict__.items() if name != "_builds"}
+
     @property
     def installed(self) -> Installed | None:
         """The build in use, known to import; `None` if it needs no library. Raises `BackendUnavailableError`."""

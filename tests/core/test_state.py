@@ -1,5 +1,6 @@
 """A result never rests on state that changed after it was checked, or that a copy shares."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -104,3 +105,27 @@ def test_a_cache_refuses_a_change_that_would_make_it_inconsistent(name, value):
 def test_an_attention_keeps_what_its_kernels_were_made_for(name):
     with pytest.raises(AttributeError):
         setattr(built(), name, None)
+
+
+@pytest.mark.parametrize("graph", [None, (1, 1, 1)])
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_an_attention_starts_with_its_plan_and_then_keeps_its_own(duplicate, graph):
+    original, cache, q = built(), filled_cache(), randn(1)
+    batches = [([1], [length], [[0, 1]]) for length in (5, 20, 30)]
+    original.plan(Batch(*batches[0]), graph)
+    replanned, untouched = duplicate(original), duplicate(original)
+    replanned.plan(Batch(*batches[1]), graph)
+    assert_close(original.run(q, cache), want(q, cache, *batches[0]))
+    original.plan(Batch(*batches[2]), graph)
+    for attention, batch in zip((untouched, replanned, original), batches, strict=True):
+        assert_close(attention.run(q, cache), want(q, cache, *batch))
+    assert replanned.workspace is not original.workspace
+
+
+def test_a_copy_of_a_backend_answers_for_its_own_regions():
+    original = attnlib.wrap("original", prefill=print, device=DEVICE, dtype=SPEC.dtype)
+    assert original.supports(SPEC, "prefill")
+    narrowed = copy.copy(original)
+    narrowed.regions = [replace(original.regions[0], head_dim=(64,))]
+    assert not narrowed.supports(SPEC, "prefill")
+    assert original.supports(SPEC, "prefill")
