@@ -1,5 +1,6 @@
 """The paged key-value cache."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -57,6 +58,7 @@ class KVCache:
         elif value is not self.__dict__[name]:
             given: list[Any] = [value if each == name else getattr(self, each) for each in _GIVEN]
             self.__dict__.update(vars(KVCache(*given)))
+            self.__dict__.pop("_overlaps", None)
 
     def _view(self, k_pages: Tensor, v_pages: Tensor) -> None:
         self.__dict__.update(zip(_DERIVED, (*k_pages.shape, k_pages.dtype, k_pages.device), strict=True))
@@ -104,10 +106,17 @@ class KVCache:
             self._check_slots(where.tolist())
             where = memory.upload(where, self.device)
         checks.on_device("slots", where, self.device)
-        if self.k.data_ptr() == self.v.data_ptr():
-            raise InvalidInputError("k_pages and v_pages are the same memory, so each value would overwrite its key")
+        if self._overlaps:  # which is fine for reading
+            raise InvalidInputError("k_pages and v_pages overlap in memory, so values would overwrite keys")
         if len(where):
-            utilities.kernels(self.device, k.dtype).write(self, memory.aligned(k, 1), memory.aligned(v, 1), where)
+            # A kernel could overwrite rows that lie in the cache before it has read them.
+            own = self.k.untyped_storage().data_ptr(), self.v.untyped_storage().data_ptr()
+            k, v = (memory.aligned(x.clone() if x.untyped_storage().data_ptr() in own else x, 1) for x in (k, v))
+            utilities.kernels(self.device, k.dtype).write(self, k, v, where)
+
+    @cached_property
+    def _overlaps(self) -> bool:
+        return memory.overlap(self.k, self.v)
 
     def _check_slots(self, slots: list[int]) -> None:
         capacity, written = self.num_pages * self.page_size, set()

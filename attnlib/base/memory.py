@@ -1,6 +1,7 @@
 """Strides, alignment and uploads: how tensors reach a kernel."""
 
 from array import array
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -42,6 +43,25 @@ def overlaps_itself(x: Tensor) -> bool:
                 return True
             extent += stride * (size - 1)
     return False
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one dtype share an element. Views that interleave, as fused K and V do, share none."""
+    # They do if the distance between their starts is a sum of multiples of the strides, each within its bounds.
+    bounds: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0])
+    for side, x in enumerate((a, b)):
+        for stride, size in zip(x.stride(), x.shape, strict=True):
+            bounds[stride * x.element_size()][side] += size - 1
+    distances, terms = {b.data_ptr() - a.data_ptr()}, sorted(each for each in bounds.items() if each[0])
+    while terms:
+        stride, (forward, back) = terms.pop()
+        highest, lowest = sum(s * n for s, (n, _) in terms), -sum(s * n for s, (_, n) in terms)
+        distances = {
+            gap - n * stride
+            for gap in distances
+            for n in range(max(-((highest - gap) // stride), -back), min((gap - lowest) // stride, forward) + 1)
+        }
+    return 0 in distances
 
 
 def host_ints(values: list[int]) -> Tensor:

@@ -9,7 +9,7 @@ from attnlib.cache import KVCache
 def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
     if slots.is_cpu and cache.scales is None and slots.min() >= 0:
         pages, offsets = slots.long() // cache.page_size, slots.long() % cache.page_size
-        cache.k[pages, offsets], cache.v[pages, offsets] = k.clone(), v.clone()  # they may be views of the cache
+        cache.k[pages, offsets], cache.v[pages, offsets] = k, v
         return
     # Dropping the rows with slot -1 would wait for the device, so they repeat a real row's write instead.
     # If there is no real row, they write back what slot 0 holds.

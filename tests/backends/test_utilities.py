@@ -46,7 +46,7 @@ def test_write_reaches_beyond_int32_offsets():
     pool[far:] = 0
     pages = pool.view(torch.float8_e4m3fn)
     k, v = draw(1, 8, 128), draw(1, 8, 128, seed=1)
-    attnlib.KVCache(pages[:-1], pages[1:]).write(k, v, [far * 16 + 3])
+    attnlib.KVCache(pages[0::2], pages[1::2]).write(k, v, [far // 2 * 16 + 3])
     assert torch.equal(pool[far:, 3], torch.cat([k, v]).to(torch.float8_e4m3fn).view(torch.uint8))
     del pool, pages
     torch.cuda.empty_cache()
