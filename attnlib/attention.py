@@ -87,7 +87,8 @@ class Attention:
                 _check_enough_keys(checked, state.captured_size)
         plan = planning.upload(checked, self._spec, self._limits, state.plan if state else None)
         if state is None:
-            kernel = self._backend.kernel(self._spec, checked.phase, self._limits, self.workspace)
+            with torch.inference_mode(False):  # a later plan may update its buffers outside inference mode
+                kernel = self._backend.kernel(self._spec, checked.phase, self._limits, self.workspace)
             state = _KernelState(kernel, checked, plan)
         state.checked, state.plan = checked, plan
         if plan.tokens:
@@ -132,6 +133,9 @@ class Attention:
             from attnlib.runtime import custom_op
 
             out, lse = custom_op.trace(self._handle, call)
+        elif out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
+            with torch.inference_mode():  # torch allows no other write to it
+                out, lse = self._execute(call)
         else:
             out, lse = self._execute(call)
         return out if lse is None else (out, lse)
@@ -248,7 +252,11 @@ def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:
     checks.tensor("workspace", given, ("bytes",), (torch.uint8,), device)
     if len(given) < size or not memory.is_aligned(given, 16):
         raise InvalidInputError(f"workspace must be {size} or more dense bytes, 16-byte aligned; it has {len(given)}")
-    return given
+    if not given.is_inference():
+        return given
+    with torch.inference_mode(False):  # the same memory, which kernels can then write to in any mode
+        alias = torch.empty(0, dtype=torch.uint8, device=device)
+        return alias.set_(given.untyped_storage(), given.storage_offset(), given.shape)
 
 
 def _check_enough_keys(checked: CheckedBatch, available: int) -> None:

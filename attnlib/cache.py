@@ -84,7 +84,8 @@ class KVCache:
         require_present(spec.device)
         page = (spec.page_size, spec.num_kv_heads)[:: 1 if spec.layout == "NHD" else -1]
         shape = (checks.count("num_pages", num_pages), *page, spec.head_dim)
-        k, v = (torch.zeros(shape, dtype=spec.kv_dtype, device=spec.device) for _ in "kv")
+        with torch.inference_mode(False):  # so that it can be written to in any mode
+            k, v = (torch.zeros(shape, dtype=spec.kv_dtype, device=spec.device) for _ in "kv")
         if spec.layout == "HND":
             k, v = k.transpose(1, 2), v.transpose(1, 2)
         return cls(k, v, k_scale, v_scale)
@@ -112,7 +113,8 @@ class KVCache:
             # A kernel could overwrite rows that lie in the cache before it has read them.
             own = self.k.untyped_storage().data_ptr(), self.v.untyped_storage().data_ptr()
             k, v = (memory.aligned(x.clone() if x.untyped_storage().data_ptr() in own else x, 1) for x in (k, v))
-            utilities.kernels(self.device, k.dtype).write(self, k, v, where)
+            with memory.writing_to(self.k, self.v):
+                utilities.kernels(self.device, k.dtype).write(self, k, v, where)
 
     @cached_property
     def _overlaps(self) -> bool:

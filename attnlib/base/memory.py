@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -62,6 +63,12 @@ def overlap(a: Tensor, b: Tensor) -> bool:
             for n in range(max(-((highest - gap) // stride), -back), min((gap - lowest) // stride, forward) + 1)
         }
     return 0 in distances
+
+
+def writing_to(*tensors: Tensor) -> AbstractContextManager[None]:
+    """A context in which torch lets us write to these, even if they were made in inference mode or are parameters."""
+    protected = not torch.is_inference_mode_enabled() and any(x.is_inference() or x.requires_grad for x in tensors)
+    return torch.inference_mode() if protected else nullcontext()
 
 
 def host_ints(values: list[int]) -> Tensor:
