@@ -58,10 +58,13 @@ class Backend(Support):
                 *, return_lse: bool, **options: Any) -> Tensor | tuple[Tensor, Tensor]: ...
     def prefill(self, q: Tensor, k: Tensor, v: Tensor, query_lens: Ints, kv_lens: Ints | None = None,
                 *, return_lse: bool = False, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
-        """Attend over packed keys. Tensors are `[total tokens, heads, head_dim]`. By default, lengths are equal."""
+        """Attend over packed keys. Tensors are `[total tokens, heads, head_dim]`. By default, lengths are equal.
+
+        A backend does not remember the spec that selected it, so pass `spec=`, or its fields as options.
+        """
         kv_heads = checks.tensor("k", k, ("keys", "kv_heads", "head_dim"), checks.FLOAT_DTYPES).shape[1]
         batch = Batch(_on_host(query_lens), _on_host(kv_lens))
-        return self._once(q, batch, {"num_kv_heads": kv_heads}, {"k": k, "v": v}, return_lse, options)
+        return self._once(q, batch, {"num_kv_heads": kv_heads}, {"k": k, "v": v}, return_lse, **options)
 
     @overload
     def decode(self, q: Tensor, cache: KVCache, page_table: PageTable, kv_lens: Ints, query_lens: Ints | None = None,
@@ -79,24 +82,25 @@ class Backend(Support):
         kv_lens = checks.integers("kv_lens", _on_host(kv_lens))
         batch = Batch([1] * len(kv_lens) if query_lens is None else _on_host(query_lens), kv_lens, _on_host(page_table))
         fields = {"num_kv_heads": cache.num_kv_heads, "kv_dtype": cache.dtype, "page_size": cache.page_size}
-        return self._once(q, batch, fields | {"layout": cache.layout}, {"cache": cache}, return_lse, options)
+        return self._once(q, batch, fields | {"layout": cache.layout}, {"cache": cache}, return_lse, **options)
     # fmt: on
 
     def _once(
-        self,
-        q: Tensor,
-        batch: Batch,
-        fields: dict[str, Any],
-        keys: dict[str, Any],
-        return_lse: bool,
-        options: dict[str, Any],
+        self, q: Tensor, batch: Batch, fields: dict[str, Any], keys: dict[str, Any], return_lse: bool, /, **options: Any
     ) -> Tensor | tuple[Tensor, Tensor]:
-        checks.known_keywords(options, [*OPTIONS, *TENSORS, "return_lse"])
+        """`fields` are those of a spec that the keys imply."""
+        checks.known_keywords(options, [*OPTIONS, *TENSORS, "return_lse", "spec"])
         _, heads, head_dim = checks.tensor("q", q, ("tokens", "heads", "head_dim"), checks.FLOAT_DTYPES).shape
-        fields = {**fields, **options}
-        tensors = {name: x for name in TENSORS if (x := fields.pop(name, None)) is not None}
-        fields |= {TENSORS[name]: True for name in tensors}
-        spec = Spec(heads, head_dim, dtype=q.dtype, device=q.device, **fields)
+        spec = options.pop("spec", None)
+        tensors = {name: x for name in TENSORS if (x := options.pop(name, None)) is not None}
+        if spec is None:
+            options |= {TENSORS[name]: True for name in tensors}
+            spec = Spec(heads, head_dim, dtype=q.dtype, device=q.device, **fields, **options)
+        elif options:
+            raise InvalidInputError(f"pass either spec or its fields, not spec and {', '.join(options)}")
+        checks.instance("spec", spec, Spec)
+        if "cache" in keys and (spec.page_size is None or spec.layout != fields["layout"]):  # `run` checks the rest
+            spec = replace(spec, page_size=spec.page_size or fields["page_size"], layout=fields["layout"])
         self.require(spec, batch.phase)
         sizes = len(batch), sum(batch.query_lens), batch.max_kv_len
         # `run` checks these too, but only after `plan` has done work in proportion to the lengths.

@@ -51,6 +51,7 @@ def select(
 
     `soft_cap`, `sliding_window` and `fp8_kv` may be `True`, for "with some value". `backend` forces one, as
     `ATTNLIB_BACKEND` does. `gpu` names a card to judge by declared support alone, whatever is installed here.
+    The backend does not remember the request: pass the spec on to `build`, `prefill` or `decode`.
     """
     request = _request(spec, phase, backend, gpu, fields)
     return _select(request, _ProfileKey(profiles.timings(request.hardware)), tuple(registry.backend_names()))

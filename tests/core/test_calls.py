@@ -221,3 +221,32 @@ def test_parameters_are_accepted_without_gradients():
     with torch.no_grad():
         out = attnlib.get_backend("torch").prefill(Q, 0 * K, K, [1, 2], sinks=torch.nn.Parameter(0 * HEADS))
     assert out[:, 0, 0].tolist() == pytest.approx([1 / 2, 1 / 2, 2 / 3])
+
+
+@pytest.mark.parametrize("options", [{"causal": False}, {"soft_cap": 0.5}, {"sliding_window": 1}, {"scale": 3.0}])
+def test_a_single_call_takes_its_options_from_a_spec(options):
+    spec, backend = replace(SPEC, page_size=None, **options), attnlib.get_backend("torch")
+    generator = torch.Generator().manual_seed(0)
+    q, k = (torch.randn(x.shape, generator=generator) for x in (Q, K))
+    cache = KVCache.allocate(replace(SPEC, layout="HND"), 1)
+    cache.write(k, k, range(3))
+    want = backend.prefill(q, k, k, [3], **options)
+    assert not torch.allclose(want, backend.prefill(q, k, k, [3]))
+    torch.testing.assert_close(backend.prefill(q, k, k, [3], spec=spec), want)
+    torch.testing.assert_close(backend.decode(q, cache, [[0]], [3], [3], spec=spec), want)
+
+
+@pytest.mark.parametrize(
+    ("message", "options"),
+    [
+        ("not spec and causal", {"spec": SPEC, "causal": False}),
+        ("spec must be a Spec", {"spec": {"causal": False}}),
+        ("sinks is missing", {"spec": replace(SPEC, sinks=True)}),
+        ("alibi_slopes is given", {"spec": SPEC, "alibi_slopes": HEADS}),
+        ("q must have shape", {"spec": replace(SPEC, num_heads=2)}),
+        ("the cache's page_size is 4", {"spec": replace(SPEC, page_size=8)}),
+    ],
+)
+def test_a_single_call_refuses_what_contradicts_its_spec(message, options):
+    with pytest.raises(InvalidInputError, match=message):
+        Tripwire().decode(Q, CACHE, [[0]], [3], [3], **options)
