@@ -70,7 +70,7 @@ class Attention:
         """Set the batch for the `run` calls that follow.
 
         `graph=(seqs, tokens, max_query_len)` names a bucket: a `run` captured after it replays after any later plan
-        for the same bucket. A batch that is refused leaves no plan, so `run` cannot use a stale one by mistake.
+        for the same bucket. If this call refuses the batch, it leaves no plan, so `run` cannot use the previous one.
         """
         self._current = None
         batch = checks.instance("batch", batch, Batch)._current()

@@ -129,3 +129,15 @@ def test_a_copy_of_a_backend_answers_for_its_own_regions():
     narrowed.regions = [replace(original.regions[0], head_dim=(64,))]
     assert not narrowed.supports(SPEC, "prefill")
     assert original.supports(SPEC, "prefill")
+
+
+def test_the_previous_plan_outlives_an_error_in_batch_but_not_one_in_plan():
+    attention, cache, q = built(), filled_cache(), randn(1)
+    attention.plan(Batch([1], [5], [[0]]))
+    with pytest.raises(InvalidInputError, match="negative"):
+        attention.plan(Batch([1], [-1], [[0]]))
+    assert_close(attention.run(q, cache), want(q, cache, [1], [5], [[0]]))
+    with pytest.raises(InvalidInputError, match="page_table covers"):
+        attention.plan(Batch([1], [17], [[0]]))
+    with pytest.raises(InvalidInputError, match="run needs a plan"):
+        attention.run(q, cache)
