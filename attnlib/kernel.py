@@ -104,7 +104,7 @@ class BackendHooks(ABC):
     third_party = True
     """Whether its library is imported and tried in a child process first, where a crash does no harm."""
     sinks_cost_us = 0.0
-    """What sinks add to each call. Profiles are measured without them."""
+    """What sinks add to each call. Ranking adds it to the times that were measured without them."""
     compiled_for: Sequence[str] = ()
     """The architectures that its kernels are known to compile for, without having been run there."""
 

@@ -72,7 +72,7 @@ def estimate(
     rows = [row for row in rows if installed and row.build == installed.library.build] or rows
     if not rows:
         return None
-    logs = [log((row.us + extra) / fastest[_workload(row)]) for row in rows]
+    logs = [log((row.us + (0 if row.sinks else extra)) / fastest[_workload(row)]) for row in rows]
     means = []
     for kind in kinds:
         distances = [_distance(row, spec, kind) for row in rows]

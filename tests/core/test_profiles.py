@@ -9,6 +9,7 @@ import pytest
 
 import attnlib
 from attnlib import AttnlibError
+from attnlib.base.features import FEATURES, features_on
 from attnlib.hardware import Hardware
 from attnlib.selection import profiles
 from tests.benchmarks.support import FIELDS, LAYER, ROW, by_kind, edited, machine_in, report_of, save
@@ -145,3 +146,10 @@ def test_a_cache_folder_that_is_a_file_means_no_profile(machine):
     assert attnlib.select(**FIELDS).name == "alpha"
     with pytest.raises(AttnlibError, match="cannot save the profile"):
         save({ONE: {"alpha": 1}})
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_a_profile_keeps_each_feature_of_its_workload(name):
+    on = {name: FEATURES[name].typical}
+    profiles.save("CPU", report_of({replace(ONE, **on): {"alpha": 200}, OTHER: {"alpha": 100}}).timings())
+    assert [features_on(row) for row in profiles.timings(CPU)["alpha"]] == [on, {}]

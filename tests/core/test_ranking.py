@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnlib
-from attnlib import Mask
+from attnlib import Mask, registry
 from attnlib.benchmarks.workloads import FP8, Workload
 from attnlib.selection import ranking
 from tests.benchmarks import plugins
@@ -152,3 +152,10 @@ def test_keys_behind_the_window_do_not_make_a_batch_long_or_skewed():
     assert ranking.kind_of([1], [10**5], Mask(sliding_window=128)) == "small decode"
     assert ranking.kind_of([1] * 64, [10**5] + [512] * 63, Mask(sliding_window=512)) == "decode"
     assert ranking.kind_of([], [], Mask()) == "small decode"
+
+
+@pytest.mark.parametrize(("measured_with_sinks", "winner"), [(False, "alpha"), (True, "beta")])
+def test_the_cost_of_sinks_is_added_only_to_times_that_lack_it(measured_with_sinks, winner, monkeypatch):
+    monkeypatch.setattr(registry.declared("beta"), "sinks_cost_us", 15.0)
+    save(by_kind({"alpha": 110, "beta": 100}, layer=replace(LAYER, sinks=measured_with_sinks)))
+    assert chosen(sinks=True) == winner
