@@ -207,21 +207,15 @@ class Attention:
             source = "the graph bucket has" if plan.graph else "query_lens add up to"
             raise InvalidInputError(f"q has {len(call.q)} rows, but {source} {plan.tokens}")
         _check_enough_keys(checked, len(call.k))
-        if (
-            cache is None
-            and not plan.graph
-            and len(call.k) != len(call.q)
-            and checked.needed not in (None, len(call.k))
-        ):
+        exact_keys = cache is None and not plan.graph and len(call.k) != len(call.q)
+        if exact_keys and checked.needed not in (None, len(call.k)):
             raise InvalidInputError(f"k has {len(call.k)} rows, but kv_lens add up to {checked.needed}")
-        if call.out is not None and not call.out.is_contiguous() and memory.overlaps_itself(call.out):
+        if call.out is not None and memory.overlaps_itself(call.out):
             raise InvalidInputError(f"out must not overlap itself, but has strides {call.out.stride()}")
         spec, alignment = self._spec, self._backend.alignment
         if cache is not None:
             if alignment > 1 and not (memory.is_aligned(cache.k, alignment) and memory.is_aligned(cache.v, alignment)):
-                raise UnsupportedError(
-                    f"{self._backend.name} needs a cache aligned to {alignment} bytes in each stride"
-                )
+                raise UnsupportedError(f"{self.backend.name} needs a cache aligned to {alignment} bytes in each stride")
             if cache.layout != spec.layout:
                 spec = replace(spec, layout=cache.layout)
         if call.return_lse or spec is not self._spec:
@@ -269,6 +263,5 @@ def _check_enough_keys(checked: CheckedBatch, available: int) -> None:
 
 def _writable(out: Tensor, call: Call, alignment: int) -> bool:
     """Whether a kernel may write straight into `out`: not if it could overwrite inputs that are still being read."""
-    storage = out.untyped_storage().data_ptr()
-    shared = any(x.untyped_storage().data_ptr() == storage for x in (call.q, call.k, call.v))
-    return not shared and memory.is_aligned(out, alignment)
+    inputs = [x.untyped_storage().data_ptr() for x in (call.q, call.k, call.v)]
+    return out.untyped_storage().data_ptr() not in inputs and memory.is_aligned(out, alignment)

@@ -127,7 +127,7 @@ def tensor(
     x = instance(name, value, Tensor)
     if x.layout != torch.strided or x.is_nested:
         raise InvalidInputError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if x.dim() != len(shape) or any(n != m for n, m in zip(x.shape, shape, strict=True) if not isinstance(m, str)):
+    if x.dim() != len(shape) or [n for n, m in zip(x.shape, shape, strict=True) if n != m and not isinstance(m, str)]:
         raise InvalidInputError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(x.shape)}")
     if x.dtype not in dtypes:
         raise InvalidInputError(f"{name} must have dtype {' or '.join(map(show, dtypes))}, not {show(x.dtype)}")

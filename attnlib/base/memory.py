@@ -37,6 +37,8 @@ def aligned(x: Tensor, alignment: int) -> Tensor:
 
 def overlaps_itself(x: Tensor) -> bool:
     """Whether two indices may share an address, as in an expanded tensor."""
+    if x.is_contiguous():
+        return False
     extent = 1
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1:
