@@ -72,6 +72,8 @@ def divide_memory(settings):
     read = attn_utils.get_kv_cache_layer_configs if RELEASE >= (0, 35) else attn_utils.get_kv_cache_spec
     layers = [read(settings)]
     groups = [core.get_global_kv_cache_groups(settings, layers)] if RELEASE >= (0, 33) else []
+    if RELEASE >= (0, 36):
+        return core.plan_kv_cache(settings, layers, [2**23], *groups)[1][0]
     return core.get_kv_cache_configs(settings, layers, [2**23], *groups)[0]
 
 
