@@ -38,7 +38,6 @@ class Engine:
     def __init__(self, runner: ModelRunner, scheduler: Scheduler, admission: Admission) -> None:
         self.runner, self.scheduler, self.admission = runner, scheduler, admission
         self.tokenizer, self.vocab_size = admission.tokenizer, admission.vocab_size
-        self.max_model_len, self.end_tokens = admission.max_model_len, admission.end_tokens
         self.overlap = runner.device.type == "cuda"
         """Whether a step is launched before the previous step's tokens are read, so that the device never idles."""
         self._pending: _PendingOutput | None = None

@@ -17,7 +17,10 @@ def default_pages(runner: ModelRunner, config: EngineConfig, max_model_len: int,
     if runner.device.type != "cuda":
         return max(_CPU_POOL_BYTES // page_bytes, longest)
     rows, utilization = min(config.max_seqs + MAX_SCORED, config.max_tokens), config.memory_utilization
-    forward = _forward_bytes(runner, config.max_tokens, rows)
+    torch.cuda.reset_peak_memory_stats(runner.device)
+    before = torch.cuda.memory_allocated(runner.device)
+    runner.dummy_run(config.max_tokens, rows)
+    forward = torch.cuda.max_memory_allocated(runner.device) - before
     graphs = 0 if config.enforce_eager else forward  # they keep their memory between steps
     step = max(forward, _SAMPLER_BYTES * rows * runner.vocab_size) + graphs
     torch.cuda.empty_cache()
@@ -31,13 +34,3 @@ def default_pages(runner: ModelRunner, config: EngineConfig, max_model_len: int,
             f"{total / 2**30:.1f} are free; raise it, or lower max_num_batched_tokens or max_num_seqs"
         )
     return min(spare // page_bytes, config.max_seqs * longest)
-
-
-@torch.inference_mode()
-def _forward_bytes(runner: ModelRunner, tokens: int, rows: int) -> int:
-    """The GPU memory that the largest forward pass needs, measured on one that skips attention."""
-    torch.cuda.reset_peak_memory_stats(runner.device)
-    before = torch.cuda.memory_allocated(runner.device)
-    zeros = torch.zeros(tokens, dtype=torch.int64, device=runner.device)
-    runner.model.logits(runner.model.hidden(zeros, zeros, lambda q, k, v, sinks: q.clone(), zeros[:rows]))
-    return torch.cuda.max_memory_allocated(runner.device) - before

@@ -35,10 +35,15 @@ class ModelRunner:
             with ThreadPoolExecutor(1) as thread:
                 attention = thread.submit(self.attention.warm_up, prompt_len)
                 for count in (2, 1):
-                    zeros = torch.zeros(count, dtype=torch.int64, device=self.device)
-                    logits = self.model.logits(self.model.hidden(zeros, zeros, lambda q, k, v, sinks: q, zeros))
+                    logits = self.dummy_run(count, count)
                 self.kernels.sample(logits, [0.0], [0], self.sampled[:1])
                 attention.result()
+
+    @torch.inference_mode()
+    def dummy_run(self, tokens: int, rows: int) -> Tensor:
+        """A forward pass that skips attention, and so needs no KV cache."""
+        zeros = torch.zeros(tokens, dtype=torch.int64, device=self.device)
+        return self.model.logits(self.model.hidden(zeros, zeros, lambda q, k, v, sinks: q.clone(), zeros[:rows]))
 
     @torch.inference_mode()
     def capture(self, max_tokens: int) -> None:

@@ -91,9 +91,8 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attnlib_attend(LayerCall(module, q, k, v, attention_mask, options.get("s_aux"), options)).contiguous()[
-        None
-    ], None
+    out = attnlib_attend(LayerCall(module, q, k, v, attention_mask, options.get("s_aux"), options))
+    return out.contiguous()[None], None
 
 
 def _mask(*, local_size: int | None = None, use_vmap: bool = False, **_: object) -> MaskInfo:

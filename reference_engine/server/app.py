@@ -10,10 +10,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from attnlib.reference_engine.server.async_engine import AsyncEngine
-from attnlib.reference_engine.server.errors import ApiError
 from attnlib.reference_engine.server.handler import CLIENT_CLOSED, GenerationResponse
 from attnlib.reference_engine.server.preprocess import Preprocessor
-from attnlib.reference_engine.server.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody
+from attnlib.reference_engine.server.protocol import MAX_BODY_BYTES, ApiError, ChatBody, CompletionBody
 from attnlib.reference_engine.server.responses import ChatBuilder, CompletionBuilder
 
 

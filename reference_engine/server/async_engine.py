@@ -6,9 +6,9 @@ from functools import partial
 
 from attnlib.reference_engine.engine import Engine
 from attnlib.reference_engine.server.engine_thread import EngineThread, GenerationJob, Updates
-from attnlib.reference_engine.server.errors import ApiError
 from attnlib.reference_engine.server.metrics import Metrics
 from attnlib.reference_engine.server.preprocess import EngineInput
+from attnlib.reference_engine.server.protocol import ApiError
 
 
 class AsyncEngine:

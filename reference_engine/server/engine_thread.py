@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeAlias
 
 from attnlib.reference_engine.engine import Engine
 from attnlib.reference_engine.outputs import RequestOutput
-from attnlib.reference_engine.server.errors import ApiError
 from attnlib.reference_engine.server.metrics import Metrics
 from attnlib.reference_engine.server.preprocess import EngineInput
+from attnlib.reference_engine.server.protocol import ApiError
 
 _log = logging.getLogger("attnlib")
 
@@ -154,9 +154,7 @@ class EngineThread:
             self._remove(job)
             self._metrics.latency.observe(now - job.arrived)
         if finished or job.stream:
-            self._updates[job] = [
-                Progress(output.text, len(output.token_ids), output.finish_reason) for output in outputs
-            ]
+            self._updates[job] = [Progress(each.text, len(each.token_ids), each.finish_reason) for each in outputs]
 
     def _remove(self, job: GenerationJob) -> None:
         self._streams.discard(job)

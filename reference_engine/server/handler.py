@@ -9,8 +9,8 @@ from starlette.types import Receive, Scope, Send
 from attnlib import InvalidInputError, UnsupportedError
 from attnlib.reference_engine.server.async_engine import AsyncEngine
 from attnlib.reference_engine.server.engine_thread import GenerationJob, Progress
-from attnlib.reference_engine.server.errors import ApiError
 from attnlib.reference_engine.server.preprocess import EngineInput
+from attnlib.reference_engine.server.protocol import ApiError
 from attnlib.reference_engine.server.responses import DONE, ResponseBuilder, event
 
 CLIENT_CLOSED = 499  # nginx's status for a client that left; only the metrics see it

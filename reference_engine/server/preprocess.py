@@ -6,8 +6,7 @@ from typing import NamedTuple
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.llm import LLM
 from attnlib.reference_engine.params import SamplingParams
-from attnlib.reference_engine.server.errors import ApiError
-from attnlib.reference_engine.server.protocol import Body, ChatBody, CompletionBody
+from attnlib.reference_engine.server.protocol import ApiError, Body, ChatBody, CompletionBody
 from attnlib.reference_engine.text.prompts import Encoded, encode_chat, encode_prompt
 
 

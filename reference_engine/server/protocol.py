@@ -1,13 +1,15 @@
-"""The fields that a request may have, and their limits. `SamplingParams` checks the ranges of its own."""
+"""OpenAI's requests and errors: the fields and their limits. `SamplingParams` checks the ranges of its own."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
+from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from attnlib.reference_engine.params import SamplingParams, StructuredOutputsParams
-from attnlib.reference_engine.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_N = 128
@@ -16,6 +18,8 @@ MAX_MESSAGES = 16384
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_MESSAGE_CHARS = 1000  # an error's message may quote the request
 
 # Options that the server lacks, each with the values that ask for nothing. Clients send these by default.
 _NEUTRAL: dict[str, list[object]] = {
@@ -31,6 +35,27 @@ _NEUTRAL: dict[str, list[object]] = {
     "tools": [[]],
     "use_beam_search": [False],
 }
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message[:_MESSAGE_CHARS])
+        self.status, self.param, self.code, self.headers = status, param and param[:_MESSAGE_CHARS], code, headers
+
+    def body(self) -> dict[str, object]:
+        kind = _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return Response(json.dumps(self.body()), self.status, self.headers, "application/json")
 
 
 class _Object(BaseModel):

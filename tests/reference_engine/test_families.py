@@ -80,6 +80,18 @@ def test_less_common_settings(tmp_path, family, settings):
     assert_equals_transformers(tmp_path, llm.generate(models.prompts(14, 2), scored(5), use_tqdm=False), 5)
 
 
+@pytest.mark.parametrize("load", [models.load, models.through_transformers])
+def test_a_model_gives_the_rows_that_are_asked_for_or_else_all(checkpoint, load):
+    runner, tokens = load(checkpoint("gemma2")).engine.runner, torch.arange(5)
+    with torch.inference_mode():
+        every, some = (
+            runner.model.logits(runner.model.hidden(tokens, tokens, lambda q, k, v, sinks: q, rows))
+            for rows in (None, torch.tensor([4, 1]))
+        )
+    torch.testing.assert_close(some, every[[4, 1]], atol=1e-4, rtol=1e-4)
+    assert runner.dummy_run(5, 2).shape == (2, models.VOCAB)
+
+
 def test_the_old_spelling_of_scaled_rope_means_the_same(tmp_path):
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope["original_max_position_embeddings"] = 32
