@@ -1,12 +1,17 @@
 import json
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from attnlib.reference_engine.execution import memory_profile
 from tests import commands
 from tests.reference_engine import models
+
+# Written by the first release, with `--file`, `--json` and `--max-tokens 12`. Never regenerate it.
+SAMPLE = Path(__file__).with_name("samples") / "generate-version-1.jsonl"
+VERSION_1 = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
 
 
 @pytest.fixture
@@ -29,6 +34,27 @@ def test_json_with_the_chat_template_and_a_seed(generate, chat_model, llm):
     assert first == same != other
     assert (first["chat"], first["finish_reason"], len(first["token_ids"])) == (True, "length", 6)
     assert llm.get_tokenizer().decode(first["prompt_token_ids"]) == "<s>user: Hi\nbot:"
+
+
+def rerun_version_1(generate, model, tmp_path):
+    """Today's reports for the sample's prompts, with only the sample's fields."""
+    (file := tmp_path / "prompts.txt").write_text("\n".join(each["prompt"] for each in VERSION_1), "utf-8")
+    options = "--json", "--max-tokens", 12, "--max-model-len", 256, "--dtype", "float32", "--backend", "torch"
+    reports = map(json.loads, generate(model, "--file", file, *options).out.splitlines())
+    return [{name: report[name] for name in stored} for report, stored in zip(reports, VERSION_1, strict=True)]
+
+
+def test_the_json_keeps_every_field_of_version_1(generate, chat_model, llm, tmp_path):
+    for report, stored in zip(rerun_version_1(generate, chat_model, tmp_path), VERSION_1, strict=True):
+        [result] = llm.chat([{"role": "user", "content": stored["prompt"]}], models.greedy(12), use_tqdm=False)
+        own = {name: getattr(result.outputs[0], name) for name in ("text", "token_ids", "finish_reason")}
+        assert report == stored | own | {"model": str(chat_model), "prompt_token_ids": result.prompt_token_ids}
+        assert list(map(type, report.values())) == list(map(type, stored.values()))
+
+
+@pytest.mark.hub
+def test_the_sample_of_version_1_is_written_again(generate, tmp_path):
+    assert rerun_version_1(generate, VERSION_1[0]["model"], tmp_path) == VERSION_1
 
 
 @pytest.mark.parametrize(
