@@ -8,6 +8,7 @@ import torch
 import attnlib
 from attnlib.reference_engine import LLM
 from attnlib.reference_engine.models.decoder import Decoder
+from attnlib.reference_engine.models.families import FAMILIES
 from tests.reference_engine import models
 
 
@@ -52,10 +53,10 @@ def test_real_models_equal_transformers(name):
         assert (answer.text, answer.finish_reason) == ("The capital of France is Paris.", "stop")
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", models.FAMILIES | FAMILIES)
 def test_each_family_equals_transformers_through_chunking_preemption_and_prefix_hits(checkpoint, family):
     llm = models.load(checkpoint(family), page_size=4, num_pages=8, max_num_batched_tokens=7)
-    assert isinstance(llm.engine.runner.model, Decoder) == (family in ("llama", "mistral", "qwen2", "qwen3", "gemma2"))
+    assert isinstance(llm.engine.runner.model, Decoder) == (family in FAMILIES)
     prompts = models.prompts(3, 2, 4, 1, 19, 11)
     results = llm.generate(prompts, scored(10), use_tqdm=False)
     assert llm.engine.scheduler.preemptions
