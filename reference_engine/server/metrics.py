@@ -1,5 +1,6 @@
 """What `/metrics` reports."""
 
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -14,9 +15,9 @@ class Metrics:
         self.requests = Counter("requests", "Generation requests, by status.", ["status"], **options)
         self.prompt_tokens = Counter("prompt_tokens", "Prompt tokens accepted.", **options)
         self.output_tokens = Counter("generation_tokens", "Tokens of requests that ended.", **options)
-        seconds = dict(options, buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600))
-        self.first_token = Histogram("time_to_first_token_seconds", "From arrival to a token.", **seconds)
-        self.latency = Histogram("request_latency_seconds", "From arrival to the last token.", **seconds)
+        histogram = partial(Histogram, buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600))
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to a token.", **options)
+        self.latency = histogram("request_latency_seconds", "From arrival to the last token.", **options)
         self._preemptions = Counter("preemptions", "Sequences that lost their pages.", **options)
         self._running = Gauge("sequences_running", "Sequences in the batch.", **options)
         self._waiting = Gauge("sequences_waiting", "Sequences that wait for the batch.", **options)

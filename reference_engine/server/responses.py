@@ -158,10 +158,11 @@ class _CompletionLogprobs:
             "tokens": [_name(data) for data in pieces],
             "text_offset": offsets,
             "token_logprobs": [at and _value(at, token) for token, at in zip(tokens, positions, strict=True)],
-            "top_logprobs": [
-                at and {_name(self._token_bytes(t)): _value(at, t) for t in _ranked(at)} for at in positions
-            ],
+            "top_logprobs": [self._top(at) if at else None for at in positions],
         }
+
+    def _top(self, position: Logprobs) -> dict[str, float]:
+        return {_name(self._token_bytes(token)): _value(position, token) for token in _ranked(position)}
 
 
 def _ranked(position: Logprobs) -> list[int]:

@@ -133,8 +133,7 @@ def _source(constraint: StructuredOutputsParams) -> tuple[str, str]:
     if constraint.choice is not None:
         choices = json.dumps(constraint.choice, ensure_ascii=False, separators=("|", ":"))[1:-1]
         return "list of choices", choices.replace("\x7f", r"\u007f")  # the one character that Lark needs escaped too
-    schema: dict[str, Any]
-    schema = {"type": "object"} if constraint.json_object else json_schema("the JSON schema", constraint.json)
+    schema = json_schema("the JSON schema", {"type": "object"} if constraint.json_object else constraint.json)
     # Whitespace is fixed unless asked for, since a small model that may write any often writes nothing else.
     options: dict[str, object] = {"whitespace_flexible": False}
     if constraint.whitespace_pattern is not None:
