@@ -1,5 +1,7 @@
 """Backends by name."""
 
+from contextlib import suppress
+
 from attnlib.backend import Backend
 from attnlib.base import discovery
 from attnlib.base.discovery import backend_names, resolve
@@ -7,7 +9,7 @@ from attnlib.errors import BackendUnavailableError
 from attnlib.hardware import hardware_of, resolve_device
 from attnlib.runtime.support import builds_of
 
-__all__ = ["backend_names", "declared", "get_backend", "resolve"]
+__all__ = ["backend_names", "declared", "get_backend", "loadable", "resolve"]
 
 
 def declared(name: str) -> Backend:
@@ -17,6 +19,15 @@ def declared(name: str) -> Backend:
         target = discovery.plugins()[name].value
         raise BackendUnavailableError(f"the plug-in {target} is a {type(backend).__name__}, not a Backend")
     return backend
+
+
+def loadable() -> dict[str, Backend]:
+    """Every backend by name, except the plug-ins that are broken."""
+    backends = {}
+    for name in backend_names():
+        with suppress(BackendUnavailableError):
+            backends[name] = declared(name)
+    return backends
 
 
 def get_backend(name: str) -> Backend:

@@ -1,6 +1,5 @@
 """`attnlib bench`."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -14,7 +13,7 @@ from typer import Argument, Option
 
 from attnlib._files import check_writable, is_stream
 from attnlib.base import checks
-from attnlib.cli.extras import require_extra
+from attnlib.cli.shared import AsJson, Device, Dtype, KVCacheDtype, LoadFormat, print_json, require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import hardware_of, require_present, resolve_device
 from attnlib.selection import profiles
@@ -31,7 +30,6 @@ Names = Annotated[
     list[str] | None,
     Option("--workload", "-w", help="Workloads, or the suites baseline (the default), profile and held-out."),
 ]
-AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 Brief = Annotated[bool, Option("--brief", help="One line per workload.")]
 SaveProfile = Annotated[bool, Option("--save-profile", help="Merge the times into this GPU's profile, for select.")]
 _REPORT = "A JSON report, or the name of a recorded one, such as H100."
@@ -52,7 +50,7 @@ def bench(
     page_size: Annotated[int | None, Option(help="Another page size for every paged workload.")] = None,
     dtype: Annotated[str | None, Option(help="float16, bfloat16 or float32.")] = None,
     kv_dtype: Annotated[str | None, Option(help="fp8 or fp8_e5m2, for every paged workload.")] = None,
-    device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
+    device: Device = None,
     small: Annotated[bool | None, Option("--small/--full", help="Sizes for a CPU, where it is the default.")] = None,
     budget: Annotated[float, Option(help="Milliseconds of timing per backend and workload.")] = 60.0,
     timeout: Annotated[float, Option(help="Seconds after which a backend counts as hung.")] = 300.0,
@@ -147,7 +145,7 @@ def compare(
     changes = compare.compare(before, after, tolerance and checks.positive("--tolerance", tolerance) / 100)
     if as_json:
         rows = [change._asdict() | {"a": vars(change.a), "b": vars(change.b)} for change in changes]
-        print(json.dumps({"version": profiles.VERSION, "a": before.gpu, "b": after.gpu, "changes": rows}))
+        print_json(profiles.VERSION, a=before.gpu, b=after.gpu, changes=rows)
     else:
         tables.show(*compare.describe(before, after, changes))
     if check and any(change.verdict == "regression" for change in changes):
@@ -165,9 +163,9 @@ def engine(
         list[str] | None, Option("--workload", "-w", help="batch_1, batch_32, batch_256 or batch_2560.")
     ] = None,
     repeats: Annotated[int, Option(min=1, max=100, help="Runs of each workload, on different requests.")] = 2,
-    dtype: Annotated[str, Option(help="auto, float32, float16 or bfloat16.")] = "auto",
-    kv_cache_dtype: Annotated[str, Option(help="auto, fp8, fp8_e4m3 or fp8_e5m2.")] = "auto",
-    load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto",
+    dtype: Dtype = "auto",
+    kv_cache_dtype: KVCacheDtype = "auto",
+    load_format: LoadFormat = "auto",
     max_model_len: Annotated[int | None, Option(min=2, help="By default, the model's.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -195,11 +193,7 @@ def engine(
             entries.append(engine.measure(name, options, names, repeats))
             advance(name)
     if as_json:
-        print(
-            json.dumps(
-                {"version": engine.VERSION, "device": hardware.name, "model": model, "engines": [*map(asdict, entries)]}
-            )
-        )
+        print_json(engine.VERSION, device=hardware.name, model=model, engines=[*map(asdict, entries)])
     else:
         tables.show(f"{model} on {hardware.name}", *engine.describe(entries))
     if not any(entry.runs for entry in entries):
@@ -214,8 +208,8 @@ def list_workloads(as_json: AsJson = False) -> None:
 
     suites = {each: name for name in SUITES for each in SUITES[name]} | dict.fromkeys(SUITES["baseline"], "baseline")
     if as_json:
-        listed = [vars(each) | {"suite": suite} for each, suite in suites.items()]
-        print(json.dumps({"version": profiles.VERSION, "workloads": listed}))
+        listed = [profiles.stored_fields(each) | {"suite": suite} for each, suite in suites.items()]
+        print_json(profiles.VERSION, workloads=listed)
     else:
         rows = [[each.name, suite, str(each)] for each, suite in suites.items()]
         tables.show(tables.Table(["workload", "suite", "sequences x (queries of keys); layer"], rows, 3))

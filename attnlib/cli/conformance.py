@@ -11,6 +11,9 @@ import attnlib
 from attnlib import registry
 from attnlib._files import check_writable, write_report
 from attnlib.base import checks
+from attnlib.cli.shared import (
+    Device,
+)
 from attnlib.hardware import require_present
 from attnlib.selection.profiles import AUTO
 
@@ -28,7 +31,7 @@ def conformance(
     cases: Annotated[int | None, Option(help="Run this many cases, however long they take.")] = None,
     shards: Annotated[int, Option(help="Processes for each backend, on successive seeds.")] = 1,
     jobs: Annotated[int, Option(help="Processes at a time.")] = 1,
-    device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
+    device: Device = None,
     shapes: Annotated[int | None, Option(help="The most shapes that a process compiles.")] = None,
     timeout: Annotated[float, Option(help="Seconds after which one case, compilation included, is a hang.")] = 120,
     json: Annotated[Path | None, Option(help="Write the report as JSON here; - is standard output.")] = None,

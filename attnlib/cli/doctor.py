@@ -1,6 +1,5 @@
 """`attnlib doctor`."""
 
-import json
 from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +8,7 @@ import typer
 from rich.console import Console
 
 from attnlib import registry
+from attnlib.cli.shared import AsJson, print_json
 from attnlib.errors import BackendUnavailableError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def doctor(
     require: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Exit non-zero unless this backend works. Repeatable.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Say whether each kernel library is absent, broken, too old or working, and how to mend it."""
     from attnlib.diagnostics.doctor import VERSION, environment, examine
@@ -28,8 +28,7 @@ def doctor(
     with Console(stderr=True).status("Trying each library in a process of its own"):
         checkups = examine()
     if as_json:
-        report = {"version": VERSION, "environment": environment(), "libraries": [asdict(each) for each in checkups]}
-        print(json.dumps(report, indent=2))
+        print_json(VERSION, indent=2, environment=environment(), libraries=[*map(asdict, checkups)])
     else:
         print("\n".join(f"{name}: {value}" for name, value in environment().items()))
         for checkup in checkups:

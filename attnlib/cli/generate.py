@@ -8,26 +8,34 @@ from typing import Annotated
 
 import typer
 
-from attnlib.cli.extras import require_extra
+from attnlib.cli.shared import (
+    AsJson,
+    Dtype,
+    ForcedBackend,
+    KVCacheDtype,
+    MaxModelLen,
+    Model,
+    require_extra,
+)
 from attnlib.errors import AttnlibError, InvalidInputError
 
 _MAX_FILE_MIB = 64
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")],
+    model: Model,
     prompt: Annotated[str | None, typer.Argument(help="The text to continue, or the question to answer.")] = None,
-    backend: Annotated[str, typer.Option(help="Force an attention backend.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
-    kv_cache_dtype: Annotated[str, typer.Option(help="auto, fp8, fp8_e4m3 or fp8_e5m2.")] = "auto",
+    backend: ForcedBackend = "auto",
+    dtype: Dtype = "auto",
+    kv_cache_dtype: KVCacheDtype = "auto",
     max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
-    max_model_len: Annotated[int | None, typer.Option(help="A shorter context than the model's saves memory.")] = None,
+    max_model_len: MaxModelLen = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     chat: Annotated[
         bool | None, typer.Option("--chat/--no-chat", help="Apply the chat template. By default, if there is one.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
     file: Annotated[Path | None, typer.Option("--file", "-f", help="A text file with a prompt on each line.")] = None,
 ) -> None:
     """Generate text from a model, and say on stderr which backend ran and why."""

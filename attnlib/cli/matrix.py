@@ -1,6 +1,5 @@
 """`attnlib matrix`."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from attnlib.cli.shared import AsJson, print_json
 from attnlib.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def matrix(
         str | None, typer.Option(help=f"A card, such as {', '.join(_CARDS)}; or, with --markdown, all of those.")
     ] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Print backends against features, for this machine or a named card."""
     from attnlib.diagnostics.matrix import VERSION, build
@@ -47,7 +47,7 @@ def matrix(
         return
     found = build(gpu)
     if as_json:
-        print(json.dumps({"version": VERSION, **asdict(found)}, indent=2))
+        print_json(VERSION, indent=2, **asdict(found))
     elif markdown:
         print(_markdown(found, _legend(found)))
     else:

@@ -1,9 +1,8 @@
 """`attnlib select`."""
 
-import json
 from dataclasses import asdict
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -11,10 +10,7 @@ import typer
 import attnlib
 from attnlib.base import checks
 from attnlib.base.features import FEATURES
-
-
-def _flag(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
+from attnlib.cli.shared import AsJson, Device, print_json
 
 
 def select(
@@ -23,15 +19,15 @@ def select(
     num_kv_heads: int | None = None,
     dtype: Annotated[str | None, typer.Option(help="By default, the device's usual type.")] = None,
     kv_dtype: Annotated[str | None, typer.Option(help="fp8_e4m3 or fp8_e5m2, for an fp8 cache.")] = None,
-    fp8_kv: Annotated[bool, _flag("--fp8-kv", "An fp8 cache.")] = False,
+    fp8_kv: Annotated[bool, typer.Option("--fp8-kv", help="An fp8 cache.")] = False,
     page_size: Annotated[int, typer.Option(help="0 for any.")] = 16,
     layout: str = "NHD",
     causal: bool = True,
     phase: Annotated[str | None, typer.Option(help="prefill or decode. By default, both.")] = None,
-    device: str | None = None,
+    device: Device = None,
     gpu: Annotated[str | None, typer.Option(help="A card that need not be in this machine, such as T4.")] = None,
     backend: Annotated[str | None, typer.Option(help="Force this backend.")] = None,
-    as_json: Annotated[bool, _flag("--json", "Print JSON.")] = False,
+    as_json: AsJson = False,
     **features: bool,
 ) -> None:
     """Say which backend would run a layer, and why each other one would not. Exits with 1 if none can."""
@@ -46,11 +42,7 @@ def select(
     found = attnlib.explain(**fields)
     if as_json:
         plain = {name: value for name, value in asdict(found).items() if name != "spec"}
-        print(
-            json.dumps(
-                {"version": 1, "chosen": found.chosen, "spec": vars(found.spec), **plain}, default=checks.show, indent=2
-            )
-        )
+        print_json(1, indent=2, chosen=found.chosen, spec=vars(found.spec), **plain)
     else:
         print(f"{found.chosen or 'No backend can run this.'}\n\n{found}")
     if not found.chosen:
@@ -58,7 +50,7 @@ def select(
 
 
 def _feature_flag(name: str) -> Parameter:
-    flag = _flag("--" + name.replace("_", "-"), FEATURES[name].help)
+    flag = typer.Option("--" + name.replace("_", "-"), help=FEATURES[name].help)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, flag])
 
 

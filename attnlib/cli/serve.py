@@ -7,12 +7,23 @@ from typing import Annotated
 
 import typer
 
-from attnlib.cli.extras import require_extra
+from attnlib.cli.shared import (
+    Dtype,
+    ForcedBackend,
+    KVCacheDtype,
+    LoadFormat,
+    MaxModelLen,
+    Model,
+    require_extra,
+)
 from attnlib.errors import AttnlibError
+
+_SERVER_OPTIONS = ("host", "port", "served_model_name", "api_key", "max_queue")
+"""Every other option is an argument of `LLM`."""
 
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.")],
+    model: Model,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 is every one.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     served_model_name: Annotated[
@@ -23,10 +34,10 @@ def serve(
         typer.Option(envvar=["ATTNLIB_API_KEY", "VLLM_API_KEY"], help="Require this on every route but /health."),
     ] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="The most completions that may run or wait at once.")] = 4096,
-    backend: Annotated[str, typer.Option(help="Force an attention backend.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
-    kv_cache_dtype: Annotated[str, typer.Option(help="auto, fp8, fp8_e4m3 or fp8_e5m2.")] = "auto",
-    max_model_len: Annotated[int | None, typer.Option(help="A shorter context than the model's saves memory.")] = None,
+    backend: ForcedBackend = "auto",
+    dtype: Dtype = "auto",
+    kv_cache_dtype: KVCacheDtype = "auto",
+    max_model_len: MaxModelLen = None,
     tensor_parallel_size: Annotated[
         int, typer.Option("--tensor-parallel-size", "-tp", help="How many devices share the model.")
     ] = 1,
@@ -37,7 +48,7 @@ def serve(
     num_pages: Annotated[int | None, typer.Option(help="Pages in the KV cache.")] = None,
     enforce_eager: Annotated[bool, typer.Option("--enforce-eager", help="Capture no CUDA graphs.")] = False,
     seed: Annotated[int | None, typer.Option(help="For requests without a seed of their own.")] = None,
-    load_format: Annotated[str, typer.Option(help="auto, or dummy for random weights.")] = "auto",
+    load_format: LoadFormat = "auto",
     skip_tokenizer_init: Annotated[
         bool, typer.Option("--skip-tokenizer-init", help="Take and return token ids only.")
     ] = False,
@@ -46,6 +57,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
+    options = {name: value for name, value in locals().items() if name not in _SERVER_OPTIONS}
     require_extra("serve", "server")
     if not host:  # to a socket, that means every address
         raise AttnlibError("--host is empty")
@@ -56,28 +68,9 @@ def serve(
     from attnlib.reference_engine.server import process
 
     follows = under_torchrun(tensor_parallel_size) and os.environ["RANK"] != "0"
-    with nullcontext() if follows else process.listen(host, port) as listener:
-        llm = LLM(
-            model,
-            backend=backend,
-            dtype=dtype,
-            kv_cache_dtype=kv_cache_dtype,
-            max_model_len=max_model_len,
-            tensor_parallel_size=tensor_parallel_size,
-            gpu_memory_utilization=gpu_memory_utilization,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            page_size=page_size,
-            num_pages=num_pages,
-            enforce_eager=enforce_eager,
-            seed=seed,
-            load_format=load_format,
-            skip_tokenizer_init=skip_tokenizer_init,
-            trust_remote_code=trust_remote_code,
-        )
-        with closing(llm):
-            if listener is None:
-                process.follow(llm)
-            else:
-                print(*llm.explanations, sep="\n", file=sys.stderr)
-                process.run(llm, listener, served_model_name or [model], api_key, max_queue)
+    with nullcontext() if follows else process.listen(host, port) as listener, closing(LLM(**options)) as llm:
+        if listener is None:
+            process.follow(llm)
+        else:
+            print(*llm.explanations, sep="\n", file=sys.stderr)
+            process.run(llm, listener, served_model_name or [model], api_key, max_queue)

@@ -1,7 +1,6 @@
 """Backends against features: what is declared, what works in this install, and what conformance has checked."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from attnlib import registry
@@ -11,7 +10,6 @@ from attnlib.base.features import FEATURES
 from attnlib.conformance.records import Verification, verifications
 from attnlib.diagnostics import doctor
 from attnlib.diagnostics.rows import MATRIX_ROWS, MatrixRow
-from attnlib.errors import BackendUnavailableError
 from attnlib.hardware import Hardware, hardware_of, named_gpu, resolve_device, sm
 from attnlib.libraries import Installed
 from attnlib.runtime.support import builds_of
@@ -57,12 +55,9 @@ class Matrix:
 def build(gpu: str | None = None) -> Matrix:
     """For a named card, or else for this machine. It checks imports, and launches nothing."""
     hardware = hardware_of(resolve_device(None)) if gpu is None else named_gpu(gpu)
-    names, records, columns = registry.backend_names(), verifications(), []
-    selector = Selector(Request(MATRIX_ROWS[0].spec(hardware), hardware, PHASES))
-    selector.check_imports(names)
-    for name in names:
-        with suppress(BackendUnavailableError):  # a plug-in that does not load declares nothing; the doctor shows it
-            columns.append(_column(registry.declared(name), hardware, records))
+    Selector(Request(MATRIX_ROWS[0].spec(hardware), hardware, PHASES)).check_imports()
+    records = verifications()
+    columns = [_column(backend, hardware, records) for backend in registry.loadable().values()]
     return Matrix(str(hardware), checks.show(hardware.usual_dtype), columns)
 
 

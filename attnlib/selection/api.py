@@ -1,7 +1,7 @@
 """Choosing a backend, and saying why."""
 
 import logging
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import lru_cache
 from typing import Any
 
@@ -26,19 +26,6 @@ _reported: set[str] = set()
 """The faults that have been warned of. A model selects for several specs, and its user needs to hear once."""
 
 
-@dataclass(frozen=True, eq=False)
-class _ProfileKey:
-    """A profile as a key that is quick to compare: saving one makes a new object."""
-
-    timings: object
-
-    def __hash__(self) -> int:
-        return id(self.timings)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ProfileKey) and other.timings is self.timings
-
-
 def select(
     spec: Spec | None = None,
     *,
@@ -54,7 +41,7 @@ def select(
     The backend does not remember the request: pass the spec on to `build`, `prefill` or `decode`.
     """
     request = _request(spec, phase, backend, gpu, fields)
-    return _select(request, _ProfileKey(profiles.timings(request.hardware)), tuple(registry.backend_names()))
+    return _select(request, profiles.timings(request.hardware), tuple(registry.backend_names()))
 
 
 def explain(
@@ -70,7 +57,7 @@ def explain(
 
 
 @lru_cache(maxsize=1024)
-def _select(request: Request, _: _ProfileKey, names: tuple[str, ...]) -> Backend:
+def _select(request: Request, _: profiles.Profile, names: tuple[str, ...]) -> Backend:
     selector = Selector(request)
     routes = _routes(selector)
     if not routes:
@@ -110,7 +97,7 @@ def _routes(selector: Selector) -> dict[Kind, str]:
 def _explain(request: Request) -> Explanation:
     selector = Selector(request)
     if not request.named_card:
-        selector.check_imports(registry.backend_names())
+        selector.check_imports()
     return explain_choice(selector, _routes(selector))
 
 

@@ -90,10 +90,8 @@ def _standing(selector: Selector, name: str, winners: dict[Kind, str], estimates
     if not rows:
         return f"{lead}; no profile compares it, so it keeps its place in the default order"
     text = f"{lead}; ranked by {' and '.join(dict.fromkeys(row.source for row in rows))}"
-    found, versions = (
-        selector.build(name),
-        {(row.version or "an unknown version").partition("+attnlib")[0] for row in rows},
-    )
+    found = selector.build(name)
+    versions = {(row.version or "an unknown version").partition("+attnlib")[0] for row in rows}
     if found and found.version and found.version not in versions:
         text += f", which measured {' and '.join(sorted(versions))} where this is {found.version}"
     return text

@@ -10,12 +10,11 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -63,8 +62,13 @@ class Timing(Features):
     """Where the row was read, in words for `explain`. It is not stored."""
 
 
-def timings(hardware: Hardware) -> Mapping[str, tuple[Timing, ...]]:
-    """The rows for this GPU, by backend. The same object comes back until a `save`."""
+class Profile(dict[str, tuple[Timing, ...]]):
+    """A GPU's rows, by backend. `select` keys its cache on this object's identity, which a `save` changes."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+
+def timings(hardware: Hardware) -> Profile:
     return _timings(hardware.name, os.environ.get("ATTNLIB_CACHE_DIR"))
 
 
@@ -213,8 +217,8 @@ def _load(path: Path, source: str) -> list[Timing]:
 
 
 @cache
-def _timings(gpu: str, _cache_dir: str | None) -> Mapping[str, tuple[Timing, ...]]:
+def _timings(gpu: str, _cache_dir: str | None) -> Profile:
     name, own = card(gpu), path_for(gpu)
     rows = _merge(_load(SHIPPED / f"{name}.json", f"the shipped {name.upper()} profile") + _load(own, str(own)))
     names = dict.fromkeys(row.backend for row in rows)
-    return MappingProxyType({backend: tuple(row for row in rows if row.backend == backend) for backend in names})
+    return Profile({backend: tuple(row for row in rows if row.backend == backend) for backend in names})

@@ -120,15 +120,10 @@ def _level(support: GraphSupport) -> int:
 
 def candidates(device: torch.device) -> list[str]:
     """The backends that `select` might choose on this device, whether or not they are installed."""
-    hardware, names = hardware_of(device), []
+    hardware, backends = hardware_of(device), registry.loadable()
     here = {"device": hardware.device, "arch": hardware.arch}
-    for name in registry.backend_names():
-        try:
-            if any(not (region.by_name_only or region.misses(here)) for region in registry.declared(name).regions):
-                names.append(name)
-        except BackendUnavailableError:  # a broken plug-in, which will say so when it is asked for
-            names.append(name)
-    return names
+    unfit = [name for name, each in backends.items() if all(r.by_name_only or r.misses(here) for r in each.regions)]
+    return [name for name in registry.backend_names() if name not in unfit]  # a broken plug-in stays, to say so
 
 
 def everything(device: torch.device | str | None = None) -> Backend:

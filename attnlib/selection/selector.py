@@ -80,21 +80,20 @@ class Selector:
         if obstacle := self._obstacles.get(name):
             yield obstacle
 
-    def check_imports(self, names: Iterable[str]) -> None:
+    def check_imports(self) -> None:
         """Find out whether each library imports and can run here, even where it would not win."""
 
-        def look(name: str) -> None:
+        def import_in_child(backend: Backend) -> None:
             with suppress(BackendUnavailableError):
-                _ = registry.declared(name).installed
+                builds_of(backend).confirm()
 
-        if self.request.hardware.present:
-            names = list(names)
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(look, [name for name in names if self._third_party(name)]))
-            for name in names:
-                with suppress(BackendUnavailableError):
-                    _ = registry.declared(name).installed
-                    self._obstacles[name] = registry.declared(name).obstacle(self.request.hardware)
+        backends = registry.loadable() if self.request.hardware.present else {}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(import_in_child, [each for each in backends.values() if each.third_party]))
+        for name, backend in backends.items():
+            with suppress(BackendUnavailableError):
+                builds_of(backend).confirm()
+                self._obstacles[name] = backend.obstacle(self.request.hardware)
 
     def _estimate(self, backend: Backend, installed: Installed | None, kinds: tuple[Kind, ...]) -> Estimate | None:
         """Where the page size is open, a backend is judged at the one that it would pick."""
@@ -149,12 +148,6 @@ class Selector:
             if self._obstacles[name] or backend.installed != presumed[name]:
                 return False
         return True
-
-    def _third_party(self, name: str) -> bool:
-        try:
-            return registry.declared(name).third_party
-        except BackendUnavailableError:
-            return False
 
     def _probes(self, backend: Backend, found: Installed) -> list[Probe]:
         return [probe_for(backend, found, self.request.spec, phase) for phase in self.request.phases]
