@@ -43,7 +43,8 @@ class Attention:
         self._handle = custom_op.register(self)
 
     @property
-    def backend(self) -> Support:
+    def backend(self) -> Any:
+        """The `Backend` that built it. That class lies in a layer above, so it cannot be named here."""
         return self._backend
 
     @property
@@ -250,7 +251,7 @@ def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:
         return given
     with torch.inference_mode(False):  # the same memory, which kernels can then write to in any mode
         alias = torch.empty(0, dtype=torch.uint8, device=device)
-        return alias.set_(given.untyped_storage(), given.storage_offset(), given.shape)
+        return alias.set_(given.untyped_storage(), given.storage_offset(), given.shape, (1,))
 
 
 def _check_enough_keys(checked: CheckedBatch, available: int) -> None:

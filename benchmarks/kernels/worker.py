@@ -170,7 +170,8 @@ class Measurer:
 
 def _routed_backend(attention: Attention, inputs: Inputs) -> Backend:
     """The backend whose kernel ran."""
-    backend, spec, phase = attention.backend, attention.spec, inputs.workload.phase
+    backend: Backend = attention.backend
+    spec, phase = attention.spec, inputs.workload.phase
     if not isinstance(backend, Routed):
         return backend
     paged = (ranking.kind_of(inputs.query_lens, inputs.kv_lens, spec.mask),)
