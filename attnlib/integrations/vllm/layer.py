@@ -1,6 +1,6 @@
 """One of vLLM's attention layers: its `Spec`, its view of vLLM's cache, and its two calls."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -8,11 +8,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from vllm import envs
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
-from attnlib import DTYPE_NAMES, KVCache, Spec, UnsupportedError
+from attnlib import DTYPE_NAMES, Attention, KVCache, Spec, UnsupportedError
 from attnlib.integrations.vllm.releases import naming_versions
-
-if TYPE_CHECKING:
-    from attnlib.integrations.vllm.builder import Step
 
 KV_DTYPES = {name: DTYPE_NAMES.get(name) for name in ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")}
 """The values of vLLM's `kv_cache_dtype` that attnlib runs."""
@@ -86,7 +83,7 @@ class AttnlibImpl(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: "Step | None",
+        attn_metadata: Any,  # the builder's `Step`, or `None`
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -95,7 +92,7 @@ class AttnlibImpl(AttentionImpl):
             raise UnsupportedError("attnlib does not quantise attention's output; turn fuse_attn_quant off")
         if attn_metadata is None:  # a pass that only measures memory, or captures what lies between attention layers
             return output.zero_()
-        attention = attn_metadata.builder.attention_for(attn_metadata, layer.layer_name)
+        attention: Attention = attn_metadata.builder.attention_for(attn_metadata, layer.layer_name)
         if attention.spec.scale != self.scale:
             raise UnsupportedError(f"{layer.layer_name} changed its scale to {self.scale} after attnlib was set up")
         # A layer that shares another's cache makes no write, which would have read its scales.
