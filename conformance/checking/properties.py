@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import attnlib
-from attnlib.base.features import DECLARED
+from attnlib.base.features import DECLARED, FEATURES, features_on
 from attnlib.conformance.case import SWITCHES, VALUED, Case
 from attnlib.conformance.checking.case_run import CaseRun, Inapplicable, require
 from attnlib.conformance.checking.compare import Violation
@@ -77,7 +77,9 @@ def merge(run: CaseRun) -> None:
     """Merged halves equal the whole."""
     case, problem = run.case, run.problem
     sees_all = not case.causal or all(queries <= 1 for queries, _ in case.lengths)
-    require(case.return_lse and sees_all and not case.sliding_window and not case.alibi)
+    # Splitting the keys moves their positions, so only features that ignore positions may be on.
+    in_effect = {name for name in features_on(case) if FEATURES[name].changes_result}
+    require(case.return_lse and sees_all and in_effect <= {"soft_cap", "sinks"})
     cuts = [Random(case.seed + i).randint(0, len(each.k)) for i, each in enumerate(problem.sequences)]
     pairs = list(zip(problem.sequences, cuts, strict=True))
     halves = [
