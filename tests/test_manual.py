@@ -22,7 +22,11 @@ from tests import commands
 from tests.reference_engine.server.servers import serving
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))]
+PAGES = [
+    "README.md",
+    "CONTRIBUTING.md",
+    *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md")),
+]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 NEEDS, NEEDS_SERVER = "# Needs ", "# Needs a running server"
 ADDRESS = re.compile(r"http://(127\.0\.0\.1|localhost):\d+")
