@@ -13,7 +13,7 @@ from attnlib.reference_engine import LLM, SamplingParams
 
 
 def perplexity(model: str, kv_cache_dtype: str, passages: int = 8, length: int = 1000) -> float:
-    """Over the starts of the longest topics. Each token attends to keys and values that have been through the cache."""
+    """The perplexity of the longest topics' first tokens. Every key and value is read back from the cache."""
     with closing(LLM(model, kv_cache_dtype=kv_cache_dtype, max_model_len=length + 1)) as llm:
         texts = sorted(set(topics.values()), key=lambda text: (-len(text), text))[:passages]
         prompts = [llm.get_tokenizer().encode(text, truncation=True, max_length=length) for text in texts]

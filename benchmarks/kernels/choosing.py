@@ -68,9 +68,7 @@ def choose(
         chosen = [_changed(x, replace(x, kv_dtype=kv_dtype), kv_dtype) if x.page_size else x for x in chosen]
     if page_size is not None:
         checks.count("--page-size", page_size)
-        chosen = [
-            _changed(x, replace(x, page_size=page_size), f"page{page_size}") if x.page_size else x for x in chosen
-        ]
+        chosen = [_changed(x, replace(x, page_size=x.page_size and page_size), f"page{page_size}") for x in chosen]
     return list({each.name: each for each in chosen}.values())
 
 
