@@ -42,12 +42,15 @@ class Batch:
             if rows is not None and len(rows) != len(queries):
                 raise InvalidInputError(f"{name} has {len(rows)} sequences, but query_lens has {len(queries)}")
         kv_lens = self.kv_lens if isinstance(self.kv_lens, Tensor) else self.kv_lens[:]
-        self._validated = queries[:], kv_lens, self.page_table, self.max_kv_len
+        self._validated = queries[:], kv_lens, self.page_table, self._extent(), self.max_kv_len
+
+    def _extent(self) -> tuple[object, ...]:
+        return getattr(self.page_table, "shape", None), self.pages_per_row[:]
 
     def _current(self) -> "Batch":
         """This batch or, if it was changed after it was validated, a new one of its present values."""
-        query_lens, kv_lens, table, longest = self._validated
-        same_table = self.page_table is table  # `plan` checks a host table's entries each time
+        query_lens, kv_lens, table, extent, longest = self._validated
+        same_table = self.page_table is table and self._extent() == extent  # `plan` checks a host table's entries
         same_lengths = _same(self.query_lens, query_lens) and _same(self.kv_lens, kv_lens)
         if same_table and same_lengths and self.max_kv_len == longest:
             return self

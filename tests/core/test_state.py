@@ -61,6 +61,9 @@ def test_a_batch_is_planned_as_it_is_now(name, change):
         ("must not be negative", lambda batch: batch.kv_lens.__setitem__(0, -1)),
         ("kv_lens has 3 sequences", lambda batch: batch.kv_lens.append(1)),
         ("its row of page_table covers 16", lambda batch: batch.kv_lens.__setitem__(1, 17)),
+        ("its row of page_table covers 16", lambda batch: batch.page_table.resize_(2, 1)),
+        ("page_table has 1 sequences", lambda batch: batch.page_table.resize_(1, 2)),
+        ("its row of page_table covers 32", lambda batch: vars(batch).update(kv_lens=[40, 16], pages_per_row=[3, 1])),
     ],
 )
 def test_a_batch_that_was_changed_is_validated_again(message, edit):
