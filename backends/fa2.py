@@ -37,7 +37,7 @@ _ALL = Region(
 )
 
 
-class _FlashKernel(LibraryKernel):
+class _FA2Kernel(LibraryKernel):
     def options(self, call: Call, max_keys: int) -> dict[str, Any]:
         spec, window = self.spec, flash_window(self.spec)
         if spec.alibi and spec.causal:
@@ -60,7 +60,7 @@ class _FlashKernel(LibraryKernel):
         return queries, max(plan.max_kv_len, plan.max_query_len)
 
 
-class _Upstream(_FlashKernel):
+class _UpstreamFA2(_FA2Kernel):
     def attend(self, plan: Plan, call: Call) -> Result:
         from flash_attn import flash_attn_varlen_func
 
@@ -90,7 +90,7 @@ class _Upstream(_FlashKernel):
         return out.flatten(0, 1), flash_lse(lse.transpose(0, 1).flatten(1)) if call.return_lse else None
 
 
-class _Fork(_FlashKernel):
+class _VllmFA2(_FA2Kernel):
     def attend(self, plan: Plan, call: Call) -> Result:
         from vllm.vllm_flash_attn import flash_attn_varlen_func
 
@@ -154,7 +154,7 @@ class FlashAttention2(Backend):
 
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
         assert self.installed
-        return (_Fork if self.installed.library.build == "vllm" else _Upstream)(spec, limits, workspace)
+        return (_VllmFA2 if self.installed.library.build == "vllm" else _UpstreamFA2)(spec, limits, workspace)
 
     def graph_support(self, spec: Spec) -> GraphSupport:
         return "uniform"

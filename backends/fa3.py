@@ -36,7 +36,7 @@ _HALF = Region(
 )
 
 
-class _FlashKernel(LibraryKernel):
+class _FA3Kernel(LibraryKernel):
     module: str
     schedule: Tensor | None = None
     """FA3's division of a paged batch. Made in `plan`, it saves each layer a launch."""
@@ -87,15 +87,15 @@ class _FlashKernel(LibraryKernel):
         """Queries in fp8, and their scales: FA3 takes one per sequence and KV head."""
         seqs, _ = locate(plan.query_starts, len(q))
         grouped = q.float().reshape(len(q), self.spec.num_kv_heads, -1)
-        real = torch.arange(len(q), device=q.device)[:, None] < plan.query_starts[-1]
-        needed = torch.where(real, grouped.abs().amax(2) / torch.finfo(_FP8).max, 0)
+        valid = torch.arange(len(q), device=q.device)[:, None] < plan.query_starts[-1]
+        needed = torch.where(valid, grouped.abs().amax(2) / torch.finfo(_FP8).max, 0)
         scales = needed.new_full((len(plan.kv_lens), needed.shape[1]), 2.0**-40)
         scales.scatter_reduce_(0, seqs[:, None].expand_as(needed), needed, "amax")
         return (grouped / scales[seqs, :, None]).to(_FP8).reshape(q.shape), scales
 
 
-class _Vllm(_FlashKernel):
-    module = "vllm.vllm_flash_attn"
+class _VllmFA3(_FA3Kernel):
+    module = VLLM_FLASH_ATTN.module
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None) -> tuple[Tensor, Tensor]:
         from vllm.vllm_flash_attn import flash_attn_varlen_func
@@ -118,7 +118,7 @@ class _Vllm(_FlashKernel):
         return out, lse
 
 
-class _Upstream(_FlashKernel):
+class _UpstreamFA3(_FA3Kernel):
     module = "flash_attn_interface"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -179,7 +179,7 @@ class FlashAttention3(Backend):
 
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
         assert self.installed
-        return (_Vllm if self.installed.library.build == "vllm" else _Upstream)(spec, limits, workspace)
+        return (_VllmFA3 if self.installed.library.build == "vllm" else _UpstreamFA3)(spec, limits, workspace)
 
     def graph_support(self, spec: Spec) -> GraphSupport:
         return "any"
