@@ -139,8 +139,7 @@ def locate(starts: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def flash_window(spec: Spec) -> tuple[int, int]:
     """FlashAttention counts the keys on each side of a query's own, and -1 is no limit."""
-    mask = spec.mask
-    left, right = mask.window_left, mask.window_right
+    left, right = spec.mask.window_left, spec.mask.window_right
     return (-1, -1) if left is None or right is None else (min(left, 2**30), min(right, 2**30))
 
 

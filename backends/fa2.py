@@ -43,7 +43,7 @@ class _FA2Kernel(LibraryKernel):
         if spec.alibi and spec.causal:
             # Its causal kernel adds `slope * key`, which shifts the LSE and loses digits on long sequences. Its
             # windowed kernel uses the distance, so ask for the widest window that it does not discard.
-            window = min(spec.sliding_window or max_keys, max_keys) - 1, 0
+            window = max_keys - 1 if window[0] < 0 else min(window[0], max_keys - 1), 0
         return {
             "softmax_scale": spec.scale,
             "causal": spec.causal,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attnlib.backend import Backend
-from attnlib.backends.adapter import HALF, SINKS_COST_US, LibraryKernel, locate, upload_ints
+from attnlib.backends.adapter import HALF, SINKS_COST_US, LibraryKernel, flash_window, locate, upload_ints
 from attnlib.base import checks
 from attnlib.capabilities import Region
 from attnlib.errors import UnsupportedError
@@ -55,7 +55,7 @@ class _WrapperKernel(LibraryKernel):
         options = {
             "causal": spec.causal and longest > 1,
             "sm_scale": spec.scale,
-            "window_left": min(spec.sliding_window or 0, 2**30) - 1,
+            "window_left": flash_window(spec)[0],
             "logits_soft_cap": spec.soft_cap,
             "q_data_type": spec.dtype,
         }
