@@ -64,6 +64,8 @@ class Child:
 
     def send(self, message: object) -> None:
         """A later `ChildLost` quotes only what is printed from here on."""
+        if self._log.closed:
+            return
         self._read_log()
         self._tail = b""
         with suppress(ConnectionError):  # `receive` reports the death
@@ -74,6 +76,8 @@ class Child:
         deadline = monotonic() + timeout
         with suppress(EOFError, OSError):
             while not self._cancel.is_set():
+                if self._log.closed:
+                    raise EOFError
                 self._read_log()
                 ended = self._process.poll() is not None  # its descendants may keep the pipe open
                 if self._pipe.poll(0.1):

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import product
 from statistics import median
-from time import monotonic
-from typing import Any
 
-from attnlib.benchmarks.end_to_end.engine import TRAFFIC, Traffic, generate_in_vllm, model_of
+from attnlib.benchmarks.end_to_end.engine import TRAFFIC, model_of, vllm_rate
 from attnlib.benchmarks.end_to_end.vllm_process import VllmProcess
 
 ENGINES = {"attnlib": "CUSTOM", "vllm": "FLASH_ATTN"}  # each one's attention_backend
@@ -25,7 +23,7 @@ def warm_engines() -> Iterator[dict[str, VllmProcess]]:
             name: stack.enter_context(closing(VllmProcess({}, attention_backend=backend, **options)))
             for name, backend in ENGINES.items()
         }
-        warm_ups = [each.submit(_rate, TRAFFIC[w].warm_up, ROUNDS) for each, w in product(engines.values(), WORKLOADS)]
+        warm_ups = [x.submit(vllm_rate, TRAFFIC[w].warm_up, ROUNDS) for x, w in product(engines.values(), WORKLOADS)]
         for name, engine in engines.items():
             print(f"{name}: {engine.started.result()}", flush=True)
         for warm_up in warm_ups:
@@ -37,19 +35,12 @@ def compare(engines: dict[str, VllmProcess]) -> None:
     """In each round, the engines take turns to serve the same requests."""
     rates: dict[tuple[str, str], list[float]] = {}
     for seed, workload, name in product(range(ROUNDS), WORKLOADS, engines):
-        rate = engines[name].submit(_rate, TRAFFIC[workload], seed).result()
+        rate = engines[name].submit(vllm_rate, TRAFFIC[workload], seed).result()
         rates.setdefault((workload, name), []).append(rate)
         print(f"round {seed}, {workload}, {name}: {rate:,.0f} output tokens/s", flush=True)
     for workload in WORKLOADS:
         ratio = median(a / b for a, b in zip(rates[workload, "attnlib"], rates[workload, "vllm"], strict=True))
         print(f"{workload}, attnlib over vllm: a median ratio of {ratio:.3f}")
-
-
-def _rate(llm: Any, traffic: Traffic, seed: int) -> float:
-    prompts, lengths = traffic.draw(seed, llm.llm_engine.model_config.get_vocab_size())
-    start = monotonic()
-    generate_in_vllm(llm, prompts, lengths)
-    return sum(lengths) / (monotonic() - start)
 
 
 if __name__ == "__main__":

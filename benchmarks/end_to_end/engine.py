@@ -124,7 +124,15 @@ def describe(entries: list[EngineResult]) -> Iterator[Table | str]:
         yield f"{entry.engine}: {outcome} ({entry.detail})"
 
 
-def generate_in_vllm(llm: Any, prompts: list[list[int]], lengths: list[int]) -> None:
+def vllm_rate(llm: Any, traffic: Traffic, seed: int) -> float:
+    """Output tokens per second."""
+    prompts, lengths = traffic.draw(seed, llm.llm_engine.model_config.get_vocab_size())
+    start = monotonic()
+    _generate_in_vllm(llm, prompts, lengths)
+    return sum(lengths) / (monotonic() - start)
+
+
+def _generate_in_vllm(llm: Any, prompts: list[list[int]], lengths: list[int]) -> None:
     settings = partial(import_module("vllm").SamplingParams, temperature=_TEMPERATURE, ignore_eos=True)
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
     llm.generate(requests, [settings(max_tokens=length) for length in lengths], use_tqdm=False)
@@ -183,7 +191,7 @@ def _ours(backend: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
 def _vllm(_: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
     vllm = import_module("vllm")
     llm = vllm.LLM(**options, skip_tokenizer_init=True)
-    return vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), partial(generate_in_vllm, llm)
+    return vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), partial(_generate_in_vllm, llm)
 
 
 def _transformers(_: str, options: dict[str, Any]) -> tuple[str, int, Generate]:

@@ -1,18 +1,20 @@
 """A vLLM engine in a process of its own, so that several can start at once and then take turns."""
 
-import os
+import math
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
-from multiprocessing import get_context
+from multiprocessing.connection import Connection
 from tempfile import TemporaryDirectory
+from threading import Event
 from typing import Any, NamedTuple, TypeVar
 
+from attnlib._process import Child
+
 _T = TypeVar("_T")
-_llm: Any = None  # in an engine's process
 
 
-class Attention(NamedTuple):
+class AttentionInUse(NamedTuple):
     """What an engine turned out to run."""
 
     layers: list[str]
@@ -26,18 +28,26 @@ class VllmProcess:
     """Takes the options of `vllm.LLM`, which must include `kv_cache_memory_bytes`: engines share the card."""
 
     def __init__(self, environment: dict[str, str], **options: Any) -> None:
-        self._pool = ProcessPoolExecutor(1, get_context("spawn"))
         self._compiled = TemporaryDirectory()  # engines with equal settings would write the same files at once
-        self.started = self._pool.submit(_start, {"VLLM_CACHE_ROOT": self._compiled.name, **environment}, options)
+        environment = {"VLLM_CACHE_ROOT": self._compiled.name, **environment}
+        self._cancel, self._queue = Event(), ThreadPoolExecutor(1)
+        self._child = Child(_child_main, options, environment=environment, echo=True, cancel=self._cancel)
+        self.started: Future[AttentionInUse] = self._queue.submit(self._child.receive, math.inf)
 
     def submit(self, function: Callable[..., _T], *arguments: object) -> Future[_T]:
-        """Queue `function(llm, *arguments)`."""
-        return self._pool.submit(_call, function, *arguments)
+        """Queue `function(llm, *arguments)`, which must not be defined in `__main__`. An error ends the engine."""
+        return self._queue.submit(self._call, function, *arguments)
 
     def close(self) -> None:
-        self._pool.submit(_stop)
-        self._pool.shutdown()
+        self._cancel.set()
+        self._queue.shutdown(cancel_futures=True)
+        self._child.send(None)
+        self._child.close(grace=10)  # vLLM ends its workers, and removes their shared memory
         self._compiled.cleanup()
+
+    def _call(self, *call: object) -> Any:
+        self._child.send(call)
+        return self._child.receive(math.inf)
 
 
 class Witness:
@@ -51,19 +61,13 @@ class Witness:
         return sorted(layers), sorted(ours), settings.cudagraph_mode.name
 
 
-def _start(environment: dict[str, str], options: dict[str, Any]) -> Attention:
-    global _llm
-    os.environ.update(environment)
+def _child_main(pipe: Connection, options: dict[str, Any]) -> None:
     # With the cache's size given in bytes, this share is only what must be free at the start.
     shared = {"skip_tokenizer_init": True, "gpu_memory_utilization": 0.02, "seed": 0}
-    _llm = import_module("vllm").LLM(worker_extension_cls=f"{__name__}.Witness", **shared, **options)
-    return Attention(*_llm.collective_rpc("describe_attention")[0])
-
-
-def _call(function: Callable[..., _T], *arguments: object) -> _T:
-    return function(_llm, *arguments)
-
-
-def _stop() -> None:
-    if _llm is not None:
-        _llm.llm_engine.engine_core.shutdown()
+    llm = import_module("vllm").LLM(worker_extension_cls=f"{__name__}.Witness", **shared, **options)
+    try:
+        pipe.send(AttentionInUse(*llm.collective_rpc("describe_attention")[0]))
+        for function, *arguments in iter(pipe.recv, None):
+            pipe.send(function(llm, *arguments))
+    finally:
+        llm.llm_engine.engine_core.shutdown()
