@@ -36,10 +36,10 @@ class Mask:
         """How many keys after its own a query sees; `None` for all."""
         return 0 if self.causal else self.window_left
 
-    def first_key(self, position: int) -> int:
+    def first_key(self, position: Positions) -> Positions:
         """No query at this position, or at a later one, sees a key before this one."""
         left = self.window_left
-        return 0 if left is None else max(position - left, 0)
+        return position * 0 if left is None else _clamp(position, left) - left
 
     def max_keys(self, query_len: int) -> int | None:
         """The most keys that the last `query_len` queries of a sequence see between them; `None` for no limit."""
@@ -48,11 +48,11 @@ class Mask:
 
     def key_range(self, position: Positions, kv_len: int) -> tuple[Positions, Positions]:
         """The query at `position` sees key `j` if `start <= j < end`. A tensor of positions gives two tensors."""
-        left, right = self.window_left, self.window_right
-        start = position * 0 if left is None else position - left
-        end = position * 0 + kv_len if right is None else position + right + 1
-        return _clamp(start, kv_len), _clamp(end, kv_len)
+        reach = None if self.window_right is None else self.window_right + 1
+        end = position * 0 + kv_len if reach is None else _clamp(position, -reach, kv_len - reach) + reach
+        return _clamp(self.first_key(position), 0, kv_len), end
 
 
-def _clamp(key: Positions, kv_len: int) -> Positions:
-    return key.clamp(0, kv_len) if isinstance(key, Tensor) else min(max(key, 0), kv_len)
+def _clamp(x: Positions, low: int, high: int = checks.INT32_MAX) -> Positions:
+    """Positions are clamped before a window is added or subtracted, which could overflow an int32 tensor."""
+    return x.clamp(low, high) if isinstance(x, Tensor) else min(max(x, low), high)

@@ -153,11 +153,11 @@ def _reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Tensor, i
     kv_lens = memory.upload(kv_lens, device)[:, None]
     first_keys = torch.arange(0, table.shape[1] * page_size, page_size, device=device)
     reached = first_keys < kv_lens
-    if (window_left := spec.mask.window_left) is not None:
+    if spec.mask.window_left is not None:
         query_lens: Tensor | int = batch.query_lens[0]
         if len(set(batch.query_lens)) > 1:  # a uniform batch stages nothing, so that its plan can be captured
             query_lens = memory.upload(memory.host_ints(batch.query_lens), device)[:, None]
-        reached &= first_keys + page_size > kv_lens - query_lens - window_left
+        reached &= first_keys + page_size > spec.mask.first_key(kv_lens - query_lens)
     table = torch.where(reached, table, 0)
     if not table.is_cpu:
         return table.int().contiguous(), None

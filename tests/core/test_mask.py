@@ -18,7 +18,8 @@ def test_it_names_the_keys_that_the_oracle_attends_to(causal, window, queries, k
 
     ranges = [mask.key_range(position, keys) for position in positions.tolist()]
     assert [[*range(*each)] for each in ranges] == [row.nonzero().flatten().tolist() for row in seen]
-    assert [*zip(*(x.tolist() for x in mask.key_range(positions, keys)), strict=True)] == ranges
+    for dtype in (torch.int32, torch.int64):
+        assert [*zip(*(x.tolist() for x in mask.key_range(positions.to(dtype), keys)), strict=True)] == ranges
     assert mask.first_key(keys - queries) == seen.any(0).nonzero().min()
     assert min(keys, mask.max_keys(queries) or keys) == seen.any(0).sum()
 
