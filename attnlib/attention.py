@@ -215,6 +215,7 @@ class Attention:
             raise InvalidInputError(f"out must not overlap itself, but has strides {call.out.stride()}")
         spec, alignment = self._spec, self._backend.alignment
         if cache is not None:
+            cache._check_pages()
             if alignment > 1 and not (memory.is_aligned(cache.k, alignment) and memory.is_aligned(cache.v, alignment)):
                 raise UnsupportedError(f"{self.backend.name} needs a cache aligned to {alignment} bytes in each stride")
             if cache.layout != spec.layout:

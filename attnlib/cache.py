@@ -97,6 +97,7 @@ class KVCache:
 
     def write(self, k: Tensor, v: Tensor, slots: Ints) -> None:
         """Store `k[i]` and `v[i]`, each `[kv_heads, head_dim]`, at slot `page * page_size + offset`; -1 skips one."""
+        self._check_pages()
         dtypes = (self.dtype,) if self.scales is None else checks.FLOAT_DTYPES
         checks.tensor("k", k, ("tokens", self.num_kv_heads, self.head_dim), dtypes, self.device)
         checks.tensor("v", v, tuple(k.shape), (k.dtype,), self.device)
@@ -115,6 +116,12 @@ class KVCache:
             k, v = (memory.aligned(x.clone() if x.untyped_storage().data_ptr() in own else x, 1) for x in (k, v))
             with memory.writing_to(self.k, self.v):
                 utilities.kernels(self.device, k.dtype).write(self, k, v, where)
+
+    def _check_pages(self) -> None:
+        """The pages are the caller's own tensors, which `resize_` or `transpose_` may have changed."""
+        k, v, shape = self.k, self.v, (self.num_pages, self.page_size, self.num_kv_heads, self.head_dim)
+        if not (k.shape == v.shape == shape and k.dtype == v.dtype == self.dtype):
+            raise InvalidInputError("the cache's pages have changed their shape or dtype; make a new KVCache")
 
     @cached_property
     def _overlaps(self) -> bool:

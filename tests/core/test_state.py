@@ -104,6 +104,24 @@ def test_a_cache_refuses_a_change_that_would_make_it_inconsistent(name, value):
     assert getattr(cache, name) is before
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda k, v: k.resize_(1, 16, 2, 16),
+        lambda k, v: v.transpose_(1, 2),
+        lambda k, v: setattr(v, "data", v.half()),
+    ],
+)
+def test_a_cache_refuses_pages_that_were_changed_in_place(edit):
+    k, v, q, attention = randn(3, 16), randn(3, 16), randn(1), built()
+    cache = KVCache(k, v)
+    attention.plan(Batch([1], [5], [[0]]))
+    edit(k, v)
+    for call in (lambda: attention.run(q, cache), lambda: cache.write(q, q, [40])):
+        with pytest.raises(InvalidInputError, match="changed their shape or dtype"):
+            call()
+
+
 @pytest.mark.parametrize("name", ["spec", "backend"])
 def test_an_attention_keeps_what_its_kernels_were_made_for(name):
     with pytest.raises(AttributeError):
