@@ -32,7 +32,7 @@ _BYSTANDERS = frozenset(
 )
 
 
-class _Call(NamedTuple):
+class _PlannedPack(NamedTuple):
     attention: attnlib.Attention
     queries: Tensor | None
     keys: Tensor | None
@@ -108,15 +108,15 @@ def _mask(given: object, batch: int, queries: int, keys: int, causal: bool, wind
     return mask
 
 
-def _plan(spec: Spec, pack: packing.Pack) -> _Call:
+def _plan(spec: Spec, pack: packing.Pack) -> _PlannedPack:
     spec, batch = replace(spec, causal=pack.causal, sliding_window=pack.window), pack.batch
     backend = attnlib.select(spec, phase="prefill")
     attention = backend.build(spec, max_seqs=len(batch), max_tokens=sum(batch.query_lens), max_kv_len=batch.max_kv_len)
     attention.plan(batch)
-    return _Call(attention, *(x if x is None else x.to(spec.device) for x in (pack.queries, pack.keys)))
+    return _PlannedPack(attention, *(x if x is None else x.to(spec.device) for x in (pack.queries, pack.keys)))
 
 
-def _run(calls: list[_Call], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+def _run(calls: list[_PlannedPack], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
     """From `[batch, tokens, heads, head_dim]` to packed rows. Those that see nothing are 0."""
     parts = [
         (queries, attention.run(_rows(q, queries), k=_rows(k, keys), v=_rows(v, keys), sinks=sinks))

@@ -37,7 +37,7 @@ class Pack(NamedTuple):
     keys: Tensor | None
 
 
-class _Sequence(NamedTuple):
+class _PackedSequence(NamedTuple):
     move: int
     queries: slice
     keys: slice
@@ -55,7 +55,7 @@ def pack(spans: Spans) -> list[Pack]:
             f"sequences that need over {_MOST_COPIES} copies of the keys"
         )
     window = max((each.widest for each in sequences if each.move == _SLIDES), default=0)
-    kinds: dict[tuple[bool, int | None], list[_Sequence]] = defaultdict(list)
+    kinds: dict[tuple[bool, int | None], list[_PackedSequence]] = defaultdict(list)
     for each in sequences:
         if each.move == _STAYS:
             kinds[False, None].append(each)
@@ -66,7 +66,7 @@ def pack(spans: Spans) -> list[Pack]:
     return [_pack(*kind, members, queries, keys, spans) for kind, members in kinds.items()]
 
 
-def _sequences(start: Tensor, stop: Tensor) -> Iterator[_Sequence]:
+def _sequences(start: Tensor, stop: Tensor) -> Iterator[_PackedSequence]:
     behind, ahead = start.diff(), stop.diff()
     regular = (behind >= 0) & (behind <= 1) & (ahead >= 0) & (ahead <= 1) & (start[1:] < stop[:-1])
     steps = torch.nn.functional.pad(torch.where(regular, 2 * behind + ahead, _BREAKS), (0, 1), value=_BREAKS)
@@ -79,12 +79,12 @@ def _sequences(start: Tensor, stop: Tensor) -> Iterator[_Sequence]:
             run += 1
         last = first if moves[run] == _BREAKS else ends[run]
         widest = max(stops[i] - starts[i] for i in (first, last))
-        yield _Sequence(moves[run], slice(first, last + 1), slice(starts[first], stops[last]), widest)
+        yield _PackedSequence(moves[run], slice(first, last + 1), slice(starts[first], stops[last]), widest)
         first = last + 1
 
 
 def _pack(
-    causal: bool, window: int | None, members: list[_Sequence], queries: Tensor, keys: Tensor, spans: Spans
+    causal: bool, window: int | None, members: list[_PackedSequence], queries: Tensor, keys: Tensor, spans: Spans
 ) -> Pack:
     rows = [(queries[each.queries], keys[each.keys], each.move == _SHRINKS) for each in members]
     query_rows, key_rows = zip(*((q.flip(0), k.flip(0)) if reverse else (q, k) for q, k, reverse in rows), strict=True)
