@@ -1,26 +1,24 @@
 """A job's progress as OpenAI's JSON: one whole body, or the events of a stream."""
 
-import codecs
 import json
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, ClassVar, TypeAlias
 
-from attnlib.reference_engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from attnlib.reference_engine.outputs import CompletionOutput, RequestOutput
 from attnlib.reference_engine.server.engine_thread import Progress
+from attnlib.reference_engine.server.logprobs import CompletionLogprobs, chat_logprobs
 from attnlib.reference_engine.server.preprocess import Preprocessor
 from attnlib.reference_engine.server.protocol import Body, ChatBody, CompletionBody
 
 Json: TypeAlias = dict[str, Any]
-TokenBytes: TypeAlias = Callable[[int], bytes]
 
 # ASCII, since some clients also end an event's line at U+2028 and the like.
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 DONE = b"data: [DONE]\n\n"
-_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def event(data: Json) -> bytes:
@@ -93,7 +91,7 @@ class CompletionBuilder(ResponseBuilder):
 
     def __init__(self, body: CompletionBody, model: str, preprocessor: Preprocessor) -> None:
         super().__init__(body, model, preprocessor)
-        self._logprobs = defaultdict[int, _CompletionLogprobs](lambda: _CompletionLogprobs(preprocessor.token_bytes))
+        self._logprobs = defaultdict[int, CompletionLogprobs](lambda: CompletionLogprobs(preprocessor.token_bytes))
 
     def _choices(self, requests: list[RequestOutput], progress: list[Progress]) -> Iterator[Json]:
         if not self.body.echo_only:
@@ -124,57 +122,5 @@ class ChatBuilder(ResponseBuilder):
         reported = None
         if output.logprobs is not None:
             tokens, positions = output.token_ids[new], output.logprobs[new]
-            reported = _chat_logprobs(self._preprocessor.token_bytes, tokens, positions, self.body.top_logprobs)
+            reported = chat_logprobs(self._preprocessor.token_bytes, tokens, positions, self.body.top_logprobs)
         return {"delta" if self.body.stream else "message": message, "logprobs": reported}
-
-
-def _chat_logprobs(
-    token_bytes: TokenBytes, tokens: list[int], positions: list[Logprobs], top: int
-) -> dict[str, object]:
-    def entry(token: int, position: Logprobs) -> dict[str, object]:
-        data = token_bytes(token)
-        return {"token": _name(data), "logprob": _value(position, token), "bytes": list(data)}
-
-    content = [
-        entry(token, position) | {"top_logprobs": [entry(each, position) for each in _ranked(position)[:top]]}
-        for token, position in zip(tokens, positions, strict=True)
-    ]
-    return {"content": content, "refusal": None}
-
-
-class _CompletionLogprobs:
-    """For one choice, whose offsets carry on from chunk to chunk."""
-
-    def __init__(self, token_bytes: TokenBytes) -> None:
-        self._token_bytes, self._offset = token_bytes, 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def add(self, tokens: list[int], positions: Sequence[Logprobs | None]) -> dict[str, object]:
-        pieces, offsets = [self._token_bytes(token) for token in tokens], []
-        for data in pieces:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(data))
-        return {
-            "tokens": [_name(data) for data in pieces],
-            "text_offset": offsets,
-            "token_logprobs": [at and _value(at, token) for token, at in zip(tokens, positions, strict=True)],
-            "top_logprobs": [self._top(at) if at else None for at in positions],
-        }
-
-    def _top(self, position: Logprobs) -> dict[str, float]:
-        return {_name(self._token_bytes(token)): _value(position, token) for token in _ranked(position)}
-
-
-def _ranked(position: Logprobs) -> list[int]:
-    return sorted(position, key=lambda token: position[token].rank)
-
-
-def _value(position: Logprobs, token: int) -> float:
-    return max(_MIN_LOGPROB, position[token].logprob)
-
-
-def _name(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
