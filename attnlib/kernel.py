@@ -1,12 +1,15 @@
 """What a backend implements, and what the core hands it. Everything here has been validated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import islice
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion
 from torch import Tensor
 
 from attnlib.cache import KVCache
@@ -84,6 +87,25 @@ class Kernel(ABC):
         """The output and, if asked for, the LSE. Must not wait for the device."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TunedKernels:
+    """Kernels for one architecture that a library's next release may break, and that portable ones can stand in for."""
+
+    arch: str
+    tested: str
+    """A version specifier. With any other release, they serve only after a trial in a child process."""
+    trials: Sequence[Mapping[str, Any]]
+    """The fields of each `Spec` that is tried, over paged keys."""
+    fix: str
+    """What to do if the trial fails."""
+
+    def tested_on(self, version: str | None) -> bool:
+        """A build from source, such as `3.9.0+git1a2b3c`, may be far ahead of the release that it is named for."""
+        with suppress(InvalidVersion):
+            return version is not None and "+" not in version and version in SpecifierSet(self.tested)
+        return False
+
+
 class BackendHooks(ABC):
     """The part of `attnlib.Backend` that its author declares or overrides. Subclass `Backend`, not this.
 
@@ -107,6 +129,8 @@ class BackendHooks(ABC):
     """What sinks add to each call. Ranking adds it to the times that were measured without them."""
     compiled_for: Sequence[str] = ()
     """The architectures that its kernels are known to compile for, without having been run there."""
+    _tuned_kernels: TunedKernels | None = None
+    """Where there are any, `kernel` asks `builds_of(self).tuned(spec.device)` whether to use them."""
 
     @abstractmethod
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel: ...

@@ -47,6 +47,8 @@ def _lines(checkup: "Checkup") -> list[str]:
         lines.append(
             f"{checkup.launched} trial launches passed" if checkup.launched else "it imports; no kernel was tried"
         )
+    if checkup.kernel:
+        lines.append(f"its {checkup.kernel} kernels serve this card")
     for fault, group in groupby(sorted(checkup.missing, key=checkup.missing.__getitem__), checkup.missing.get):
         lines.append(f"missing {'; '.join(group)}: {fault}")
     return lines + [f"{label}: {text}" for label, text in (("cause", checkup.cause), ("fix", checkup.fix)) if text]

@@ -38,6 +38,8 @@ class Checkup:
     """The trial launches that passed. With no GPU there are none, and only the import was checked."""
     missing: dict[str, str] = field(default_factory=dict)
     """Declared features whose trial launch failed, with the library's words."""
+    kernel: str | None = None
+    """`"tuned"` or `"portable"`, where the backend has both for this card. `cause` says why it is the portable one."""
 
 
 def environment() -> dict[str, str]:
@@ -94,8 +96,12 @@ def _try(backend: Backend, library: Library, hardware: Hardware) -> None:
     diagnosis = builds_of(backend).diagnose(library)
     if diagnosis.state not in ("absent", "too old"):
         probes = [probe for each in _tried(backend, diagnosis.found, hardware).values() for probe in each]
-        builds_of(backend).findings(diagnosis.found).examine(probes, afresh=True)
+        findings = builds_of(backend).findings(diagnosis.found)
+        findings.examine(probes, afresh=True)
         builds_of(backend).forget()
+        runs = any(findings.faults.get(str(probe), "not tried") is None for probe in probes)
+        if runs and (trial := builds_of(backend).trial(hardware)) and builds_of(backend).presume() == diagnosis.found:
+            trial.run(resolve_device(None), afresh=True)
 
 
 def _checkup(backend: Backend, library: Library, hardware: Hardware) -> Checkup:
@@ -116,7 +122,10 @@ def _checkup(backend: Backend, library: Library, hardware: Hardware) -> Checkup:
     missing = {name: fault for name, probes in tried.items() for probe in probes if (fault := faults[str(probe)])}
     in_use = not builds_of(backend).problems(with_fix=False) and builds_of(backend).presume() == found
     fix = f"none is needed, as select avoids what is missing; to have it, {library.fix(broken=True)}" if missing else ""
-    return Checkup(*subject, "working", fix=fix, in_use=in_use, launched=launched, missing=missing)
+    cause, kernel = "", builds_of(backend).kernel_name(hardware) if in_use else None
+    if in_use and (trial := builds_of(backend).trial(hardware)) and trial.fault:
+        cause, fix = trial.fault, "; ".join(filter(None, [trial.kernels.fix, fix]))
+    return Checkup(*subject, "working", cause, fix, in_use, launched, missing, kernel)
 
 
 def _wrong_card(backend: Backend, hardware: Hardware) -> str | None:

@@ -3,15 +3,20 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
 from attnlib.base import checks, discovery
 from attnlib.errors import BackendUnavailableError, summarise
+from attnlib.hardware import Hardware, hardware_of
 from attnlib.kernel import BackendHooks
 from attnlib.libraries import Installed, Library
 from attnlib.probing.cache import IMPORT, ProbeCache
 from attnlib.probing.probe import Probe
+from attnlib.probing.tuning import PORTABLE, TUNED, Trial
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,14 @@ class Builds:
         self.backend = backend
         self.refusals: dict[tuple[Any, ...], list[str]] = {}
         """The reasons against each request that was put to the build in use."""
+        self.in_probe: bool | None = None
+        """In a probe's child, which starts no trial of its own: whether to run tuned kernels that are in doubt."""
         self._confirmed = False
         self._in_use: Installed | None = None
         self._found: dict[Library, Installed | None] = {}
         self._findings: dict[Installed, ProbeCache] = {}
         self._import_faults: dict[Installed, str | None] = {}
+        self._trials: dict[tuple[Installed, Hardware], Trial | None] = {}
 
     def findings(self, found: Installed) -> ProbeCache:
         return self._findings.get(found) or self._findings.setdefault(found, ProbeCache(self.backend, found))
@@ -117,6 +125,38 @@ class Builds:
         while (found := self.confirm()) and (fault := self._import(found)):
             self.findings(found).faults[IMPORT] = fault
             self.forget()
+
+    def trial(self, hardware: Hardware) -> Trial | None:
+        """That of the tuned kernels, where this card has some and they were not tested on the build."""
+        kernels, found = self.backend._tuned_kernels, None
+        if not (kernels and kernels.arch == hardware.arch and hardware.present):
+            return None
+        with suppress(BackendUnavailableError):
+            found = self.presume()
+        if found is None:
+            return None
+        if (found, hardware) not in self._trials:
+            tested = kernels.tested_on(found.version)
+            self._trials[found, hardware] = None if tested else Trial(self.backend, kernels, found, hardware)
+        return self._trials[found, hardware]
+
+    def tuned(self, device: torch.device) -> bool:
+        """False if tuned kernels must give way to portable ones. It runs their trial if need be, and warns."""
+        hardware = hardware_of(device)
+        if (trial := self.trial(hardware)) is None:
+            return True
+        if self.in_probe is not None:
+            return self.in_probe
+        if not self.backend.obstacle(hardware):  # or its fault would be remembered as theirs
+            trial.run(device)
+        trial.warn()
+        return not trial.fault
+
+    def kernel_name(self, hardware: Hardware) -> str | None:
+        """Which kernels serve, by what is known so far; `None` where the backend has only one kind for this card."""
+        if not (self.backend._tuned_kernels and self.backend._tuned_kernels.arch == hardware.arch):
+            return None
+        return PORTABLE if (trial := self.trial(hardware)) and trial.fault else TUNED
 
     def _registered(self) -> bool:
         """Whether a child process could find this very backend by its name."""

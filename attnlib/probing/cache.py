@@ -32,10 +32,15 @@ _TRANSIENT, _TRANSIENT_SECONDS = ("did not finish", "out of memory", "busy or un
 
 
 class ProbeCache:
-    """Maps `IMPORT`, and each probe's text, to what went wrong, or to `None`."""
+    """Maps `IMPORT`, and each probe's text, to what went wrong, or to `None`.
 
-    def __init__(self, backend: BackendHooks, installed: Installed) -> None:
-        self.backend, self.installed, self.path = backend, installed, _path(backend, installed)
+    With `tuned_for`, a card's name, the probes run the backend's tuned kernels. Those findings have a file of their
+    own, so that they never count against the library, and the first fault settles them.
+    """
+
+    def __init__(self, backend: BackendHooks, installed: Installed, tuned_for: str = "") -> None:
+        self.backend, self.installed, self.path = backend, installed, _path(backend, installed, tuned_for)
+        self._tuned = bool(tuned_for)
         self.faults = {step: entry["fault"] for step, entry in self._stored().items()}
 
     def examine(self, probes: Sequence[Probe] = (), *, afresh: bool = False) -> None:
@@ -46,7 +51,7 @@ class ProbeCache:
                 self.path.unlink()
         else:  # another process may have found out since
             self.faults = {step: entry["fault"] for step, entry in self._stored().items()} | self.faults
-        while not self.faults.get(IMPORT):
+        while not (any(self.faults.values()) if self._tuned else self.faults.get(IMPORT)):
             unknown = [probe for probe in dict.fromkeys(probes) if str(probe) not in self.faults]
             if IMPORT in self.faults and not unknown:
                 return
@@ -57,9 +62,10 @@ class ProbeCache:
     def _ask_child(self, probes: list[Probe]) -> list[str | None]:
         """The fault of the import, then of as many probes as the child lived to try."""
         limit = _step_seconds()
-        compiling = _COMPILE_SECONDS if self.backend.compiles_on_demand() else 0
+        # Tuned kernels compile in seconds, and a broken barrier in one hangs.
+        compiling = _COMPILE_SECONDS if self.backend.compiles_on_demand() and not self._tuned else 0
         answers: list[str | None] = []
-        with closing(Child(serve, self.backend.name, self.installed, probes)) as child:
+        with closing(Child(serve, self.backend.name, self.installed, probes, self._tuned)) as child:
             try:
                 for seconds in [START_SECONDS, limit, *[max(limit, compiling)] * len(probes)]:
                     if (answer := child.receive(seconds)) is False:
@@ -91,7 +97,7 @@ class ProbeCache:
             write_atomically(self.path, json.dumps({"version": _VERSION, "steps": steps}, indent=1))
 
 
-def _path(backend: BackendHooks, installed: Installed) -> Path:
+def _path(backend: BackendHooks, installed: Installed, tuned_for: str) -> Path:
     """A file whose name changes with anything that could change a finding."""
     place = installed.library.location() or Path()
     site = place.parents[installed.library.module.count(".")] if place.is_absolute() else place
@@ -100,8 +106,8 @@ def _path(backend: BackendHooks, installed: Installed) -> Path:
     times = [path.stat().st_mtime_ns for path in watched if path.exists()]
     loader = [os.environ.get(name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_HOME")]
     machine = sys.executable, torch.__version__, torch.cuda.is_available(), loader, backend.compiles_on_demand()
-    digest = hashlib.sha256(repr((__version__, installed, place, times, machine)).encode()).hexdigest()[:16]
-    return cache_folder() / "findings" / f"{backend.name}-{digest}.json"
+    digest = hashlib.sha256((repr((__version__, installed, place, times, machine)) + tuned_for).encode()).hexdigest()
+    return cache_folder() / "findings" / f"{backend.name}-{'tuned-' * bool(tuned_for)}{digest[:16]}.json"
 
 
 def _step_seconds() -> float:

@@ -18,9 +18,11 @@ from attnlib.libraries import Installed
 from attnlib.probing.probe import Probe
 
 _BATCHES = ([(37, 300), (1, 70), (20, 20)], [(1, 300), (1, 9)])  # libraries have other kernels for decode alone
+# Several tiles of queries, over enough keys to be split and to go round a pipeline, beside a decode step.
+_TUNED_BATCHES = ([(150, 2500), (1, 70), (40, 40)],)
 
 
-def launch(backend: Any, oracle: Any, probe: Probe) -> None:
+def launch(backend: Any, oracle: Any, probe: Probe, tuned: bool = False) -> None:
     """Raise unless the backend comes near the oracle. Conformance judges accuracy; this finds what is plainly wrong."""
     spec, page_size = probe.spec, probe.spec.page_size or 1
     draw = partial(torch.randn, dtype=spec.dtype, device=spec.device)
@@ -28,7 +30,7 @@ def launch(backend: Any, oracle: Any, probe: Probe) -> None:
     options = {name: getattr(spec, name) for name in OPTIONS}
     options |= {tensor: per_head for tensor, name in TENSORS.items() if getattr(spec, name)}
     torch.manual_seed(0)
-    for batch in _BATCHES:
+    for batch in _TUNED_BATCHES if tuned else _BATCHES:
         query_lens, kv_lens = [q for q, _ in batch], [n for _, n in batch]
         q = draw(sum(query_lens), spec.num_heads, spec.head_dim)
         if probe.phase == "prefill":
@@ -45,11 +47,11 @@ def launch(backend: Any, oracle: Any, probe: Probe) -> None:
             raise BackendUnavailableError(f"its kernel gave a wrong result, with a relative error of {error:.2g}")
 
 
-def serve(pipe: Connection, name: str, installed: Installed, probes: list[Probe]) -> None:
+def serve(pipe: Connection, name: str, installed: Installed, probes: list[Probe], tuned: bool) -> None:
     backend = discovery.load(name)
-    backend.installed = installed
+    backend.installed, backend._builds.in_probe = installed, tuned
     steps: list[Callable[[], None]] = [partial(backend.load, installed.library)]
-    steps += [partial(launch, backend, discovery.load("reference"), probe) for probe in probes]
+    steps += [partial(launch, backend, discovery.load("reference"), probe, tuned) for probe in probes]
     pipe.send(None)  # started: from here on, the time and any crash are the library's
     for step in steps:
         try:

@@ -11,6 +11,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
@@ -19,13 +20,16 @@ from typing import Any
 
 import torch
 
+from attnlib import registry
 from attnlib._files import cache_folder, write_atomically
 from attnlib.backend import Backend
 from attnlib.base import checks
 from attnlib.base.features import FEATURES, Features, features_on
 from attnlib.base.version import __version__
 from attnlib.errors import AttnlibError
-from attnlib.hardware import Hardware
+from attnlib.hardware import Hardware, hardware_of
+from attnlib.probing.tuning import PORTABLE, TUNED
+from attnlib.runtime.support import builds_of
 
 VERSION = 1
 AUTO = "auto"
@@ -37,7 +41,7 @@ DAMAGE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionErro
 _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
 _PLAIN_NAMES = {"h100-80gb-hbm3": "h100"}  # the SXM card; the PCIe and NVL ones are slower, and keep their names
 _DTYPES = tuple(checks.show(dtype) for dtype in checks.FLOAT_DTYPES + checks.FP8_DTYPES)
-_ROW_FIELDS = ("backend", "build", "version", "us")
+_ROW_FIELDS = ("backend", "build", "version", "kernel", "us")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +51,8 @@ class Timing(Features):
     backend: str
     build: str | None
     version: str | None
+    kernel: str | None = None
+    """`"tuned"` or `"portable"`, where the backend has both for this GPU. attnlib 0.1.0 did not say."""
     workload: str
     num_heads: int
     num_kv_heads: int
@@ -69,7 +75,9 @@ class Profile(dict[str, tuple[Timing, ...]]):
 
 
 def timings(hardware: Hardware) -> Profile:
-    return _timings(hardware.name, os.environ.get("ATTNLIB_CACHE_DIR"))
+    """The rows that count here: of a backend with two kinds of kernel, those that timed the kind that serves."""
+    where = hardware.name, os.environ.get("ATTNLIB_CACHE_DIR")
+    return _timings(*where, tuple((name, _serving(name, hardware)) for name in _tunable(*where)))
 
 
 def identify(backend: Backend) -> tuple[str | None, str | None]:
@@ -80,6 +88,12 @@ def identify(backend: Backend) -> tuple[str | None, str | None]:
     if installed.library.module == "triton":  # only the compiler: the kernels are ours
         return installed.library.build, f"{installed.version}+attnlib.{__version__}"
     return installed.library.build, installed.version
+
+
+def kernel_timed(backend: Backend, device: torch.device) -> str | None:
+    """The `kernel` that a row measured here would have. Finding out may take a trial."""
+    builds_of(backend).tuned(device)
+    return builds_of(backend).kernel_name(hardware_of(device))
 
 
 def card(gpu: str) -> str:
@@ -108,7 +122,7 @@ def save(gpu: str, rows: Iterable[Timing]) -> Path:
                 earlier, kept = [], next(p for n in count(1) if not (p := path.with_suffix(f".{n}.bak")).exists())
                 path.rename(kept)
                 warnings.warn(f"attnlib moved the profile {path} to {kept}: {describe(error)}", stacklevel=2)
-            write_atomically(path, json.dumps(_document(gpu, _merge([*earlier, *rows])), separators=(",", ":")))
+            write_atomically(path, json.dumps(_document(gpu, _updated(earlier, rows)), separators=(",", ":")))
     except OSError as error:
         raise AttnlibError(f"cannot save the profile {path}: {error}") from None
     forget()
@@ -117,8 +131,8 @@ def save(gpu: str, rows: Iterable[Timing]) -> Path:
 
 def forget() -> None:
     """Read the files again on the next `timings`."""
-    _timings.cache_clear()
-    _load.cache_clear()
+    for each in (_timings, _tunable, _load):
+        each.cache_clear()
 
 
 def parse(document: Any, source: str = "") -> list[Timing]:
@@ -135,7 +149,7 @@ def parse(document: Any, source: str = "") -> list[Timing]:
             backend, us = backend_of(row), row["us"]
             if type(us) not in (int, float) or not 0 < float(us) < math.inf:
                 raise ValueError(f"us must be a positive, finite number, not {us!r}")
-            code: dict[str, Any] = {name: _optional_text(name, row.get(name)) for name in ("build", "version")}
+            code: dict[str, Any] = {key: _optional_text(key, row.get(key)) for key in ("build", "version", "kernel")}
             if backend != AUTO and not entry.get("held_out"):
                 found.append(Timing(backend=backend, **code, **shape, us=float(us), source=source))
     return found
@@ -191,13 +205,32 @@ def _document(gpu: str, rows: Iterable[Timing]) -> dict[str, Any]:
             if name not in (*_ROW_FIELDS, "source", "workload")
         }
         entry = entries.setdefault((row.workload, *shape.items()), {"name": row.workload, **shape, "rows": []})
-        entry["rows"].append({name: getattr(row, name) for name in _ROW_FIELDS})
+        entry["rows"].append({name: getattr(row, name) for name in _ROW_FIELDS if name != "kernel" or row.kernel})
     return {"version": VERSION, "gpu": gpu, "workloads": list(entries.values())}
 
 
 def _merge(rows: Iterable[Timing]) -> list[Timing]:
     """A later row replaces an earlier one of the same build and workload, and no other."""
     return list({(row.backend, row.build, row.workload): row for row in rows}.values())
+
+
+def _updated(earlier: list[Timing], rows: list[Timing]) -> list[Timing]:
+    """As `_merge`, but a file keeps the rows of a backend's other kernel, which may serve again."""
+    new = {(row.backend, row.build, row.workload): row for row in rows}
+
+    def stays(old: Timing) -> bool:
+        row = new.get((old.backend, old.build, old.workload))
+        return row is None or not _counts(old, row.kernel)
+
+    return [*filter(stays, earlier), *new.values()]
+
+
+def _counts(row: Timing, serving: str | None) -> bool:
+    """attnlib 0.1.0 named no kernel. It ran `triton`'s tuned one with Triton 3.6, and with no other."""
+    timed = row.kernel
+    if timed is None and row.backend == "triton" and row.version:
+        timed = TUNED if row.version.startswith("3.6.") else PORTABLE
+    return None in (timed, serving) or timed == serving
 
 
 def _read(path: Path, source: str) -> list[Timing]:
@@ -216,9 +249,27 @@ def _load(path: Path, source: str) -> list[Timing]:
         return []
 
 
-@cache
-def _timings(gpu: str, _cache_dir: str | None) -> Profile:
+def _rows(gpu: str) -> list[Timing]:
     name, own = card(gpu), path_for(gpu)
-    rows = _merge(_load(SHIPPED / f"{name}.json", f"the shipped {name.upper()} profile") + _load(own, str(own)))
+    return _load(SHIPPED / f"{name}.json", f"the shipped {name.upper()} profile") + _load(own, str(own))
+
+
+@cache
+def _tunable(gpu: str, _cache_dir: str | None) -> list[str]:
+    """The backends whose rows may be of another kernel than the one that serves."""
+    return sorted({row.backend for row in _rows(gpu) if row.kernel or row.backend == "triton"})
+
+
+def _serving(name: str, hardware: Hardware) -> str | None:
+    with suppress(AttnlibError):  # a profile may name a plug-in that is broken, or gone
+        if name in registry.backend_names():
+            return builds_of(registry.declared(name)).kernel_name(hardware)
+    return None
+
+
+@cache
+def _timings(gpu: str, _cache_dir: str | None, kernels: tuple[tuple[str, str | None], ...]) -> Profile:
+    serving = dict(kernels)
+    rows = _merge(row for row in _rows(gpu) if _counts(row, serving.get(row.backend)))
     names = dict.fromkeys(row.backend for row in rows)
     return Profile({backend: tuple(row for row in rows if row.backend == backend) for backend in names})

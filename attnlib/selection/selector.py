@@ -44,6 +44,9 @@ class Selector:
         while candidates := [name for name in names if next(self.reasons(name), None) is None]:
             chosen = self._assign(candidates, routes)
             if self.request.named_card or self._try_winners(list(dict.fromkeys(chosen.values()))):
+                for name in candidates:  # one may have lost only because it fell back
+                    if trial := builds_of(registry.declared(name)).trial(self.request.hardware):
+                        trial.warn()
                 return chosen
         return {}
 
@@ -126,7 +129,7 @@ class Selector:
         return order[0]
 
     def _try_winners(self, names: list[str]) -> bool:
-        """Try the winners. False if one failed or changed its build, so that the ranking must be redone."""
+        """Try the winners. False if one failed or changed its build or kernels, so that the ranking must be redone."""
         presumed = {name: self.build(name) for name in names}
 
         def examine(name: str) -> None:
@@ -146,6 +149,10 @@ class Selector:
                 return False
             self._obstacles[name] = backend.obstacle(self.request.hardware)
             if self._obstacles[name] or backend.installed != presumed[name]:
+                return False
+            kernel = builds_of(backend).kernel_name(self.request.hardware)
+            builds_of(backend).tuned(self.request.spec.device)
+            if builds_of(backend).kernel_name(self.request.hardware) != kernel:
                 return False
         return True
 

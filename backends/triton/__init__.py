@@ -11,8 +11,9 @@ from attnlib.base.checks import FP8_DTYPES
 from attnlib.capabilities import POWERS_OF_TWO, Region
 from attnlib.errors import summarise
 from attnlib.hardware import Hardware, sm
-from attnlib.kernel import GraphSupport, Kernel, Limits
+from attnlib.kernel import GraphSupport, Kernel, Limits, TunedKernels
 from attnlib.libraries import Library
+from attnlib.runtime.support import builds_of
 from attnlib.spec import Phase, Spec
 
 _GPU = Region(
@@ -30,6 +31,7 @@ _GPU = Region(
     device_lengths=True,
 )
 _NO_BFLOAT16 = (torch.float16, torch.float32)
+_TRIED = {"num_heads": 8, "num_kv_heads": 2, "dtype": torch.bfloat16, "page_size": 16}
 
 
 class Triton(Backend):
@@ -37,6 +39,16 @@ class Triton(Backend):
     ignores_unused_nan = True
     third_party = False
     compiled_for = ("sm75", "sm80", "sm89", "sm90", "sm100", "gfx942")
+    # The Hopper kernel is in Gluon, which is experimental and changes with each release.
+    _tuned_kernels = TunedKernels(
+        arch="sm90",
+        tested=">=3.6,<3.10",
+        trials=(
+            _TRIED | {"head_dim": 80, "soft_cap": 2.0, "sliding_window": 300},
+            _TRIED | {"head_dim": 128, "kv_dtype": torch.float8_e4m3fn},
+        ),
+        fix="upgrade attnlib, or pip install 'triton<3.10'; `attnlib doctor` tries them again",
+    )
     libraries = (
         Library(
             module="triton",
@@ -79,7 +91,7 @@ class Triton(Backend):
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
         from attnlib.backends.triton.launch import TritonKernel
 
-        return TritonKernel(spec, phase, limits, workspace, True)
+        return TritonKernel(spec, phase, limits, workspace, builds_of(self).tuned(spec.device))
 
     def workspace_bytes(self, spec: Spec, limits: Limits) -> int:
         from attnlib.backends.triton.launch import workspace_bytes

@@ -1,11 +1,10 @@
-"""All that differs between Triton's releases."""
+"""All that differs between Triton's releases. `Triton._tuned_kernels` says which of them are tested."""
 
 from contextlib import suppress
 
 import triton
 
 RELEASE = tuple(int(n) for n in triton.__version__.split(".")[:2])
-TESTED = (3, 6) <= RELEASE <= (3, 9)
 
 OPTIONS = {"enable_fp_fusion": True}  # 3.9 warns unless a launch says, and 3.10 is to turn it off
 
@@ -14,9 +13,9 @@ OPTIONS = {"enable_fp_fusion": True}  # 3.9 warns unless a launch says, and 3.10
 # Triton decides such reuse in the portable kernel, which must then do without `wgmma`. The Hopper kernel has none.
 PORTABLE_WGMMA = RELEASE >= (3, 8)
 
-# Gluon's newer name comes first, since an old one may remain and raise. Where a release has neither, only the Hopper
-# kernel fails to import.
-with suppress(ImportError, AttributeError):
+# Gluon's newer name comes first, since an old one may remain and raise. Where a release has neither, or its Gluon
+# fails in any other way, only the Hopper kernel fails to import.
+with suppress(Exception):
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language.nvidia.hopper import async_copy
 

@@ -116,10 +116,12 @@ class Measurer:
             torch.cuda.set_device(self.device)
             torch.set_num_threads(1)  # the host only launches, and many workers share its cores
         if self.blank.backend != AUTO:
-            build, version = profiles.identify(attnlib.get_backend(self.blank.backend))
+            backend = attnlib.get_backend(self.blank.backend)
+            build, version = profiles.identify(backend)
             if self.blank.build not in (None, build):
                 raise BackendUnavailableError(f"the {build} build was loaded instead")
-            self.blank = replace(self.blank, build=build, version=version)
+            kernel = profiles.kernel_timed(backend, self.device)
+            self.blank = replace(self.blank, build=build, version=version, kernel=kernel)
         if self.device.type == "cuda":  # the check's own kernels take a while to load
             inputs = Inputs(Workload().in_dtype("float32").with_batch("", ((1, 16, 1),)), self.device)
             inputs.error(inputs.q)

@@ -28,6 +28,8 @@ class BenchRow:
     backend: str
     build: str | None = None
     version: str | None = None
+    kernel: str | None = None
+    """`"tuned"` or `"portable"`, where the backend has both for this GPU."""
     status: Status = "ok"
     detail: str = ""
     """Why there is no time or, for `auto`, what it chose."""
