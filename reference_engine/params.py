@@ -1,6 +1,7 @@
 """How a request's tokens are sampled, and when it stops."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from attnlib import InvalidInputError, UnsupportedError
 from attnlib.reference_engine import validation
 
 _LARGE = 1e6  # keeps scaled logits finite in float32
+_TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 
 
 @dataclass(kw_only=True)
@@ -56,6 +58,8 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    logit_bias: Mapping[Any, float] | None = None
+    """From token ids, or their digits as JSON has them, to what is added to their logits: -100 to 100."""
     seed: int | None = None
     max_tokens: int | None = 16
     """`None` runs until the context is full."""
@@ -91,8 +95,21 @@ class SamplingParams:
             validation.flag(name, getattr(self, name))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidInputError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
+        self._check_logit_bias()
         self._check_stops()
         self._check_guides()
+
+    def _check_logit_bias(self) -> None:
+        if self.logit_bias is None:
+            return
+        if not isinstance(self.logit_bias, Mapping):
+            validation.refuse("logit_bias", "a mapping from token ids to numbers", self.logit_bias)
+        keys = [int(key) if isinstance(key, str) and _TOKEN_ID.fullmatch(key) else key for key in self.logit_bias]
+        ids = validation.token_ids("logit_bias", keys)
+        biases = [validation.number("each value of logit_bias", x, -100, 100) for x in self.logit_bias.values()]
+        if len(set(ids)) < len(ids):
+            raise InvalidInputError("logit_bias names a token twice")
+        self.logit_bias = dict(zip(ids, biases, strict=True))
 
     def _check_stops(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop

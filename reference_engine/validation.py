@@ -13,8 +13,18 @@ from attnlib import InvalidInputError
 T = TypeVar("T")
 
 
+class _Repr(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to print an integer of thousands of digits."""
+        return super().repr_int(x, level) if x.bit_length() < 1000 else f"an integer of {x.bit_length()} bits"
+
+
+shown = _Repr().repr
+"""A user's value, short enough for a message."""
+
+
 def refuse(name: str, wanted: str, value: object) -> NoReturn:
-    raise InvalidInputError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+    raise InvalidInputError(f"{name} must be {wanted}, not {shown(value)}")
 
 
 def integer(name: str, value: object, least: int = 1, most: int = 2**63 - 1) -> int:
@@ -30,10 +40,11 @@ def optional_integer(name: str, value: object, least: int = 1) -> int | None:
 
 
 def number(name: str, value: object, least: float, most: float, *, open_below: bool = False) -> float:
-    given = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not least <= given <= most or (open_below and given == least):
+    # It is compared before it is converted, since an integer may be too large for a float.
+    given: Any = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not least <= given <= most or (open_below and float(given) == least):
         refuse(name, f"a number in {'(' if open_below else '['}{least:g}, {most:g}]", value)
-    return given
+    return float(given)
 
 
 def flag(name: str, value: object) -> bool:
@@ -61,6 +72,6 @@ def token_ids(name: str, values: object, vocab_size: int = 2**31) -> list[int]:
     for each in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= each < vocab_size:
             raise InvalidInputError(
-                f"token id {each} in {name} is out of the vocabulary's range, 0 to {vocab_size - 1}"
+                f"token id {shown(each)} in {name} is out of the vocabulary's range, 0 to {vocab_size - 1}"
             )
     return ids

@@ -11,7 +11,7 @@ from attnlib.reference_engine.transfer import upload
 
 
 def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence], masks: dict[int, bytes], out: Tensor) -> None:
-    """Sample one token per row into `out`, in vLLM's order: penalties, temperature, min-p, top-k, top-p.
+    """Sample one token per row into `out`, in vLLM's order: bias, penalties, temperature, min-p, top-k, top-p.
 
     `masks` holds a bit for each allowed token of the guided rows. A row whose logits are not finite gives -1.
     """
@@ -21,8 +21,13 @@ def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence], masks: d
         r for r, p in enumerate(params) if p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty
     ]
     filtered = [r for r, p in enumerate(params) if (p.top_k > 1 or p.top_p < 1 or p.min_p) and not p.greedy]
-    if too_short or penalised or filtered or masks:
+    biases = {row: each.logit_bias for row, each in enumerate(sequences) if each.logit_bias}
+    if too_short or penalised or filtered or masks or biases:
         logits, size = logits.to(torch.float32, copy=True), logits.shape[1]
+        if biases:
+            offsets = np.concatenate([np.asarray(ids) + row * size for row, (ids, _) in biases.items()])
+            added = np.concatenate([values for _, values in biases.values()])
+            logits.view(-1).index_add_(0, upload(offsets, logits.device), upload(added, logits.device))
         if penalised:
             _apply_penalties(logits, penalised, [sequences[row] for row in penalised])
         if banned := [row * size + token for row in too_short for token in sequences[row].end_tokens]:

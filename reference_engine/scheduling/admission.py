@@ -50,6 +50,7 @@ class Admission:
         max_len = self._max_len(len(tokens), params)
         tokens = validation.token_ids("the prompt", tokens, self.vocab_size)
         end_tokens = self._end_tokens(params)
+        validation.token_ids("logit_bias", list(params.logit_bias or ()), self.vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             validation.integer(name, getattr(params, name) or 0, least=-1, most=self.vocab_size)
         if params.stop and self.tokenizer is None:

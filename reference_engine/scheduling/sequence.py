@@ -24,6 +24,8 @@ class Sequence:
     end_tokens: frozenset[int] = frozenset()
     detokenizer: Detokenizer | None = None
     guide: "Guide | None" = None
+    logit_bias: "tuple[array[int], array[float]] | None" = field(init=False, default=None)
+    """`params.logit_bias` as token ids and their biases, which each step copies whole."""
     tokens: "array[int]" = field(init=False)
     pending_row: int | None = None
     """While its next token is only on the device: that token's row in `ModelRunner.sampled`."""
@@ -41,6 +43,8 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens = array("q", self.request.prompt_token_ids)
+        if bias := self.params.logit_bias:
+            self.logit_bias = array("q", bias), array("f", bias.values())
         if self.request.prompt_logprobs is not None and not self.output.index:  # the first completion scores it
             self.unscored = range(len(self.tokens) - 1)
 
