@@ -11,13 +11,7 @@ from attnlib.base.version import __version__ as __version__
 from attnlib.batch import Batch
 from attnlib.cache import KVCache
 from attnlib.capabilities import Exclusion, Region
-from attnlib.errors import (
-    AttnlibError,
-    BackendUnavailableError,
-    InvalidInputError,
-    NoBackendError,
-    UnsupportedError,
-)
+from attnlib.errors import AttnlibError, BackendUnavailableError, InvalidInputError, NoBackendError, UnsupportedError
 from attnlib.registry import backend_names, get_backend
 from attnlib.runtime.merging import merge
 from attnlib.selection.api import explain, select

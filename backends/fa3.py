@@ -145,12 +145,6 @@ class _UpstreamFA3(_FA3Kernel):
         return out, lse
 
 
-_FROM_SOURCE = (
-    "pip install --force-reinstall --no-build-isolation --no-deps ./hopper in a checkout of flash-attention, "
-    "which compiles it for torch {torch} and CUDA {cuda}"
-)
-
-
 class FlashAttention3(Backend):
     name = "fa3"
     alignment = 16
@@ -161,8 +155,8 @@ class FlashAttention3(Backend):
             module="flash_attn_interface",
             distribution="flash_attn_3",
             minimum="3.0",
-            install=_FROM_SOURCE,
-            repair=_FROM_SOURCE,
+            install="pip install --force-reinstall --no-build-isolation --no-deps ./hopper in a checkout of "
+            "flash-attention, which compiles it for torch {torch} and CUDA {cuda}",
         ),
     )
     regions = (

@@ -11,9 +11,7 @@ import attnlib
 from attnlib import registry
 from attnlib._files import check_writable, write_report
 from attnlib.base import checks
-from attnlib.cli.shared import (
-    Device,
-)
+from attnlib.cli.shared import Device
 from attnlib.hardware import require_present
 from attnlib.selection.profiles import AUTO
 

@@ -8,15 +8,7 @@ from typing import Annotated
 
 import typer
 
-from attnlib.cli.shared import (
-    AsJson,
-    Dtype,
-    ForcedBackend,
-    KVCacheDtype,
-    MaxModelLen,
-    Model,
-    require_extra,
-)
+from attnlib.cli.shared import AsJson, Dtype, ForcedBackend, KVCacheDtype, MaxModelLen, Model, require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
 
 _MAX_FILE_MIB = 64

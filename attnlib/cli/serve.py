@@ -7,15 +7,7 @@ from typing import Annotated
 
 import typer
 
-from attnlib.cli.shared import (
-    Dtype,
-    ForcedBackend,
-    KVCacheDtype,
-    LoadFormat,
-    MaxModelLen,
-    Model,
-    require_extra,
-)
+from attnlib.cli.shared import Dtype, ForcedBackend, KVCacheDtype, LoadFormat, MaxModelLen, Model, require_extra
 from attnlib.errors import AttnlibError
 
 _SERVER_OPTIONS = ("host", "port", "served_model_name", "api_key", "max_queue")

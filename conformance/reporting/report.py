@@ -38,10 +38,43 @@ class Report:
         return json.dumps(head | {"runs": [_as_json(run) for run in self.runs]}, indent=1, allow_nan=False) + "\n"
 
     def junit(self) -> str:
-        return _junit(self)
+        """A suite for each backend, and a test for each property."""
+        root = ElementTree.Element("testsuites", name="attnlib conformance")
+        for run in self.runs:
+            suite = _add(root, "testsuite", name=run.backend, time=f"{run.seconds:.1f}")
+            properties = _add(suite, "properties")
+            facts = {"gpu": run.gpu, "arch": run.arch, "build": run.build, "version": run.version, "seeds": run.seeds}
+            for name, value in (facts | self.environment).items():
+                _add(properties, "property", name=name, value=str(value))
+            _add_tests(suite, run, self.passed)
+            for attribute, tag in (("tests", "testcase"), ("failures", "testcase[failure]"), ("skipped", "*/skipped")):
+                suite.set(attribute, str(len(suite.findall(tag))))
+        ElementTree.indent(root)
+        return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
     def __str__(self) -> str:
-        return _text(self)
+        table = Table("backend", "library", "device", "result", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for heading in (*OUTCOMES, "shapes", "bound used", "seconds"):
+            table.add_column(heading.replace("_", " "), justify="right")
+        for run in self.runs:
+            library = " ".join(filter(None, [run.build if run.build != "upstream" else None, run.version]))
+            used = f"{max(run.bound_used.values()):.0%}" if run.bound_used else ""
+            counts = [str(run.total(outcome)) for outcome in OUTCOMES]
+            table.add_row(
+                run.backend, library, run.gpu, run.status, *counts, str(run.shapes), used, f"{run.seconds:.1f}"
+            )
+        page = StringIO()
+        Console(file=page, width=160, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+        lines = [f"{failure}\n" for failure in self.failures] + [line.rstrip() for line in page.getvalue().splitlines()]
+        for run in self.runs:
+            lines += [f"{run.backend}, not run: {reason}" for reason, _ in run.not_run.most_common(_REASONS_SHOWN)]
+            if len(run.not_run) > _REASONS_SHOWN:
+                lines.append(
+                    f"{run.backend}, not run: {len(run.not_run) - _REASONS_SHOWN} more reasons are in the JSON"
+                )
+        versions = ", ".join(f"{name} {self.environment[name]}" for name in ("attnlib", "torch"))
+        verdict = "Passed" if self.passed else "FAILED" if self.failures else "FAILED: a backend had nothing checked"
+        return "\n".join([*lines, f"{verdict} ({versions})"])
 
     def __repr__(self) -> str:
         return f"<conformance report: {', '.join(f'{run.backend} {run.status}' for run in self.runs)}>"
@@ -57,43 +90,6 @@ def _as_json(run: Run) -> dict[str, Any]:
         "checked": {name: sorted(values) for name, values in sorted(run.checked.items())},
         "failures": [vars(each) | {"case": repr(each.case), "original": repr(each.original)} for each in run.failures],
     }
-
-
-def _text(report: Report) -> str:
-    table = Table("backend", "library", "device", "result", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for heading in (*OUTCOMES, "shapes", "bound used", "seconds"):
-        table.add_column(heading.replace("_", " "), justify="right")
-    for run in report.runs:
-        library = " ".join(filter(None, [run.build if run.build != "upstream" else None, run.version]))
-        used = f"{max(run.bound_used.values()):.0%}" if run.bound_used else ""
-        counts = [str(run.total(outcome)) for outcome in OUTCOMES]
-        table.add_row(run.backend, library, run.gpu, run.status, *counts, str(run.shapes), used, f"{run.seconds:.1f}")
-    page = StringIO()
-    Console(file=page, width=160, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
-    lines = [f"{failure}\n" for failure in report.failures] + [line.rstrip() for line in page.getvalue().splitlines()]
-    for run in report.runs:
-        lines += [f"{run.backend}, not run: {reason}" for reason, _ in run.not_run.most_common(_REASONS_SHOWN)]
-        if len(run.not_run) > _REASONS_SHOWN:
-            lines.append(f"{run.backend}, not run: {len(run.not_run) - _REASONS_SHOWN} more reasons are in the JSON")
-    versions = ", ".join(f"{name} {report.environment[name]}" for name in ("attnlib", "torch"))
-    verdict = "Passed" if report.passed else "FAILED" if report.failures else "FAILED: a backend had nothing checked"
-    return "\n".join([*lines, f"{verdict} ({versions})"])
-
-
-def _junit(report: Report) -> str:
-    """A suite for each backend, and a test for each property."""
-    root = ElementTree.Element("testsuites", name="attnlib conformance")
-    for run in report.runs:
-        suite = _add(root, "testsuite", name=run.backend, time=f"{run.seconds:.1f}")
-        properties = _add(suite, "properties")
-        facts = {"gpu": run.gpu, "arch": run.arch, "build": run.build, "version": run.version, "seeds": run.seeds}
-        for name, value in (facts | report.environment).items():
-            _add(properties, "property", name=name, value=str(value))
-        _add_tests(suite, run, report.passed)
-        for attribute, tag in (("tests", "testcase"), ("failures", "testcase[failure]"), ("skipped", "*/skipped")):
-            suite.set(attribute, str(len(suite.findall(tag))))
-    ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 
 def _add_tests(suite: ElementTree.Element, run: Run, report_passed: bool) -> None:
