@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, make_dataclass
+from itertools import groupby
 from math import isclose
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -156,10 +157,15 @@ def describe(values: Iterable[Any]) -> str:
             return f"{first} to {last}" + (f" in steps of {step}" if step > 1 else "")
         if items == [n for n in POWERS_OF_TWO if first <= n <= last]:
             return f"powers of two from {first} to {last}"
-    nvidia = [arch for arch in NVIDIA if arch in items]
-    if len(nvidia) > 3 and NVIDIA.index(nvidia[-1]) - NVIDIA.index(nvidia[0]) == len(nvidia) - 1:
-        items = [f"{nvidia[0]} to {nvidia[-1]}", *(item for item in items if item not in nvidia)]
-    return ", ".join(map(show, items))
+    listed, nvidia = set(items), set(NVIDIA)
+    runs = [_span(list(run)) for inside, run in groupby(NVIDIA, listed.__contains__) if inside]
+    return ", ".join([*runs, *(show(item) for item in items if item not in nvidia)])
+
+
+def _span(archs: Sequence[str]) -> str:
+    if len(archs) == 1:
+        return archs[0]
+    return f"{archs[0]} and later" if archs[-1] == NVIDIA[-1] else f"{archs[0]} to {archs[-1]}"
 
 
 def _allows(allowed: bool | Collection[Any] | None, value: Any) -> bool:

@@ -1,5 +1,6 @@
 """What a backend would run on: this machine's devices, or a named card."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -7,7 +8,8 @@ import torch
 
 from attnlib.errors import InvalidInputError
 
-NVIDIA = tuple(f"sm{n}" for n in (70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
+NVIDIA = tuple(f"sm{n}" for n in range(10, 1000))
+"""Every number that an architecture may have, so that one which is not out yet counts as a later one."""
 _CARDS = {
     "V100": "sm70",
     "T4": "sm75",
@@ -18,10 +20,14 @@ _CARDS = {
     "H100": "sm90",
     "H200": "sm90",
     "B200": "sm100",
+    "RTX 3090": "sm86",
+    "RTX 4090": "sm89",
+    "RTX 5090": "sm120",
     "MI300X": "gfx942",
 }
 
 
+@cache
 def sm(first: int, last: int = 999) -> tuple[str, ...]:
     """The NVIDIA architectures from `first` to `last`, both included."""
     return tuple(arch for arch in NVIDIA if first <= int(arch[2:]) <= last)
@@ -45,11 +51,15 @@ class Hardware:
 
 
 def named_gpu(name: str) -> Hardware:
-    """A card that need not be in this machine."""
-    card = str(name).strip().upper()
-    if card not in _CARDS:
+    """A card that need not be in this machine. `4090`, `rtx-4090` and `NVIDIA GeForce RTX 4090` are the same."""
+    card = {_model(each): each for each in _CARDS}.get(_model(str(name)))
+    if card is None:
         raise InvalidInputError(f"unknown gpu {name!r}; the known ones are {', '.join(_CARDS)}")
     return Hardware(card, "cuda", _CARDS[card], present=False)
+
+
+def _model(name: str) -> str:
+    return re.sub(r"NVIDIA|GEFORCE|TESLA|RTX|[\s_-]", "", name.upper())
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:

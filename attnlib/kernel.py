@@ -142,6 +142,10 @@ class BackendHooks(ABC):
     def graph_support(self, spec: Spec) -> GraphSupport:
         return "none"
 
+    def _yields_prefill_to(self, spec: Spec, hardware: Hardware) -> Sequence[str]:
+        """Where its kernels cannot use the card's tensor cores, the backends after it in the default order that can."""
+        return ()
+
     def load(self, library: Library) -> None:
         """Import a build, and raise if it cannot serve."""
         import_module(library.module)

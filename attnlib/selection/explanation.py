@@ -74,6 +74,10 @@ def explain_choice(selector: Selector, winners: dict[Kind, str]) -> Explanation:
             why = "forced by name" if won else f"could run it, but {' or '.join(request.forced)} is forced"
         elif measured:
             why = _standing(selector, name, winners, [each[name] for each in estimates.values()])
+        elif ahead := selector.yields_to(name, dict.fromkeys(winners.values())):
+            why = f"{_share(name, winners)}; it cannot use this card's tensor cores, so {ahead[0]} takes prefill"
+        elif won and len(set(winners.values())) > 1:
+            why = f"{_share(name, winners)}; it uses this card's tensor cores"
         elif won:
             why = "the first in the default order that can run it; no profile compares the backends that can"
         else:
@@ -83,9 +87,13 @@ def explain_choice(selector: Selector, winners: dict[Kind, str]) -> Explanation:
     return Explanation(request.spec, str(request.hardware), request.phases, tuple(verdicts), routes)
 
 
-def _standing(selector: Selector, name: str, winners: dict[Kind, str], estimates: list[Estimate | None]) -> str:
+def _share(name: str, winners: dict[Kind, str]) -> str:
     won = [kind for kind, winner in winners.items() if winner == name]
-    lead = "could run it" if not won else "for every batch" if len(won) == len(winners) else f"for {', '.join(won)}"
+    return "could run it" if not won else "for every batch" if len(won) == len(winners) else f"for {', '.join(won)}"
+
+
+def _standing(selector: Selector, name: str, winners: dict[Kind, str], estimates: list[Estimate | None]) -> str:
+    lead = _share(name, winners)
     rows = [each.nearest for each in estimates if each]
     if not rows:
         return f"{lead}; no profile compares it, so it keeps its place in the default order"

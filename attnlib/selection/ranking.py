@@ -24,7 +24,7 @@ KINDS: dict[Phase, tuple[Kind, ...]] = {
     "prefill": ("packed prefill",),
 }
 FEW_QUERIES = 16
-_COMPUTE_BOUND = ("packed prefill", "paged prefill")
+COMPUTE_BOUND = ("packed prefill", "paged prefill")
 
 
 class Estimate(NamedTuple):
@@ -107,7 +107,7 @@ def _distance(row: Timing, spec: Spec, kind: Kind) -> float:
         + len(differing) / 2
         + bool(pages)
         + 3 * (other != kind)
-        + 6 * (kind != "mixed" and (other in _COMPUTE_BOUND) != (kind in _COMPUTE_BOUND))
+        + 6 * (kind != "mixed" and (other in COMPUTE_BOUND) != (kind in COMPUTE_BOUND))
     )
 
 

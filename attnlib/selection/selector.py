@@ -53,6 +53,11 @@ class Selector:
     def estimates(self, names: Iterable[str], kinds: tuple[Kind, ...]) -> dict[str, Estimate | None]:
         return {name: self._estimate(registry.declared(name), self.build(name), kinds) for name in names}
 
+    def yields_to(self, name: str, others: Iterable[str]) -> list[str]:
+        """Those of `others` that use tensor cores where this backend cannot."""
+        preferred = registry.declared(name)._yields_prefill_to(self.request.spec, self.request.hardware)
+        return [other for other in others if other in preferred]
+
     def build(self, name: str) -> Installed | None:
         return None if self.request.named_card else builds_of(registry.declared(name)).presume()
 
@@ -120,13 +125,23 @@ class Selector:
     def _first(self, candidates: list[str], kinds: tuple[Kind, ...], in_use: list[str]) -> str:
         if self.request.forced:
             return candidates[0]
-        estimates = self.estimates(candidates, kinds)
+        estimates = self.estimates(self._default_order(candidates, kinds), kinds)
         order = ranking.rank(estimates)
         if best := estimates[order[0]]:
             for name in order:
                 if name in in_use and (each := estimates[name]) and each.slowdown <= best.slowdown * _MIN_SPEEDUP:
                     return name
         return order[0]
+
+    def _default_order(self, candidates: list[str], kinds: tuple[Kind, ...]) -> list[str]:
+        """Tensor cores decide only batches that are bound by arithmetic. Reading pages in place decides the others."""
+        order = list(candidates)
+        if set(kinds) <= set(ranking.COMPUTE_BOUND):
+            for name in candidates:
+                if ahead := self.yields_to(name, order):
+                    order.remove(name)
+                    order.insert(order.index(ahead[-1]) + 1, name)
+        return order
 
     def _try_winners(self, names: list[str]) -> bool:
         """Try the winners. False if one failed or changed its build or kernels, so that the ranking must be redone."""

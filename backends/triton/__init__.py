@@ -38,7 +38,7 @@ class Triton(Backend):
     name = "triton"
     ignores_unused_nan = True
     third_party = False
-    compiled_for = ("sm75", "sm80", "sm89", "sm90", "sm100", "gfx942")
+    compiled_for = ("sm75", "sm80", "sm89", "sm90", "sm100", "sm120", "gfx942")
     # The Hopper kernel is in Gluon, which is experimental and changes with each release.
     _tuned_kernels = TunedKernels(
         arch="sm90",
@@ -84,6 +84,13 @@ class Triton(Backend):
         except Exception as error:
             return f"Triton cannot start its driver, which needs a C compiler and Python's headers: {summarise(error)}"
         return None
+
+    def _yields_prefill_to(self, spec: Spec, hardware: Hardware) -> tuple[str, ...]:
+        """For sm75, Triton 3.6 to 3.9 turn `tl.dot` into scalar multiply-adds. Its tensor cores take float16 alone."""
+        if hardware.arch != "sm75" or spec.dtype != torch.float16:
+            return ()
+        in_float32 = spec.soft_cap or spec.alibi or spec.sinks or spec.fp8_kv  # as `torch` computes these
+        return ("xformers",) if in_float32 else ("xformers", "torch")
 
     def compiles_on_demand(self) -> bool:
         return True

@@ -13,7 +13,7 @@ from attnlib.backends.triton import BACKEND
 triton = pytest.importorskip("triton")
 
 # The most that one block may use.
-SHARED_KIB = {"sm75": 64, "sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "gfx942": 64}
+SHARED_KIB = {"sm75": 64, "sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "sm120": 99, "gfx942": 64}
 ENGINE = {"rms_norm", "act_and_mul", "rope", "gemv", "block_logsumexp", "sample_token"}
 
 
@@ -29,6 +29,8 @@ def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[arch] * 1024
     assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]
     assert not [kernel for kernel in kernels if kernel["unset_registers"]]
+    # The backend yields prefill on a T4 because of this.
+    assert {kernel["tensor_cores"] for kernel in kernels if kernel["name"] == "attend"} == {arch != "sm75"}
     assert any(kernel["warps"] == 12 for kernel in kernels) == (arch == "sm90")
 
 
