@@ -46,9 +46,14 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.scheduler.waiting or self.scheduler.running or self._pending)
 
-    def add(self, prompt_token_ids: object, params: SamplingParams, prompt: str | None = None) -> RequestOutput:
-        """Queue a request, and return the output that `step` fills. A refused request changes nothing."""
-        sequences = self.admission.sequences(prompt_token_ids, params, prompt)
+    def add(
+        self, prompt_token_ids: object, params: SamplingParams, prompt: str | None = None, *, reply: bool = False
+    ) -> RequestOutput:
+        """Queue a request, and return the output that `step` fills. A refused request changes nothing.
+
+        The text of a `reply` is decoded alone, as a chat's is. Any other continues the prompt.
+        """
+        sequences = self.admission.sequences(prompt_token_ids, params, prompt, reply)
         self.scheduler.waiting += sequences
         return sequences[0].request
 
@@ -125,12 +130,11 @@ class Engine:
         if pending is None:
             return []
         [tokens] = pending.tokens.wait(self.check if self.runner.tp_group else None)
-        logprobs, changed = dict[int, Logprobs](), []
+        logprobs, changed, vocabulary = dict[int, Logprobs](), [], self.admission.vocabulary
         for rows, detokenize, queued in pending.logprobs:
-            logprobs.update(zip(rows, queued.wait(self.tokenizer if detokenize else None), strict=True))
+            logprobs.update(zip(rows, queued.wait(vocabulary if detokenize else None), strict=True))
         for sequence, queued in pending.prompt_logprobs:
-            assert sequence.request.prompt_logprobs is not None
-            sequence.request.prompt_logprobs += queued.wait(self.tokenizer if sequence.params.detokenize else None)
+            sequence.score(queued.wait(vocabulary if sequence.params.detokenize else None))
         for row, (sequence, token) in enumerate(zip(pending.sequences, tokens, strict=True)):
             if not sequence.output.finish_reason:
                 scheduled = not sequence.next_is_last

@@ -140,12 +140,12 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         encode = partial(encode_chat, self.get_tokenizer(), self.max_model_len, options)
-        return self._run(conversations, encode, sampling_params, use_tqdm)
+        return self._run(conversations, encode, sampling_params, use_tqdm, reply=not options["continue_final_message"])
 
     def _run(
-        self, prompts: list[Any], encode: Callable[[Any], Encoded], params: Params, show: bool
+        self, prompts: list[Any], encode: Callable[[Any], Encoded], params: Params, show: bool, reply: bool = False
     ) -> list[RequestOutput]:
-        work = partial(self._complete, prompts, encode, _per_prompt(params, len(prompts)), show)
+        work = partial(self._complete, prompts, encode, _per_prompt(params, len(prompts)), show, reply)
         with self._lock:
             if self._closed:
                 raise InvalidInputError("this LLM has been closed")
@@ -153,13 +153,13 @@ class LLM:
             return workers.lead_or_follow(self._peers, self.engine.runner, work) if self._peers else work()
 
     def _complete(
-        self, prompts: list[Any], encode: Callable[[Any], Encoded], each: list[SamplingParams], show: bool
+        self, prompts: list[Any], encode: Callable[[Any], Encoded], each: list[SamplingParams], show: bool, reply: bool
     ) -> list[RequestOutput]:
         requests = []
         for i, prompt in enumerate(prompts):
             try:
                 text, tokens = encode(prompt)
-                requests.append(self.engine.admission.sequences(tokens, each[i], text))
+                requests.append(self.engine.admission.sequences(tokens, each[i], text, reply))
             except InvalidInputError as error:
                 raise InvalidInputError(f"request {i}: {error}" if len(prompts) > 1 else str(error)) from None
         try:  # queue them only now that all are valid

@@ -12,8 +12,10 @@ class Logprob:
     rank: int
     """1 for the likeliest token."""
     decoded_token: str | None = None
+    """As it reads at this place in the text, with U+FFFD for part of a character."""
 
 
+Span: TypeAlias = tuple[int, int]
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 Logprobs: TypeAlias = dict[int, Logprob]
 """For one position: its actual token, then the likeliest ones."""
@@ -29,6 +31,8 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     """The stop string or stop token that ended it, or an error's cause; `None` for the model's own end token."""
+    token_spans: list[Span] | None = field(default=None, compare=False)
+    """With `logprobs`: each token's start and end in `text`. A token gets them once that text has come."""
 
 
 @dataclass

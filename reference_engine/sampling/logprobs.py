@@ -1,9 +1,9 @@
 """Log-probabilities, computed on the device and read later."""
 
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from attnlib.reference_engine.outputs import Logprob, Logprobs
+from attnlib.reference_engine.text.vocabulary import Vocabulary
 from attnlib.reference_engine.transfer import Download
 
 
@@ -16,9 +16,9 @@ class PendingLogprobs:
         best = logprobs.topk(logits.shape[1] if num_top < 0 else num_top)
         self._download = Download(tokens, own[:, 0], (logprobs > own).sum(dim=1) + 1, best.indices, best.values)
 
-    def wait(self, tokenizer: Tokenizer | None) -> list[Logprobs]:
+    def wait(self, vocabulary: Vocabulary | None) -> list[Logprobs]:
         def entry(token: int, logprob: float, rank: int) -> Logprob:
-            return Logprob(logprob, rank, tokenizer and tokenizer.decode([token], skip_special_tokens=False))
+            return Logprob(logprob, rank, vocabulary.text(token) if vocabulary else None)
 
         return [
             {token: entry(token, value, rank)} | {ids[i]: entry(ids[i], each, i + 1) for i, each in enumerate(values)}

@@ -13,7 +13,7 @@ from attnlib.reference_engine import validation
 from attnlib.reference_engine.outputs import CompletionOutput, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.scheduling.sequence import Sequence
-from attnlib.reference_engine.text.detokenizer import Detokenizer
+from attnlib.reference_engine.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from attnlib.reference_engine.text.grammar import GrammarCompiler
@@ -32,6 +32,7 @@ class Admission:
     ) -> None:
         """`tokenizer` is transformers', or `None`. The pool holds `capacity` tokens of one sequence."""
         self.hf_tokenizer, self.tokenizer = tokenizer, None if tokenizer is None else tokenizer.backend_tokenizer
+        self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
         self.vocab_size, self.max_model_len, self.end_tokens = vocab_size, max_model_len, end_tokens
         self._capacity, self._ids = capacity, itertools.count()
         self._random = _seeded(secrets.randbits(63) if seed is None else seed)
@@ -44,7 +45,9 @@ class Admission:
 
         return GrammarCompiler(self.hf_tokenizer, self.vocab_size, self.end_tokens)
 
-    def sequences(self, prompt_token_ids: object, params: SamplingParams, prompt: str | None) -> list[Sequence]:
+    def sequences(
+        self, prompt_token_ids: object, params: SamplingParams, prompt: str | None, reply: bool = False
+    ) -> list[Sequence]:
         params = replace(params)  # validates it again, since the caller may have changed it
         tokens = validation.listed("prompt_token_ids", prompt_token_ids, "token ids")
         max_len = self._max_len(len(tokens), params)
@@ -65,8 +68,8 @@ class Admission:
         for output in outputs:
             random = self._random if params.seed is None else _seeded(params.seed + output.index)
             sequence = Sequence(request, output, params, max_len, random, end_tokens, guide=guide and guide.copy())
-            if self.tokenizer is not None and params.detokenize:
-                sequence.detokenizer = Detokenizer(self.tokenizer, tokens, params.skip_special_tokens)
+            if self.vocabulary and params.detokenize:
+                sequence.decode_with(self.vocabulary, reply)
             sequences.append(sequence)
         return sequences
 

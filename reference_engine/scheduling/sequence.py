@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from attnlib.reference_engine.outputs import CompletionOutput, FinishReason, Logprobs, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.text.detokenizer import Detokenizer
+from attnlib.reference_engine.text.stops import Stop, find_stop
+from attnlib.reference_engine.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from attnlib.reference_engine.text.grammar import Guide
@@ -38,8 +40,6 @@ class Sequence:
     page_hashes: list[bytes] = field(default_factory=list)
     published: int = 0
     """How many of its pages are in the prefix cache."""
-    text: str = ""
-    """The output's text, including the tail that is held back because a stop string may start there."""
 
     def __post_init__(self) -> None:
         self.tokens = array("q", self.request.prompt_token_ids)
@@ -53,40 +53,82 @@ class Sequence:
         """Whether the next token reaches `max_len`, so that no step follows it."""
         return len(self.tokens) + 1 >= self.max_len
 
+    def decode_with(self, vocabulary: Vocabulary, reply: bool) -> None:
+        """Give the output a text. A chat's `reply` is decoded alone, and any other output continues the prompt."""
+        prompt, skip = self.request.prompt_token_ids, self.params.skip_special_tokens
+        if self.params.guided:  # the grammar has matched a leading space, so it must stay
+            previous: int | None = prompt[-1]
+        else:
+            previous = None if reply else vocabulary.last_read(prompt, skip)
+        self.detokenizer = Detokenizer(vocabulary, previous, skip)
+        if self.output.logprobs is not None:
+            self.output.token_spans = []
+
+    def score(self, positions: list[Logprobs]) -> None:
+        """Take the log-probabilities of the prompt's next tokens."""
+        scored = self.request.prompt_logprobs
+        assert scored is not None
+        done = len(scored)
+        scored += positions
+        if self.detokenizer and not (self.request.prompt or "").startswith(" "):
+            special = self.detokenizer.vocabulary.special
+            first = next((i for i, token in enumerate(self.tokens) if token not in special), 0)
+            if done <= first < len(scored):
+                self._read_as_first(positions[first - done])
+
     def append(self, token: int, logprobs: Logprobs | None = None) -> None:
         """Take the next token, and finish if a rule says so."""
-        output, params = self.output, self.params
+        output, params, detokenizer = self.output, self.params, self.detokenizer
         self.tokens.append(token)
         output.token_ids.append(token)
         if logprobs is not None and output.logprobs is not None:
+            if detokenizer and detokenizer.previous is None:
+                self._read_as_first(logprobs)
             output.logprobs.append(logprobs)
             output.cumulative_logprob = (output.cumulative_logprob or 0.0) + logprobs[token].logprob
-        ends, searched = token in self.end_tokens, len(self.text)
-        if self.detokenizer and (not ends or params.include_stop_str_in_output):
-            self.text += self.detokenizer.add(token)
-        if ends:
+        ends, full = token in self.end_tokens, len(self.tokens) >= self.max_len
+        if detokenizer and (stop := self._decode(detokenizer, token, ends, full)):
+            self._publish(detokenizer, stop.end if params.include_stop_str_in_output else stop.start, final=True)
+            output.finish_reason, output.stop_reason = "stop", stop.string
+        elif ends:
             self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
-        elif params.stop and (stop := self._cut_at_stop_string(searched)):
-            output.text, output.finish_reason, output.stop_reason = self.text, "stop", stop
-        elif len(self.tokens) >= self.max_len:
+        elif full:
             self.finish("length")
-        elif params.stop:
-            output.text = self.text[: max(len(self.text) - max(map(len, params.stop)) + 1, 0)]
-        else:
-            output.text = self.text
+        elif detokenizer:
+            held = max(map(len, params.stop)) - 1 if params.stop else 0  # a stop string may start there
+            self._publish(detokenizer, max(detokenizer.settled[0] - held, len(output.text)), final=False)
 
     def finish(self, reason: FinishReason, cause: int | str | None = None) -> None:
-        self.output.text = self.text + (self.detokenizer.flush() if self.detokenizer else "")
+        if self.detokenizer:
+            self.detokenizer.flush()
+            self._publish(self.detokenizer, len(self.detokenizer.text), final=True)
         self.output.finish_reason, self.output.stop_reason = reason, cause
 
-    def _cut_at_stop_string(self, searched: int) -> str | None:
-        """Truncate the text at the first stop string that ends after `searched` characters, and return that string."""
-        if len(self.output.token_ids) <= self.params.min_tokens:
+    def _decode(self, detokenizer: Detokenizer, token: int, ends: bool, full: bool) -> Stop | None:
+        """Add a token's text, and return the stop string that it completes."""
+        params, changed, skipped = self.params, len(detokenizer.text), len(detokenizer.skipped)
+        if ends and not params.include_stop_str_in_output:
+            detokenizer.leave_out()
+        else:
+            changed = detokenizer.add(token)
+        if ends or full:
+            changed = min(changed, detokenizer.flush())
+        if not params.stop or len(self.output.token_ids) <= params.min_tokens:
             return None
-        starts = {stop: self.text.find(stop, max(searched - len(stop) + 1, 0)) for stop in self.params.stop or ()}
-        found = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
-        if not found:
-            return None
-        end, start, stop = min(found)
-        self.text = self.text[: end if self.params.include_stop_str_in_output else start]
-        return stop
+        hidden = () if ends else detokenizer.skipped  # an end token gives its own reason, whatever it spells
+        return find_stop(params.stop, detokenizer.text, changed, hidden, len(hidden) > skipped)
+
+    def _publish(self, detokenizer: Detokenizer, length: int, final: bool) -> None:
+        """Give the output its text up to `length`, and the spans of the tokens that lie in it."""
+        self.output.text = detokenizer.text[:length]
+        if (spans := self.output.token_spans) is not None:
+            for i in range(len(spans), len(detokenizer.spans) if final else detokenizer.settled[1]):
+                start, end = detokenizer.spans[i]
+                if end > length and not final:
+                    break
+                spans.append((min(start, length), min(end, length)))
+
+    def _read_as_first(self, position: Logprobs) -> None:
+        assert self.detokenizer
+        for token, entry in position.items():
+            entry.decoded_token = self.detokenizer.vocabulary.text(token, first=True)

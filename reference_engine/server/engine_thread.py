@@ -118,7 +118,7 @@ class EngineThread:
         job.guided = inputs.params.guided
         for i, (text, tokens) in enumerate(inputs.prompts):
             try:
-                request = self._engine.add(tokens, inputs.params, text)
+                request = self._engine.add(tokens, inputs.params, text, reply=inputs.reply)
             except ValueError as error:
                 self._remove(job)
                 self._updates[job] = ApiError(400, f"prompt {i}: {error}" if len(inputs.prompts) > 1 else str(error))

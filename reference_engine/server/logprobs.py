@@ -1,10 +1,12 @@
 """Log-probabilities as OpenAI's JSON, with each token's text, bytes and offset."""
 
-import codecs
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any, TypeAlias
 
-from attnlib.reference_engine.outputs import Logprobs
+from attnlib.reference_engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from attnlib.reference_engine.text.echo import place_prompt
+from attnlib.reference_engine.text.vocabulary import Vocabulary
 
 TokenBytes: TypeAlias = Callable[[int], bytes]
 
@@ -13,7 +15,7 @@ _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 def chat_logprobs(token_bytes: TokenBytes, tokens: list[int], positions: list[Logprobs], top: int) -> dict[str, object]:
     def entry(token: int, position: Logprobs) -> dict[str, object]:
-        data = token_bytes(token)
+        data = _generated(token_bytes, position, token)
         return {"token": _name(data), "logprob": _value(position, token), "bytes": list(data)}
 
     content = [
@@ -24,26 +26,47 @@ def chat_logprobs(token_bytes: TokenBytes, tokens: list[int], positions: list[Lo
 
 
 class CompletionLogprobs:
-    """For one choice, whose offsets carry on from chunk to chunk."""
+    """For one choice. A token waits until its text is sent, since a stop string may yet move its offset."""
 
     def __init__(self, token_bytes: TokenBytes) -> None:
-        self._token_bytes, self._offset = token_bytes, 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._token_bytes, self._reported, self._echoed = token_bytes, 0, 0
+        self._rows: list[tuple[str, int, float | None, dict[str, float] | None]] = []
 
-    def add(self, tokens: list[int], positions: Sequence[Logprobs | None]) -> dict[str, object]:
-        pieces, offsets = [self._token_bytes(token) for token in tokens], []
-        for data in pieces:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(data))
-        return {
-            "tokens": [_name(data) for data in pieces],
-            "text_offset": offsets,
-            "token_logprobs": [at and _value(at, token) for token, at in zip(tokens, positions, strict=True)],
-            "top_logprobs": [self._top(at) if at else None for at in positions],
-        }
+    def echo(self, request: RequestOutput, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        """Add the prompt's tokens."""
+        text, tokens = request.prompt or "", request.prompt_token_ids
+        places = place_prompt(tokenizer, vocabulary, text, tokens)
+        for token, position, (offset, spaces) in zip(tokens, request.prompt_logprobs or [], places, strict=True):
+            own = {each: self._token_bytes(each) for each in position or [token]}
+            self._add(token, offset, position, {i: x[:spaces].lstrip(b" ") + x[spaces:] for i, x in own.items()})
+        self._echoed = len(text)
 
-    def _top(self, position: Logprobs) -> dict[str, float]:
-        return {_name(self._token_bytes(token)): _value(position, token) for token in _ranked(position)}
+    def take(self, output: CompletionOutput, tokens: int, characters: int) -> dict[str, object]:
+        """What is new, now that the choice has sent so many tokens and characters."""
+        new = slice(self._reported, tokens)
+        spans = [(0, 0)] * (tokens - self._reported) if output.token_spans is None else output.token_spans[new]
+        ready = takewhile(lambda span: span[1] <= characters, spans)
+        for (offset, _), token, position in zip(
+            ready, output.token_ids[new], (output.logprobs or [])[new], strict=False
+        ):
+            data = {each: _generated(self._token_bytes, position, each) for each in position}
+            self._add(token, self._echoed + offset, position, data)
+            self._reported += 1
+        rows, self._rows = self._rows, []
+        names = "tokens", "text_offset", "token_logprobs", "top_logprobs"
+        return {name: [row[i] for row in rows] for i, name in enumerate(names)}
+
+    def _add(self, token: int, offset: int, position: Logprobs | None, data: dict[int, bytes]) -> None:
+        top: dict[str, float] = {}
+        for each in _ranked(position or {}):  # where two tokens read the same, the likelier one is kept
+            top.setdefault(_name(data[each]), _value(position or {}, each))
+        self._rows.append((_name(data[token]), offset, _value(position, token) if position else None, top or None))
+
+
+def _generated(token_bytes: TokenBytes, position: Logprobs, token: int) -> bytes:
+    """The engine's text knows whether the token starts the output, but cannot hold part of a character."""
+    text = position[token].decoded_token
+    return token_bytes(token) if text is None or "\N{REPLACEMENT CHARACTER}" in text else text.encode()
 
 
 def _ranked(position: Logprobs) -> list[int]:

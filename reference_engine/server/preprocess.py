@@ -14,12 +14,15 @@ class EngineInput(NamedTuple):
     prompts: list[tuple[str | None, list[int]]]
     """Each one's text, if it came as text, and its token ids."""
     params: SamplingParams
+    reply: bool = False
+    """Whether the output is a message of its own, and does not continue the prompt's text."""
 
 
 class Preprocessor:
     def __init__(self, llm: LLM) -> None:
         self._llm, self._grammars = llm, llm.engine.admission.grammars
         self.tokenizer = llm.engine.admission.hf_tokenizer
+        self.vocabulary = llm.engine.admission.vocabulary
         if self.tokenizer is not None:
             self.tokenizer.encode("")  # the first call may change its settings, which fails while another thread reads
 
@@ -33,7 +36,7 @@ class Preprocessor:
         for i, (text, tokens) in enumerate(inputs.prompts):
             if body.echo and text is None:
                 ids = validation.token_ids("the prompt", tokens, self._llm.engine.vocab_size)
-                inputs.prompts[i] = self.tokenizer.decode(ids), tokens
+                inputs.prompts[i] = self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False), tokens
         return inputs
 
     def chat(self, body: ChatBody) -> EngineInput:
@@ -52,9 +55,9 @@ class Preprocessor:
 
     def token_bytes(self, token: int) -> bytes:
         """A token's own bytes. Decoding it alone would lose a leading space, or its part of a character."""
-        if self.tokenizer is None:
+        if self.vocabulary is None:
             return b"token_id:%d" % token
-        return self._grammars.vocabulary().decode_bytes([token])
+        return piece.data if (piece := self.vocabulary.piece(token)) else b""
 
     def _encode(self, prompt: object) -> Encoded:
         if isinstance(prompt, list):
@@ -78,9 +81,7 @@ class Preprocessor:
         # Fill the grammar and vocabulary caches here, so that neither the engine's thread nor the event loop waits.
         if params.guided:
             self._grammars.guide(params)
-        if params.logprobs is not None:
-            self.token_bytes(0)
-        return EngineInput(prompts, params)
+        return EngineInput(prompts, params, reply=isinstance(body, ChatBody) and not body.continue_final_message)
 
     def _needs_tokenizer(self, what: str) -> None:
         if self.tokenizer is None:

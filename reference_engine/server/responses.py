@@ -107,9 +107,9 @@ class CompletionBuilder(ResponseBuilder):
         echoes = self.body.echo and new.start == 0
         reported = None
         if output.logprobs is not None:
-            tokens = (request.prompt_token_ids if echoes else []) + output.token_ids[new]
-            before = (request.prompt_logprobs or []) if echoes else []
-            reported = self._logprobs[index].add(tokens, [*before, *output.logprobs[new]])
+            if echoes and (vocabulary := self._preprocessor.vocabulary):
+                self._logprobs[index].echo(request, self._preprocessor.tokenizer, vocabulary)
+            reported = self._logprobs[index].take(output, new.stop, len(self._sent.get(index, Progress()).text))
         return {"text": f"{request.prompt}{text}" if echoes else text, "logprobs": reported}
 
 

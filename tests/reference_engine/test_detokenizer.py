@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 
-from attnlib.reference_engine.text.detokenizer import Detokenizer
+from attnlib.reference_engine.text.vocabulary import Vocabulary
 from tests.reference_engine.models import sequence
 
 WORDS = ["▁the", "▁cat", "▁sat", ".", "<0xC3>", "<0xA9>", "<0xFF>", "<0xE2>", "<0x82>", "<0xAC>"]
@@ -16,7 +16,7 @@ def written(prompt, words, upto=None, **options):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     writer = sequence([WORDS.index(word) for word in prompt.split()], max_tokens=len(words.split()), **options)
-    writer.detokenizer = Detokenizer(tokenizer, writer.request.prompt_token_ids, True)
+    writer.decode_with(Vocabulary(tokenizer), reply=False)
     for word in words.split()[:upto]:
         if not writer.output.finish_reason:
             writer.append(WORDS.index(word))
@@ -30,7 +30,7 @@ def written(prompt, words, upto=None, **options):
         ("▁the", "▁cat <0xC3> <0xA9> .", " caté."),
         ("▁the", "▁cat <0xC3>", " cat�"),
         ("▁the ▁cat <0xC3>", "<0xA9> ▁sat", "� sat"),
-        ("▁the", "<0xC3> <0xA9> <0xFF> ▁sat ▁the", "é� sat the"),
+        ("▁the", "<0xC3> <0xA9> <0xFF> ▁sat ▁the", "��� sat the"),  # as the tokenizer decodes such a run
         ("▁the <0xC3> <0xA9> <0xC3> <0xA9> <0xC3> <0xA9> <0xC3> <0xA9> .", "▁cat", " cat"),
         ("<0xE2> <0x82> <0xAC> " * 3, "▁cat", " cat"),
     ],
