@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 from attnlib import InvalidInputError
 from attnlib.reference_engine import validation
+from attnlib.reference_engine.text import chat_template
+from attnlib.reference_engine.text.messages import Message
 
 Encoded: TypeAlias = tuple[str | None, object]
 """The prompt's text, if it has one, and its token ids, which the engine checks."""
@@ -12,41 +14,33 @@ Encoded: TypeAlias = tuple[str | None, object]
 _SURELY_SHORT = 100_000  # characters that take no noticeable time to tokenize
 
 
-def encode_prompt(get_tokenizer: Callable[[], Any], max_model_len: int, prompt: object) -> Encoded:
+def encode_prompt(
+    get_tokenizer: Callable[[], Any], max_model_len: int, prompt: object, add_special_tokens: bool = True
+) -> Encoded:
     fields = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
     text = fields.pop("prompt", None)
     if fields.keys() == {"prompt_token_ids"} and isinstance(text, str | None):
         return text, fields["prompt_token_ids"]
     if fields or not isinstance(text, str):
         validation.refuse("a prompt", 'text or {"prompt_token_ids": [...]}', prompt)
-    return text, _tokenize(get_tokenizer(), max_model_len, text, add_special_tokens=True)
+    return text, _tokenize(get_tokenizer(), max_model_len, text, add_special_tokens)
 
 
 def encode_chat(tokenizer: Any, max_model_len: int, options: dict[str, Any], conversation: object) -> Encoded:
-    messages = [_message(each) for each in validation.listed("a conversation", conversation, "messages")]
-    if not messages:
-        raise InvalidInputError("the conversation is empty")
-    if not (options["chat_template"] or tokenizer.chat_template):
-        raise InvalidInputError(f"{tokenizer.name_or_path} has no chat template; give it a plain prompt, or a template")
-    try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
-    except Exception as error:  # a template may raise any exception
-        raise InvalidInputError(f"the chat template refuses the conversation: {error}") from error
-    return text, _tokenize(tokenizer, max_model_len, text, add_special_tokens=False)  # the template adds them
+    """`options` are those of transformers' `apply_chat_template`."""
+    messages = chat_template.fit(tokenizer, conversation, options)
+    text = chat_template.render(tokenizer, messages, options)
+    return text, chat_tokens(tokenizer, max_model_len, options, messages, text)
 
 
-def _message(message: object) -> dict[str, Any]:
-    """A message whose content is one string: a text template would print a list of parts as Python."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        validation.refuse("a message", '{"role": ..., "content": ...}', message)
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        validation.refuse("a message's content", "text", content)
-    return {**message, "content": content}
+def chat_tokens(
+    tokenizer: Any, max_model_len: int, options: dict[str, Any], messages: list[Message], text: str
+) -> list[int]:
+    """The tokens of `text`, which is what the template made of `messages`."""
+    tokens = _tokenize(tokenizer, max_model_len, text, add_special_tokens=False)  # the template adds them
+    if getattr(tokenizer, "sanitize_control_tokens", False):  # control tokens in the messages are to stay text
+        return list(tokenizer.apply_chat_template(messages, return_dict=False, **options))
+    return tokens
 
 
 def _tokenize(tokenizer: Any, max_model_len: int, text: str, add_special_tokens: bool) -> list[int]:

@@ -1,0 +1,115 @@
+"""A conversation's messages: their checks, and the shapes in which chat templates expect them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+from attnlib import InvalidInputError
+from attnlib.reference_engine import validation
+
+Message: TypeAlias = dict[str, Any]
+
+
+def read_messages(conversation: object) -> list[Message]:
+    """Checked copies without nulls. Content is text, a list of text parts, or absent from a message that has calls."""
+    given = validation.listed("a conversation", conversation, "messages")
+    if not given:
+        raise InvalidInputError("the conversation is empty")
+    messages = []
+    for i, each in enumerate(given):
+        try:
+            messages.append(_message(each))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"messages[{i}]: {error}") from None
+    return messages
+
+
+def shapes(messages: list[Message]) -> Iterator[list[Message]]:
+    """The same conversation in each shape that a template may expect, starting with transformers' own."""
+    seen = []
+    for arguments in (_as_object, _as_text):
+        for content in (dict, _joined, _in_parts):
+            shape = [_with_arguments(content(message), arguments) for message in messages]
+            if shape not in seen:
+                seen.append(shape)
+                yield shape
+
+
+def function_of(item: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The function of a call or a tool. OpenAI nests it, and transformers also takes it bare."""
+    return item["function"] if isinstance(item.get("function"), Mapping) else item
+
+
+def with_function(item: Mapping[str, Any], **changes: object) -> dict[str, Any]:
+    function = function_of(item)
+    return {**item, **changes} if function is item else {**item, "function": {**function, **changes}}
+
+
+def _message(given: Any) -> Message:
+    if hasattr(given, "model_dump"):  # a reply from OpenAI's client, passed back as it came
+        given = given.model_dump()
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str) or not given["role"]:
+        validation.refuse("a message", '{"role": ..., "content": ...}', given)
+    message = {name: value for name, value in given.items() if value is not None}
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [_call(each) for each in validation.listed("tool_calls", calls, "calls")]
+    else:
+        message.pop("tool_calls", None)  # Llama 3's template takes the key alone for a call
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        message["content"] = [_part(each) for each in content]
+    elif not isinstance(content, str) and not (content is None and (calls or message.get("reasoning_content"))):
+        validation.refuse("a message's content", "text", content)
+    return message
+
+
+def _part(part: object) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+        validation.refuse("a message's content", "text", part)
+    if part.get("type", "text") not in ("text", "input_text", "output_text"):
+        validation.refuse("a message's content", "text", part)
+    return {**part, "type": "text"}
+
+
+def _call(call: object) -> dict[str, Any]:
+    if not isinstance(call, Mapping) or not isinstance(function_of(call).get("name"), str):
+        validation.refuse("a tool call", '{"function": {"name": ..., "arguments": ...}}', call)
+    _as_object(function_of(call).get("arguments"))
+    return dict(call)
+
+
+def _as_object(arguments: object) -> dict[str, Any]:
+    try:
+        value = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"a tool call's arguments are not valid JSON: {error}") from None
+    if not isinstance(value, Mapping | None):
+        validation.refuse("a tool call's arguments", "a JSON object", arguments)
+    return dict(value or {})
+
+
+def _as_text(arguments: object) -> str:
+    if isinstance(arguments, str) and arguments.strip():
+        return arguments
+    return json.dumps(_as_object(arguments), ensure_ascii=False, default=str)
+
+
+def _with_arguments(message: Message, convert: Any) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [with_function(c, arguments=convert(function_of(c).get("arguments"))) for c in message["tool_calls"]]
+    return message | {"tool_calls": calls}
+
+
+def _joined(message: Message) -> Message:
+    content = message.get("content", "")
+    return message | {"content": content if isinstance(content, str) else "\n".join(part["text"] for part in content)}
+
+
+def _in_parts(message: Message) -> Message:
+    content = message.get("content", "")
+    return message | {"content": [_part(content)] if isinstance(content, str) else content}
