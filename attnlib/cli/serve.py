@@ -10,7 +10,8 @@ import typer
 from attnlib.cli.shared import Dtype, ForcedBackend, KVCacheDtype, LoadFormat, MaxModelLen, Model, require_extra
 from attnlib.errors import AttnlibError
 
-_SERVER_OPTIONS = ("host", "port", "served_model_name", "api_key", "max_queue")
+_CHAT_OPTIONS = ("chat_template", "tool_call_parser", "enable_auto_tool_choice", "reasoning_parser")
+_SERVER_OPTIONS = ("host", "port", "served_model_name", "api_key", "max_queue", *_CHAT_OPTIONS)
 """Every other option is an argument of `LLM`."""
 
 
@@ -26,6 +27,16 @@ def serve(
         typer.Option(envvar=["ATTNLIB_API_KEY", "VLLM_API_KEY"], help="Require this on every route but /health."),
     ] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="The most completions that may run or wait at once.")] = 4096,
+    chat_template: Annotated[str | None, typer.Option(help="A Jinja file or text, in place of the model's.")] = None,
+    tool_call_parser: Annotated[
+        str | None, typer.Option(help="hermes, llama3_json or mistral, if the chat template does not show which.")
+    ] = None,
+    enable_auto_tool_choice: Annotated[
+        bool, typer.Option("--enable-auto-tool-choice", help="Refuse to start unless the model's calls can be read.")
+    ] = False,
+    reasoning_parser: Annotated[
+        str | None, typer.Option(help="deepseek_r1, qwen3, mistral or none, in place of what the chat template shows.")
+    ] = None,
     backend: ForcedBackend = "auto",
     dtype: Dtype = "auto",
     kv_cache_dtype: KVCacheDtype = "auto",
@@ -58,11 +69,13 @@ def serve(
     from attnlib.reference_engine import LLM
     from attnlib.reference_engine.distributed import under_torchrun
     from attnlib.reference_engine.server import process
+    from attnlib.reference_engine.server.chat import ChatSettings
 
+    chat = ChatSettings(chat_template, tool_call_parser, enable_auto_tool_choice, reasoning_parser)
     follows = under_torchrun(tensor_parallel_size) and os.environ["RANK"] != "0"
     with nullcontext() if follows else process.listen(host, port) as listener, closing(LLM(**options)) as llm:
         if listener is None:
             process.follow(llm)
         else:
             print(*llm.explanations, sep="\n", file=sys.stderr)
-            process.run(llm, listener, served_model_name or [model], api_key, max_queue)
+            process.run(llm, listener, served_model_name or [model], api_key, max_queue, chat)

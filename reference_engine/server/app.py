@@ -1,7 +1,10 @@
 """The routes, and the checks that come before a request's fields: its key, its type and its size."""
 
+import asyncio
+import json
 import secrets
 import time
+from collections.abc import Callable
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -9,10 +12,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from attnlib import InvalidInputError
 from attnlib.reference_engine.server.async_engine import AsyncEngine
 from attnlib.reference_engine.server.handler import CLIENT_CLOSED, GenerationResponse
 from attnlib.reference_engine.server.preprocess import Preprocessor
-from attnlib.reference_engine.server.protocol import MAX_BODY_BYTES, ApiError, ChatBody, CompletionBody
+from attnlib.reference_engine.server.protocol import (
+    MAX_BODY_BYTES,
+    ApiError,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
 from attnlib.reference_engine.server.responses import ChatBuilder, CompletionBuilder
 
 
@@ -40,7 +51,19 @@ def create_app(
     async def chat(request: Request) -> Response:
         body = ChatBody.parse(await _read(request))
         builder = ChatBuilder(body, served(body.model), preprocessor)
-        return GenerationResponse(engine, builder, lambda: preprocessor.chat(body))
+        return GenerationResponse(engine, builder, builder.prepare)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = await asyncio.to_thread(TokenizeBody.parse, await _read(request))
+        served(body.model)
+        return await _answer(lambda: preprocessor.tokenize(body))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await asyncio.to_thread(DetokenizeBody.parse, await _read(request))
+        served(body.model)
+        return await _answer(lambda: preprocessor.detokenize(body))
 
     @app.get("/v1/models")
     async def models() -> dict[str, object]:
@@ -61,7 +84,7 @@ def create_app(
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:
-        if request.method == "POST":
+        if request.method == "POST" and not request.scope["path"].endswith("tokenize"):
             engine.metrics.requests.labels(error.status).inc()
         return error.response()
 
@@ -75,6 +98,13 @@ def create_app(
         return await refused(request, ApiError(500, "the server failed on this request; its log has the cause"))
 
     return app
+
+
+async def _answer(work: Callable[[], object]) -> Response:
+    try:
+        return Response(await asyncio.to_thread(lambda: json.dumps(work())), media_type="application/json")
+    except InvalidInputError as error:
+        raise ApiError(400, str(error)) from None
 
 
 async def _read(request: Request) -> bytes:

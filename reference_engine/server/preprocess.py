@@ -1,13 +1,23 @@
 """The slow work before a request reaches the engine: templates, tokenizing and grammars. Any thread may do it."""
 
-import inspect
 from typing import NamedTuple
 
+from attnlib import InvalidInputError
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.llm import LLM
 from attnlib.reference_engine.params import SamplingParams
-from attnlib.reference_engine.server.protocol import ApiError, Body, ChatBody, CompletionBody
-from attnlib.reference_engine.text.prompts import Encoded, encode_chat, encode_prompt
+from attnlib.reference_engine.server.chat import ChatModel, ChatSettings
+from attnlib.reference_engine.server.protocol import (
+    MAX_TOKENIZED,
+    ApiError,
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from attnlib.reference_engine.text.prompts import Encoded, chat_tokens, encode_prompt
+from attnlib.reference_engine.text.reply_parser import ReplySyntax
 
 
 class EngineInput(NamedTuple):
@@ -19,12 +29,16 @@ class EngineInput(NamedTuple):
 
 
 class Preprocessor:
-    def __init__(self, llm: LLM) -> None:
+    def __init__(self, llm: LLM, settings: ChatSettings | None = None) -> None:
+        settings = settings or ChatSettings()
         self._llm, self._grammars = llm, llm.engine.admission.grammars
         self.tokenizer = llm.engine.admission.hf_tokenizer
         self.vocabulary = llm.engine.admission.vocabulary
         if self.tokenizer is not None:
             self.tokenizer.encode("")  # the first call may change its settings, which fails while another thread reads
+            self._chat = ChatModel(self.tokenizer, settings)
+        elif settings != ChatSettings():
+            raise InvalidInputError("the flags for chat need a tokenizer, and --skip-tokenizer-init is set")
 
     def completion(self, body: CompletionBody) -> EngineInput:
         params = body.params(
@@ -32,26 +46,41 @@ class Preprocessor:
         )
         if body.echo:
             self._needs_tokenizer("echo")
-        inputs = self._input(body, params, [self._encode(prompt) for prompt in body.prompt])
+        inputs = self._input(body, params, [self._encode(prompt, body.add_special_tokens) for prompt in body.prompt])
         for i, (text, tokens) in enumerate(inputs.prompts):
             if body.echo and text is None:
                 ids = validation.token_ids("the prompt", tokens, self._llm.engine.vocab_size)
                 inputs.prompts[i] = self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False), tokens
         return inputs
 
-    def chat(self, body: ChatBody) -> EngineInput:
+    def chat(self, body: ChatBody) -> tuple[EngineInput, ReplySyntax]:
         params = body.params(max_tokens=body.max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
         self._needs_tokenizer("chat")
-        # Refuse transformers' own arguments: one of them is the template, which would let a client run code.
-        if taken := body.chat_template_kwargs.keys() & inspect.signature(self.tokenizer.apply_chat_template).parameters:
-            raise ApiError(400, f"chat_template_kwargs may not set {min(taken)}", param="chat_template_kwargs")
-        options = body.chat_template_kwargs | {
-            "chat_template": None,
-            "add_generation_prompt": body.add_generation_prompt,
-            "continue_final_message": body.continue_final_message,
-        }
-        prompt = encode_chat(self.tokenizer, self._llm.max_model_len, options, body.messages)
-        return self._input(body, params, [prompt])
+        prompt = self._chat.prompt(body)
+        tokens = chat_tokens(self.tokenizer, self._llm.max_model_len, prompt.options, prompt.messages, prompt.text)
+        params, syntax = self._chat.reply(body, prompt, params)
+        return self._input(body, params, [(prompt.text, tokens)]), syntax
+
+    def tokenize(self, body: TokenizeBody) -> dict[str, object]:
+        """It takes text that is longer than the context, since clients count tokens to learn what to cut."""
+        self._needs_tokenizer("/tokenize")
+        chat = self._chat.prompt(body) if body.prompt is None else None
+        text, limit = chat.text if chat else body.prompt or "", max(MAX_TOKENIZED, 8 * self._llm.max_model_len)
+        if len(text) > limit:
+            raise ApiError(400, f"the text has {len(text)} characters, and the limit is {limit}")
+        if chat:
+            tokens = chat_tokens(self.tokenizer, 4 * limit, chat.options, chat.messages, text)
+        else:
+            tokens = self.tokenizer.encode(text, add_special_tokens=body.add_special_tokens, verbose=False)
+        names = self.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": self._llm.max_model_len, "tokens": tokens, "token_strs": names}
+
+    def detokenize(self, body: DetokenizeBody) -> dict[str, object]:
+        self._needs_tokenizer("/detokenize")
+        if len(body.tokens) > (limit := max(MAX_TOKENIZED, self._llm.max_model_len)):
+            raise ApiError(400, f"there are {len(body.tokens)} tokens, and the limit is {limit}", param="tokens")
+        ids = validation.token_ids("tokens", body.tokens, max(self._llm.engine.vocab_size, len(self.tokenizer)))
+        return {"prompt": self.tokenizer.decode(ids)}
 
     def token_bytes(self, token: int) -> bytes:
         """A token's own bytes. Decoding it alone would lose a leading space, or its part of a character."""
@@ -59,13 +88,13 @@ class Preprocessor:
             return b"token_id:%d" % token
         return piece.data if (piece := self.vocabulary.piece(token)) else b""
 
-    def _encode(self, prompt: object) -> Encoded:
+    def _encode(self, prompt: object, add_special_tokens: bool) -> Encoded:
         if isinstance(prompt, list):
             return None, prompt
         if not isinstance(prompt, str):
             validation.refuse("prompt", "text, a list of token ids, or a list of either", prompt)
         self._needs_tokenizer("a text prompt")
-        return encode_prompt(self._llm.get_tokenizer, self._llm.max_model_len, prompt)
+        return encode_prompt(self._llm.get_tokenizer, self._llm.max_model_len, prompt, add_special_tokens)
 
     def _input(self, body: Body, params: SamplingParams, encoded: list[Encoded]) -> EngineInput:
         prompts = [(text, validation.listed("prompt", tokens, "token ids")) for text, tokens in encoded]

@@ -13,6 +13,7 @@ from attnlib import AttnlibError
 from attnlib.reference_engine.llm import LLM
 from attnlib.reference_engine.server.app import create_app
 from attnlib.reference_engine.server.async_engine import AsyncEngine
+from attnlib.reference_engine.server.chat import ChatSettings
 from attnlib.reference_engine.server.preprocess import Preprocessor
 
 GRACE_SECONDS = 5
@@ -34,9 +35,16 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(llm: LLM, listener: socket.socket, names: list[str], api_key: str | None, max_queue: int) -> None:
+def run(
+    llm: LLM,
+    listener: socket.socket,
+    names: list[str],
+    api_key: str | None,
+    max_queue: int,
+    chat: ChatSettings | None = None,
+) -> None:
     """Serve until SIGTERM or Ctrl-C, or raise if the engine dies. Call it on the main thread."""
-    asyncio.run(_serve(llm, listener, names, api_key, max_queue))
+    asyncio.run(_serve(llm, listener, names, api_key, max_queue, chat))
     if tp_group := llm.engine.runner.tp_group:
         tp_group.broadcast_object(None)
 
@@ -48,8 +56,10 @@ def follow(llm: LLM) -> None:
     llm.engine.runner.follow()
 
 
-async def _serve(llm: LLM, listener: socket.socket, names: list[str], api_key: str | None, max_queue: int) -> None:
-    preprocessor = Preprocessor(llm)
+async def _serve(
+    llm: LLM, listener: socket.socket, names: list[str], api_key: str | None, max_queue: int, chat: ChatSettings | None
+) -> None:
+    preprocessor = Preprocessor(llm, chat)
     engine = AsyncEngine(llm.engine, max_queue)
     try:
         app = create_app(engine, preprocessor, names, llm.max_model_len, api_key)

@@ -15,25 +15,40 @@ MAX_BODY_BYTES = 16 * 2**20
 MAX_N = 128
 MAX_PROMPTS = 2048
 MAX_MESSAGES = 16384
+MAX_TOOLS = 512
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
+MAX_TOKENIZED = 2**20
+"""Characters for /tokenize and tokens for /detokenize, unless the model's context may hold more."""
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _MESSAGE_CHARS = 1000  # an error's message may quote the request
 
 # Options that the server lacks, each with the values that ask for nothing. Clients send these by default.
 _NEUTRAL: dict[str, list[object]] = {
+    "add_special_tokens": [False],
+    "bad_words": [[]],
     "best_of": [1],
+    "documents": [[]],
+    "early_stopping": [False],
+    "echo": [False],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
     "include_obfuscation": [False],
-    "logit_bias": [{}],
+    "include_reasoning": [True],
+    "length_penalty": [1],
     "modalities": [["text"]],
     "parallel_tool_calls": [False, True],
+    "priority": [0],
+    "return_tokens_as_token_ids": [False],
     "service_tier": ["auto", "default"],
+    "spaces_between_special_tokens": [True],
     "store": [False],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "use_beam_search": [False],
+    "verbosity": ["medium"],
 }
 
 
@@ -107,36 +122,8 @@ class ResponseFormat(_Object):
         return self
 
 
-class Body(_Object):
-    """What both routes take. A sampling field that is left out has the default of `SamplingParams`."""
-
+class JsonBody(_Object):
     model: str | None = None
-    user: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    return_token_ids: bool = False
-    n: int = Field(1, ge=1, le=MAX_N)
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]] = Field([], max_length=MAX_STOPS, fail_fast=True)
-    stop_token_ids: list[int] = Field([], max_length=MAX_STOPS, fail_fast=True)
-    include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    guided_regex: Any = None
-    guided_json: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
-    structured_outputs: StructuredOutputs | None = None
-    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -150,6 +137,44 @@ class Body(_Object):
             first = error.errors(include_input=False)[0]
             param, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
             raise ApiError(400, f"{param or 'the body'}: {cause}", param=param or None) from None
+
+
+class Body(JsonBody):
+    """What both routes take. A sampling field that is left out has the default of `SamplingParams`."""
+
+    # Labels, which change nothing.
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    return_token_ids: bool = False
+    n: int = Field(1, ge=1, le=MAX_N)
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, Any] | None = None
+    seed: int | None = None
+    stop: list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    guided_regex: Any = None
+    guided_json: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    structured_outputs: StructuredOutputs | None = None
+    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -190,6 +215,7 @@ class Body(_Object):
 class CompletionBody(Body):
     prompt: list[Any] = Field(max_length=MAX_PROMPTS)
     """Each is text or a list of token ids, which the engine checks."""
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
@@ -208,14 +234,24 @@ class CompletionBody(Body):
         return self.echo and self.max_tokens == 0
 
 
-class ChatBody(Body):
+class Conversation(_Object):
+    """The fields that make a chat's prompt."""
+
     messages: list[Any] = Field(max_length=MAX_MESSAGES)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[Any] = Field([], max_length=MAX_TOOLS)
+    """Kept as they came, since a template prints their keys in order."""
+    tool_choice: Any = "auto"
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+
+
+class ChatBody(Body, Conversation):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    parallel_tool_calls: bool = True
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -226,3 +262,25 @@ class ChatBody(Body):
                 raise ApiError(400, "max_tokens and max_completion_tokens differ", param="max_tokens")
             self.max_tokens = self.max_completion_tokens
         return self
+
+
+class TokenizeBody(JsonBody, Conversation):
+    prompt: str | None = None
+    messages: list[Any] = Field([], max_length=MAX_MESSAGES)
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _prompt_or_messages(self) -> Self:
+        given = self.model_fields_set
+        if ("prompt" in given) == ("messages" in given):
+            raise ApiError(400, "give either prompt or messages")
+        if "prompt" in given and (others := given & Conversation.model_fields.keys()):
+            raise ApiError(400, f"{min(others)} goes with messages, not with prompt", param=min(others))
+        if {"messages", "add_special_tokens"} <= given and self.add_special_tokens:
+            raise ApiError(400, "add_special_tokens goes with prompt: a chat template adds its own")
+        return self
+
+
+class DetokenizeBody(JsonBody):
+    tokens: list[int] = Field(fail_fast=True)

@@ -1,6 +1,8 @@
 """A job's progress as OpenAI's JSON: one whole body, or the events of a stream."""
 
 import json
+import secrets
+import string
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -11,8 +13,9 @@ from typing import Any, ClassVar, TypeAlias
 from attnlib.reference_engine.outputs import CompletionOutput, RequestOutput
 from attnlib.reference_engine.server.engine_thread import Progress
 from attnlib.reference_engine.server.logprobs import CompletionLogprobs, chat_logprobs
-from attnlib.reference_engine.server.preprocess import Preprocessor
+from attnlib.reference_engine.server.preprocess import EngineInput, Preprocessor
 from attnlib.reference_engine.server.protocol import Body, ChatBody, CompletionBody
+from attnlib.reference_engine.text.reply_parser import ReplyParser, ReplySyntax, ToolCall
 
 Json: TypeAlias = dict[str, Any]
 
@@ -62,6 +65,9 @@ class ResponseBuilder(ABC):
     def _content(self, index: int, request: RequestOutput, output: CompletionOutput, text: str, new: slice) -> Json:
         """The route's own fields, for the `new` tokens and the text that they added."""
 
+    def _finish_reason(self, index: int) -> str | None:
+        return self._sent[index].finish_reason
+
     def _choices(self, requests: list[RequestOutput], progress: list[Progress]) -> Iterator[Json]:
         for index, each in enumerate(progress):
             sent, (prompt, nth) = self._sent.get(index, Progress()), divmod(index, self.body.n)
@@ -74,7 +80,7 @@ class ResponseBuilder(ABC):
             yield {
                 "index": index,
                 **self._content(index, request, output, each.text[len(sent.text) :], new),
-                "finish_reason": each.finish_reason,
+                "finish_reason": self._finish_reason(index),
                 **({"stop_reason": output.stop_reason} if each.finish_reason else {}),
                 **({"token_ids": output.token_ids[new]} if self._with_ids else {}),
             }
@@ -117,10 +123,46 @@ class ChatBuilder(ResponseBuilder):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     body: ChatBody
 
+    def __init__(self, body: ChatBody, model: str, preprocessor: Preprocessor) -> None:
+        super().__init__(body, model, preprocessor)
+        self._syntax = ReplySyntax()
+        self._parsers = defaultdict[int, ReplyParser](lambda: ReplyParser(self._syntax))
+
+    def prepare(self) -> EngineInput:
+        """Preprocess the request, which also settles how its replies are read."""
+        inputs, self._syntax = self._preprocessor.chat(self.body)
+        return inputs
+
     def _content(self, index: int, request: RequestOutput, output: CompletionOutput, text: str, new: slice) -> Json:
-        message = {"content": text} if new.start else {"role": "assistant", "content": text}
+        message: Json = {} if new.start else {"role": "assistant"}
+        message |= self._parsed(index, text) if self._syntax.think or self._syntax.calls else {"content": text}
         reported = None
         if output.logprobs is not None:
             tokens, positions = output.token_ids[new], output.logprobs[new]
             reported = chat_logprobs(self._preprocessor.token_bytes, tokens, positions, self.body.top_logprobs)
         return {"delta" if self.body.stream else "message": message, "logprobs": reported}
+
+    def _parsed(self, index: int, text: str) -> Json:
+        parser, last = self._parsers[index], bool(self._sent[index].finish_reason)
+        reply, fields = parser.feed(text, last), dict[str, Any]()
+        if reply.content or (last and not parser.num_calls):
+            fields["content"] = reply.content
+        elif not self.body.stream:
+            fields["content"] = None
+        if reply.reasoning:  # clients read one name or the other
+            fields["reasoning"] = fields["reasoning_content"] = reply.reasoning
+        if reply.calls:
+            numbered = enumerate(reply.calls, parser.num_calls - len(reply.calls))
+            fields["tool_calls"] = [self._call(nth, call) for nth, call in numbered]
+        return fields
+
+    def _call(self, nth: int, call: ToolCall) -> Json:
+        name = f"call_{uuid.uuid4().hex[:24]}"
+        if self._syntax.calls and self._syntax.calls.mistral:  # its templates take back no other form
+            name = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        index = {"index": nth} if self.body.stream else {}
+        return {**index, "id": name, "type": "function", "function": call._asdict()}
+
+    def _finish_reason(self, index: int) -> str | None:
+        reason = super()._finish_reason(index)
+        return "tool_calls" if reason == "stop" and self._parsers[index].num_calls else reason

@@ -124,6 +124,11 @@ class GrammarCompiler:
         return matcher
 
 
+def json_expression(constraint: StructuredOutputsParams) -> str:
+    """A JSON constraint as the body of a rule, for use inside a larger grammar."""
+    return _lark(*_source(constraint)).removeprefix("start: ")
+
+
 def _source(constraint: StructuredOutputsParams) -> tuple[str, str]:
     """The kind of a constraint, and its text."""
     if constraint.regex is not None:
