@@ -75,11 +75,9 @@ class ChatModel:
             "add_generation_prompt": body.add_generation_prompt,
             "continue_final_message": body.continue_final_message,
         }
-        if (effort := body.reasoning_effort) is not None:
-            if "reasoning_effort" not in chat_template.template_text(self._tokenizer, options):
-                raise ApiError(400, "the chat template has no place for reasoning_effort", param="reasoning_effort")
-            if options.setdefault("reasoning_effort", effort) != effort:
-                raise ApiError(400, "reasoning_effort differs in chat_template_kwargs", param="reasoning_effort")
+        for name, value in self._effort(body.reasoning_effort, options).items():
+            if options.setdefault(name, value) != value:
+                raise ApiError(400, f"reasoning_effort contradicts chat_template_kwargs.{name}")
         # A forced call takes effect through its grammar, even if the template does not show the tools.
         messages = chat_template.fit(self._tokenizer, body.messages, options, show_tools=choice.mode == "auto")
         return ChatPrompt(chat_template.render(self._tokenizer, messages, options), messages, options, choice)
@@ -113,11 +111,25 @@ class ChatModel:
             return replace(params, skip_special_tokens=False), replace(syntax, hidden=self._hidden)
         return params, syntax
 
+    def _effort(self, effort: str | None, options: dict[str, Any]) -> dict[str, object]:
+        """`reasoning_effort`, as the template's own variable."""
+        template = chat_template.template_text(self._tokenizer, options)
+        if effort is not None and "reasoning_effort" in template:
+            return {"reasoning_effort": effort}
+        if effort == "none" and "enable_thinking" in template:
+            return {"enable_thinking": False}
+        if effort is None or (effort == "none" and not self._think_format(options)):
+            return {}
+        raise ApiError(400, f"the chat template has no place for reasoning_effort={effort!r}", param="reasoning_effort")
+
+    def _think_format(self, options: dict[str, Any]) -> ThinkFormat | None:
+        if self._settings.reasoning_parser is not None:
+            return self._settings.think
+        return reply_formats.find_think_format(chat_template.template_text(self._tokenizer, options))
+
     def _thinking(self, body: ChatBody, prompt: ChatPrompt) -> tuple[ThinkFormat | None, bool]:
         """The format of the thinking that may come, and whether the prompt has opened it."""
-        think = self._settings.think
-        if self._settings.reasoning_parser is None:
-            think = reply_formats.find_think_format(chat_template.template_text(self._tokenizer, prompt.options))
+        think = self._think_format(prompt.options)
         if think is None or (text := prompt.text.rstrip()).endswith(think.close):
             return None, False
         if body.continue_final_message:

@@ -37,9 +37,13 @@ _NEUTRAL: dict[str, list[object]] = {
     "include_obfuscation": [False],
     "include_reasoning": [True],
     "length_penalty": [1],
+    "media_io_kwargs": [{}],
+    "mm_processor_kwargs": [{}],
     "modalities": [["text"]],
     "parallel_tool_calls": [False, True],
     "priority": [0],
+    "return_prompt_text": [False],
+    "return_token_offsets": [False],
     "return_tokens_as_token_ids": [False],
     "service_tier": ["auto", "default"],
     "spaces_between_special_tokens": [True],
@@ -49,6 +53,7 @@ _NEUTRAL: dict[str, list[object]] = {
     "tools": [[]],
     "use_beam_search": [False],
     "verbosity": ["medium"],
+    "vllm_xargs": [{}],
 }
 
 
@@ -142,11 +147,15 @@ class JsonBody(_Object):
 class Body(JsonBody):
     """What both routes take. A sampling field that is left out has the default of `SamplingParams`."""
 
-    # Labels, which change nothing.
+    # Labels and hints about speed, which do not change an answer.
     user: str | None = None
     metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
     prompt_cache_retention: str | None = None
+    prediction: dict[str, Any] | None = None
+    request_id: str | None = None
+    session_id: str | None = None
     safety_identifier: str | None = None
 
     stream: bool = False

@@ -4,7 +4,6 @@ A template passes over a role or a shape that it does not know, without an error
 with a numbered mark in place of every text, call and tool, and a mark that is missing shows what would be lost.
 """
 
-import codecs
 import json
 import os
 import re
@@ -98,10 +97,9 @@ def load_template(given: str) -> str:
 
 def _read(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise InvalidInputError(f"cannot read the chat template {path}: {error}") from None
+        raise InvalidInputError(f"cannot read the chat template {path} as UTF-8: {error}") from None
     try:
         stored = json.loads(text)  # chat_template.json, tokenizer_config.json, or the string copied out of one
     except ValueError as error:

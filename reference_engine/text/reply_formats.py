@@ -48,7 +48,7 @@ CALL_FORMATS = {"hermes": HERMES, "granite4": HERMES, "llama3_json": LLAMA, "mis
 THINK_FORMATS = {"deepseek_r1": THINK, "qwen3": THINK, "mistral": MISTRAL_THINK, "none": None}
 
 _SIGNS = {
-    HERMES: re.compile(r"<tool_call>\s*\{"),
+    HERMES: re.compile(r"""<tool_call>\s*\{\s*["']"""),  # GLM's has `<tool_call>{function-name}`
     MISTRAL: re.compile(r"\[TOOL_CALLS\]"),
     LLAMA: re.compile(r'"name":\s*"probe",\s*"parameters":\s*\{\s*"city"'),
 }

@@ -37,7 +37,7 @@ class Scripted:
         chat = "messages" in fields
         body = (ChatBody if chat else CompletionBody).parse(json.dumps({"max_tokens": len(tokens)} | fields).encode())
         builder = (ChatBuilder if chat else CompletionBuilder)(body, "model", self._preprocessor)
-        inputs = (self._preprocessor.chat if chat else self._preprocessor.completion)(body)
+        inputs = builder.prepare() if chat else self._preprocessor.completion(body)
         [(text, prompt)], admission = inputs.prompts, self.llm.engine.admission
         [sequence] = admission.sequences(prompt, inputs.params, text, inputs.reply)
         chosen = torch.tensor(prompt[1:] + tokens)
