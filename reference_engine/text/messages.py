@@ -81,7 +81,11 @@ def _call(call: object) -> dict[str, Any]:
     if not isinstance(call, Mapping) or not isinstance(function_of(call).get("name"), str):
         validation.refuse("a tool call", '{"function": {"name": ..., "arguments": ...}}', call)
     _as_object(function_of(call).get("arguments"))
-    return dict(call)
+    if (function := function_of(call)) is call:
+        return dict(call)
+    # Mistral's template prints the function whole. OpenAI's client puts its name last, and adds `parsed_arguments`.
+    rest = {key: value for key, value in function.items() if key != "parsed_arguments"}
+    return {**call, "function": {"name": function["name"], **rest}}
 
 
 def _as_object(arguments: object) -> dict[str, Any]:

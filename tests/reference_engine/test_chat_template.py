@@ -53,6 +53,13 @@ SAME = {
     "arguments, listed": (LISTS_ARGUMENTS, calling('{"x": "é"}', "{}"), calling({"x": "é"}, {})),
     "arguments, added to text": (each_call("{{ ' ' + c.function.arguments }}"), calling({"x": 2}), calling('{"x": 2}')),
     "arguments, printed": (each_call("{{ c.function.arguments }}"), calling('{"x":null}'), calling('{"x":null}')),
+    "a call from OpenAI's client": (
+        MISTRAL,
+        say(
+            "assistant", None, tool_calls=[{"function": {"arguments": "{}", "name": "weather", "parsed_arguments": {}}}]
+        ),
+        calling({}),
+    ),
     "no arguments": (HERMES, calling("", None), calling({}, {})),
     "null content, added to text": (
         each_call("{{ m.content + c.function.arguments }}"),

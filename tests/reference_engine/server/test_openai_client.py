@@ -10,6 +10,7 @@ import openai
 import pydantic
 import pytest
 
+from tests.reference_engine.chat_templates import calls_of, tool
 from tests.reference_engine.server.servers import serving
 
 # The client calls /v1/completions deprecated.
@@ -17,6 +18,19 @@ pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:deprecated:Dep
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+# The model's own template, with a place for tools and calls added.
+TEMPLATE = r"""
+{%- if tools %}{{ "<|im_start|>system\nYou can call these functions: " + tools | tojson + "<|im_end|>\n" }}
+{%- elif messages[0].role != "system" %}
+    {{- "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n" }}
+{%- endif %}
+{%- for m in messages %}
+    {{- "<|im_start|>" + m.role.replace("tool", "user") + "\n" + (m.content or "") }}
+    {%- for call in m.tool_calls %}I will use {{ call.function.name }}: {{ call.function.arguments }}{% endfor %}
+    {{- "<|im_end|>\n" }}
+{%- endfor %}
+{{- "<|im_start|>assistant\n" if add_generation_prompt }}"""
 
 
 class City(pydantic.BaseModel, extra="forbid"):
@@ -26,7 +40,8 @@ class City(pydantic.BaseModel, extra="forbid"):
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("server"), MODEL, "--max-model-len", 256, "--num-pages", 256) as server:
+    flags = "--max-model-len", 256, "--num-pages", 256, "--chat-template", TEMPLATE
+    with serving(tmp_path_factory.mktemp("server"), MODEL, *flags) as server:
         yield server.openai
 
 
@@ -89,6 +104,27 @@ def test_response_format(client):
     assert "Paris" in client.chat.completions.parse(**request, response_format=City).choices[0].message.parsed.name
     [choice] = client.chat.completions.create(**request, response_format={"type": "json_object"}).choices
     assert isinstance(json.loads(choice.message.content), dict)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_forced_call_its_result_and_the_answer(client, stream):
+    """The model was not trained for tools, so it calls only when it must."""
+    lookup = tool("get_temperature", {"city": {"type": "string"}}, strict=True)
+    messages = [{"role": "user", "content": "What is the temperature in Paris?"}]
+
+    def ask(tool_choice):
+        request = {"model": MODEL, "messages": messages, "tools": [lookup], "temperature": 0, "max_tokens": 40}
+        if not stream:
+            return client.chat.completions.create(**request, tool_choice=tool_choice).choices[0].message
+        with client.chat.completions.stream(**request, tool_choice=tool_choice) as events:
+            return events.get_final_completion().choices[0].message
+
+    message = ask({"type": "function", "function": {"name": "get_temperature"}})
+    assert calls_of(message) == [("get_temperature", {"city": "Paris"})]
+    result = "Result: 23 degrees"
+    messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": result}]
+    print(answer := ask("none").content)
+    assert "23" in answer
 
 
 def test_100_guided_generations(client):

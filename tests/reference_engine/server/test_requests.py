@@ -111,7 +111,58 @@ def test_nulls_and_options_that_ask_for_nothing_are_accepted(server):
     assert server.complete(prompt="a", **nothing).json()["usage"]["completion_tokens"] == 16
 
 
+HARMLESS = {
+    "metadata": {"run": "7"},
+    "prompt_cache_key": "key",
+    "prompt_cache_options": {"ttl": "30m"},
+    "safety_identifier": "someone",
+    "request_id": "1",
+    "priority": 0,
+    "function_call": "none",
+    "echo": False,
+    "store": False,
+    "service_tier": "auto",
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "length_penalty": 1.0,
+}
+
+
+@pytest.mark.parametrize(("route", "body"), [(TEXT, {"prompt": "a"}), (CHAT, {"messages": HELLO})], ids=[TEXT, CHAT])
+def test_harmless_fields_change_nothing(server, route, body):
+    body = body | {"temperature": 0, "max_tokens": 4}
+    assert choices(server.http.post(route, json=body | HARMLESS)) == choices(server.http.post(route, json=body))
+
+
+def test_text_becomes_tokens_and_comes_back_even_past_the_context(server, llm):
+    tokenizer, text = llm.get_tokenizer(), "<s>é" + "a" * CONTEXT
+    answer = server.http.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
+    assert answer["tokens"] == tokenizer.encode(text)
+    assert (answer["count"], answer["max_model_len"], answer["token_strs"][0]) == (CONTEXT + 3, CONTEXT, "<s>")
+    assert server.http.post("/detokenize", json={"tokens": answer["tokens"]}).json() == {"prompt": text}
+    assert server.http.post("/tokenize", json={"prompt": "", "add_special_tokens": False}).json()["tokens"] == []
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("/tokenize", {}, "either prompt or messages"),
+        ("/tokenize", {"prompt": "a", "tools": []}, "tools goes with messages"),
+        ("/tokenize", {"messages": HELLO, "chat_template": "{{ 1 }}"}, "'chat_template' is not supported"),
+        ("/tokenize", {"prompt": "a" * (protocol.MAX_TOKENIZED + 1)}, f"the limit is {protocol.MAX_TOKENIZED}"),
+        ("/detokenize", {"tokens": [1] * (protocol.MAX_TOKENIZED + 1)}, f"the limit is {protocol.MAX_TOKENIZED}"),
+        ("/detokenize", {"tokens": [models.VOCAB]}, "token id 300"),
+        ("/detokenize", {"tokens": ["a"]}, "tokens.0"),
+    ],
+)
+def test_the_tokenizers_routes_refuse_with_a_cause(server, route, body, cause):
+    assert cause in error_of(server.http.post(route, json=body), 400)["message"]
+
+
 REFUSALS = [
+    (CHAT, {"echo": True}, "'echo' is not supported"),
+    (CHAT, {"priority": 1}, "'priority' is not supported"),
+    (CHAT, {"logit_bias": {"word": 5}}, "logit_bias"),
     (TEXT, {"prompt": None}, "prompt: Field required"),
     (TEXT, {"prompt": ""}, "the prompt is empty"),
     (TEXT, {"prompt": []}, "the prompt is empty"),
