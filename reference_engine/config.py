@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from attnlib import DTYPE_NAMES, Backend, Spec
+from attnlib import DTYPE_NAMES, Backend, InvalidInputError, Spec
 from attnlib.reference_engine.distributed import under_torchrun
-from attnlib.reference_engine.validation import choice, flag, integer, number, optional_integer
+from attnlib.reference_engine.validation import choice, flag, integer, number, optional_integer, optional_text, refuse
 
 _DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize in (2, 4)}
-_KV_DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize == 1}
+_KV_DTYPES = _DTYPES | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize == 1}
+_DUMMY_WEIGHTS = {"auto": False, "hf": False, "safetensors": False, "dummy": True}
+_VLLM_BACKENDS = {"FLASHINFER": "flashinfer", "TORCH_SDPA": "torch", "TRITON_ATTN": "triton", "XFORMERS": "xformers"}
 
 
 class EngineConfig:
@@ -20,18 +22,20 @@ class EngineConfig:
             return name, arguments[name]
 
         self.model: str | os.PathLike[str] = arguments["model"]
-        self.backend: str | Backend = arguments["backend"]
         self.page_size: int | None = arguments["page_size"]
         self.tp_size, device = integer(*named("tensor_parallel_size")), arguments["device"]
+        device = None if device == "auto" else device
         if under_torchrun(self.tp_size) and str(device) in ("None", "cuda") and torch.cuda.is_available():
             device = f"cuda:{os.environ['LOCAL_RANK']}"
         self.device = Spec(1, 1, device=device, page_size=self.page_size).device
+        self.backend = _backend(arguments["backend"], self.device)
         default_tokens = 2048 if self.device.type == "cpu" else 8192
         self.max_tokens = optional_integer(*named("max_num_batched_tokens")) or default_tokens
         self.max_seqs = min(integer(*named("max_num_seqs")), self.max_tokens)
-        self.max_model_len = optional_integer(*named("max_model_len"), least=2)
+        whole_context = arguments["max_model_len"] in (-1, "auto")
+        self.max_model_len = None if whole_context else optional_integer(*named("max_model_len"), least=2)
         self.trust_remote_code = flag(*named("trust_remote_code"))
-        self.dummy_weights = choice(*named("load_format"), {"auto": False, "dummy": True})
+        self.dummy_weights = choice(*named("load_format"), _DUMMY_WEIGHTS)
         self.seed = optional_integer(*named("seed"), least=-(2**63))
         self.dtype = choice(*named("dtype"), _DTYPES)
         self.kv_dtype = choice(*named("kv_cache_dtype"), _KV_DTYPES)
@@ -40,3 +44,29 @@ class EngineConfig:
         self.enforce_eager = flag(*named("enforce_eager"))
         self.skip_tokenizer = flag(*named("skip_tokenizer_init"))
         self.prefix_caching = flag(*named("enable_prefix_caching"))
+        self.quantization = optional_text(*named("quantization"))
+        self.tokenizer = optional_text(*named("tokenizer"))
+        self.tokenizer_revision = optional_text(*named("tokenizer_revision"))
+        self.chat_template = optional_text(*named("chat_template"))
+        self.generation_config = optional_text(*named("generation_config")) or "vllm"
+        overrides = arguments["override_generation_config"]
+        if not isinstance(overrides, Mapping | None):
+            refuse("override_generation_config", "a mapping from settings to values", overrides)
+        self.generation_overrides = dict(overrides or {})
+        if not isinstance(token := arguments["hf_token"], str | bool | None):
+            raise InvalidInputError("hf_token must be a string, True or False")  # without the value, which is secret
+        folder = optional_text(*named("download_dir"))
+        self.hub = {
+            "revision": optional_text(*named("revision")),
+            "cache_dir": folder and os.path.expanduser(folder),
+            "token": token,
+        }
+        """What transformers takes wherever it may download."""
+
+
+def _backend(given: str | Backend, device: torch.device) -> str | Backend:
+    """vLLM's names stand for the backend with the same kernels."""
+    name = given.upper() if isinstance(given, str) else ""
+    if name == "FLASH_ATTN":
+        return "fa3" if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0) else "fa2"
+    return _VLLM_BACKENDS.get(name, given)

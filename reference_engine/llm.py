@@ -12,18 +12,20 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from attnlib import AttnlibError, Backend, Explanation, InvalidInputError, Spec
-from attnlib.reference_engine import validation
+from attnlib.reference_engine import validation, vllm_arguments
 from attnlib.reference_engine.config import EngineConfig
 from attnlib.reference_engine.distributed import under_torchrun
 from attnlib.reference_engine.engine import NOT_FINITE, Engine
 from attnlib.reference_engine.execution import workers
 from attnlib.reference_engine.execution.loader import ModelLoader
+from attnlib.reference_engine.models.generation_config import sampling_defaults
 from attnlib.reference_engine.outputs import RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.scheduling.admission import Admission
 from attnlib.reference_engine.scheduling.page_pool import PagePool
 from attnlib.reference_engine.scheduling.page_tables import PageTables
 from attnlib.reference_engine.scheduling.scheduler import Scheduler
+from attnlib.reference_engine.text.chat_template import load_template
 from attnlib.reference_engine.text.prompts import Encoded, encode_chat, encode_prompt
 
 Prompt: TypeAlias = str | Mapping[str, Any]
@@ -35,6 +37,7 @@ class LLM:
     """A model from the hub or a folder, with a paged KV cache and continuous batching.
 
     `backend` is a name, `"auto"`, or a `Backend` such as `attnlib.wrap` returns. It is chosen before weights load.
+    `others` takes vLLM's other arguments, where they ask for nothing or are another name for one of these.
     """
 
     def __init__(
@@ -58,15 +61,34 @@ class LLM:
         trust_remote_code: bool = False,
         device: str | torch.device | None = None,
         enable_prefix_caching: bool = True,
+        revision: str | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
+        hf_token: str | bool | None = None,
+        quantization: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer_revision: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        generation_config: str | os.PathLike[str] = "vllm",
+        override_generation_config: Mapping[str, Any] | None = None,
+        **others: Any,
     ) -> None:
-        config = EngineConfig(locals())
+        config = EngineConfig(vllm_arguments.resolve(locals(), LLM.__init__.__kwdefaults__ or {}, others))
+        self._chat_template = config.chat_template and load_template(config.chat_template)
         loader = ModelLoader(config)
         checkpoint, attention = loader.checkpoint, loader.attention
         self.device, self.dtype = config.device, loader.dtype
         self.max_model_len, self.page_size = loader.max_model_len, attention.page_size
         self.backends: dict[Spec, Backend] = attention.backends
         """The backend that runs each kind of layer."""
-        self._tokenizer = None if config.skip_tokenizer else checkpoint.tokenizer()
+        self._tokenizer = (
+            None if config.skip_tokenizer else checkpoint.tokenizer(config.tokenizer, config.tokenizer_revision)
+        )
+        source, settings = config.generation_config, checkpoint.generation_settings()
+        end_tokens = checkpoint.end_tokens(self._tokenizer, settings)
+        if source not in ("auto", "vllm"):
+            settings = checkpoint.generation_settings(source)
+            end_tokens |= checkpoint.end_tokens(None, settings)
+        self.sampling_defaults = sampling_defaults(source, settings or {}, config.generation_overrides)
         self._lock, self._closed = threading.Lock(), False
         self._peers = workers.join_torchrun(config) if under_torchrun(config.tp_size) else None
         self._workers = workers.Workers(config) if config.tp_size > 1 and not self._peers else None
@@ -84,7 +106,7 @@ class LLM:
             vocab_size=runner.vocab_size,
             max_model_len=self.max_model_len,
             capacity=tables.capacity,
-            end_tokens=checkpoint.end_tokens(self._tokenizer),
+            end_tokens=end_tokens,
             seed=config.seed,
         )
         self.engine = Engine(runner, Scheduler(tables, config.max_seqs), admission)
@@ -109,10 +131,20 @@ class LLM:
             raise InvalidInputError('skip_tokenizer_init is set, so a prompt must be {"prompt_token_ids": [...]}')
         return self._tokenizer
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses, which `generation_config` decides."""
+        return SamplingParams(**self.sampling_defaults.fields)
+
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Complete each prompt, which is text or `{"prompt_token_ids": [...]}`. Results keep the prompts' order."""
+        _check_neutral(others)
         given = [prompts] if isinstance(prompts, str | Mapping) else validation.listed("prompts", prompts, "prompts")
         encode = partial(encode_prompt, self.get_tokenizer, self.max_model_len)
         return self._run(given, encode, sampling_params, use_tqdm)
@@ -128,12 +160,14 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, a list of `{"role": ..., "content": ...}`, or each of a list of them."""
+        _check_neutral(others)
         given = validation.listed("messages", messages, "messages")
         conversations = given if given and not isinstance(given[0], Mapping) else [given]
         options = {
-            "chat_template": chat_template,
+            "chat_template": self._chat_template if chat_template is None else chat_template,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
@@ -145,6 +179,7 @@ class LLM:
     def _run(
         self, prompts: list[Any], encode: Callable[[Any], Encoded], params: Params, show: bool, reply: bool = False
     ) -> list[RequestOutput]:
+        params = self.get_default_sampling_params() if params is None else params
         work = partial(self._complete, prompts, encode, _per_prompt(params, len(prompts)), show, reply)
         with self._lock:
             if self._closed:
@@ -183,9 +218,14 @@ class LLM:
                         raise AttnlibError(NOT_FINITE)
 
 
+def _check_neutral(arguments: Mapping[str, object]) -> None:
+    for name, value in arguments.items():
+        vllm_arguments.check(vllm_arguments.CALL, name, value)
+
+
 def _per_prompt(params: Params, prompts: int) -> list[SamplingParams]:
-    if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * prompts
+    if isinstance(params, SamplingParams):
+        return [params] * prompts
     each = validation.listed("sampling_params", params, "SamplingParams, or a single one")
     if not all(isinstance(one, SamplingParams) for one in each):
         validation.refuse("sampling_params", "a list of SamplingParams, or a single one", params)

@@ -1,6 +1,7 @@
 """Checks of what a user passes to the engine. Each names the argument that it refuses."""
 
 import math
+import os
 import reprlib
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
@@ -49,6 +50,14 @@ def number(name: str, value: object, least: float, most: float, *, open_below: b
 
 def flag(name: str, value: object) -> bool:
     return value if isinstance(value, bool) else refuse(name, "True or False", value)
+
+
+def optional_text(name: str, value: object) -> str | None:
+    """A name or a path."""
+    if value is None:
+        return None
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return text if isinstance(text, str) and text.strip() else refuse(name, "a non-empty string", value)
 
 
 def choice(name: str, value: object, options: Mapping[str, T]) -> T:

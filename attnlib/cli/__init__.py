@@ -5,11 +5,13 @@ from io import TextIOWrapper
 
 import typer
 
-from attnlib.cli import bench, conformance, doctor, generate, matrix, select, serve
+from attnlib.cli import bench, conformance, doctor, generate, matrix, select, serve, vllm_spellings
 from attnlib.errors import AttnlibError
 
 app = typer.Typer(help="One interface over attention kernels.", no_args_is_help=True, add_completion=False)
-for _command in (generate.generate, serve.serve, select.select, matrix.matrix, doctor.doctor, conformance.conformance):
+for _command in (generate.generate, serve.serve):
+    app.command(cls=vllm_spellings.VllmCommand, epilog=vllm_spellings.HELP)(_command)
+for _command in (select.select, matrix.matrix, doctor.doctor, conformance.conformance):
     app.command()(_command)
 app.add_typer(bench.app, name="bench")
 

@@ -4,31 +4,32 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from attnlib.cli.shared import AsJson, Dtype, ForcedBackend, KVCacheDtype, MaxModelLen, Model, require_extra
+from attnlib.cli.engine_options import with_engine_options
+from attnlib.cli.shared import AsJson, ChatTemplate, Model, require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
 
+_DEFAULTS: dict[str, Any] = {"temperature": 0, "max_tokens": 128}
 _MAX_FILE_MIB = 64
 
 
+@with_engine_options
 def generate(
     model: Model,
     prompt: Annotated[str | None, typer.Argument(help="The text to continue, or the question to answer.")] = None,
-    backend: ForcedBackend = "auto",
-    dtype: Dtype = "auto",
-    kv_cache_dtype: KVCacheDtype = "auto",
-    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
-    max_model_len: MaxModelLen = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate.", show_default="128")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default="0")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     chat: Annotated[
         bool | None, typer.Option("--chat/--no-chat", help="Apply the chat template. By default, if there is one.")
     ] = None,
     as_json: AsJson = False,
     file: Annotated[Path | None, typer.Option("--file", "-f", help="A text file with a prompt on each line.")] = None,
+    chat_template: ChatTemplate = None,
+    **engine: Any,
 ) -> None:
     """Generate text from a model, and say on stderr which backend ran and why."""
     require_extra("generate", "engine")
@@ -39,17 +40,13 @@ def generate(
     prompts = _read(file) if file else {1: prompt or ""}
     from attnlib.reference_engine import LLM, SamplingParams
 
-    params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
-    seqs = min(len(prompts), 256)
-    llm = LLM(
-        model,
-        backend=backend,
-        dtype=dtype,
-        kv_cache_dtype=kv_cache_dtype,
-        max_model_len=max_model_len,
-        max_num_seqs=seqs,
-    )
-    chat = bool(llm.get_tokenizer().chat_template) if chat is None else chat
+    flags: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    given = {name: value for name, value in flags.items() if value is not None}
+    SamplingParams(**given)  # a mistake is reported before the model loads
+    engine["max_num_seqs"] = min(len(prompts), engine["max_num_seqs"])
+    llm = LLM(model, chat_template=chat_template, **engine)
+    params = SamplingParams(**_DEFAULTS | llm.sampling_defaults.fields | given)
+    chat = bool(chat_template or llm.get_tokenizer().chat_template) if chat is None else chat
     try:
         if chat:
             turns = [[{"role": "user", "content": each}] for each in prompts.values()]

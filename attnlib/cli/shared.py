@@ -12,10 +12,9 @@ from attnlib.errors import AttnlibError
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(help="By default, the GPU if there is one.")]
 Model = Annotated[str, Argument(help="A Hugging Face model name, or a folder.")]
-ForcedBackend = Annotated[str, Option(help="Force an attention backend.")]
 Dtype = Annotated[str, Option(help="auto, float32, float16 or bfloat16.")]
 KVCacheDtype = Annotated[str, Option(help="auto, fp8, fp8_e4m3 or fp8_e5m2.")]
-MaxModelLen = Annotated[int | None, Option(help="A shorter context than the model's saves memory.")]
+ChatTemplate = Annotated[str | None, Option(help="A Jinja file or text, in place of the model's.")]
 LoadFormat = Annotated[str, Option(help="auto, or dummy for random weights.")]
 
 _MODULES = {

@@ -19,10 +19,16 @@ from attnlib.reference_engine.models.layer_specs import context_length, layer_sp
 class ModelLoader:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.checkpoint = checkpoint = Checkpoint(config.model, config.trust_remote_code)
+        self.checkpoint = checkpoint = Checkpoint(config.model, config.trust_remote_code, **config.hub)
+        checkpoint.check_quantization(config.quantization)
         self.dtype = config.dtype or checkpoint.default_dtype(config.device)
+        self.kv_dtype = None if config.kv_dtype == self.dtype else config.kv_dtype
+        if self.kv_dtype and self.kv_dtype.itemsize > 1:
+            raise UnsupportedError(
+                f"kv_cache_dtype must be fp8 or the model's dtype, {self.dtype}, not {self.kv_dtype}"
+            )
         layers = layer_specs(
-            checkpoint, self.dtype, kv_dtype=config.kv_dtype, device=config.device, page_size=config.page_size
+            checkpoint, self.dtype, kv_dtype=self.kv_dtype, device=config.device, page_size=config.page_size
         )
         self.family = families.native_family(checkpoint.config, config.trust_remote_code)
         if config.tp_size > 1 and not self.family:
@@ -71,7 +77,7 @@ class ModelLoader:
         self._runner = ModelRunner(model, self.attention, checkpoint.text_config.vocab_size, config.max_seqs, tp_group)
 
     def _scales(self, tp_group: TPGroup | None) -> Scales:
-        if self.config.kv_dtype is None or self.config.dummy_weights:
+        if self.kv_dtype is None or self.config.dummy_weights:
             return {}
         return {
             layer: {name: weights.shard(values, len(values), tp_group) for name, values in scales.items()}

@@ -1,9 +1,11 @@
 """Running transformers' own model classes on packed tokens, with our attention in place of theirs.
 
-A step's attention reaches the layers as a keyword argument of `forward`, so engines share no state.
+A step's attention reaches the layers in a context variable that lasts for one `forward`, since some families drop
+keyword arguments on the way. Engines share no state.
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -37,6 +39,7 @@ class LayerCall(NamedTuple):
 
 
 Handler: TypeAlias = Callable[[LayerCall], Tensor]
+_handler: ContextVar[Handler] = ContextVar("handler")
 
 
 @dataclass
@@ -67,16 +70,21 @@ def register() -> str:
 
 def forward(model: Any, tokens: Tensor, positions: Tensor, rows: Tensor | None, attend: Handler) -> Tensor:
     """The logits of `rows`, or else of every token, for packed sequences."""
-    logits: Tensor = model(
-        input_ids=tokens[None],
-        position_ids=positions[None],
-        # Without a padding mask, transformers reads the tokens and positions back to look for padding and packing.
-        attention_mask=torch.ones_like(tokens, dtype=torch.bool)[None],
-        use_cache=False,
-        logits_to_keep=0 if rows is None else rows,
-        return_dict=True,
-        attnlib_attend=attend,
-    ).logits
+    # Without a padding mask, transformers reads the tokens and positions back to look for padding and packing.
+    # Hybrid families read the mask itself, so it cannot be a meta tensor.
+    no_padding = torch.ones(1, len(tokens), dtype=torch.bool, device="cpu" if tokens.is_meta else tokens.device)
+    before = _handler.set(attend)
+    try:
+        logits: Tensor = model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            attention_mask=no_padding,
+            use_cache=False,
+            logits_to_keep=0 if rows is None else rows,
+            return_dict=True,
+        ).logits
+    finally:
+        _handler.reset(before)
     return logits[0]
 
 
@@ -86,12 +94,10 @@ def _attention(
     key: Tensor,
     value: Tensor,
     attention_mask: object,
-    *,
-    attnlib_attend: Handler,
     **options: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    out = attnlib_attend(LayerCall(module, q, k, v, attention_mask, options.get("s_aux"), options))
+    out = _handler.get()(LayerCall(module, q, k, v, attention_mask, options.get("s_aux"), options))
     return out.contiguous()[None], None
 
 

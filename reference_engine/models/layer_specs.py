@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-from attnlib import InvalidInputError, Spec, UnsupportedError
+from attnlib import AttnlibError, InvalidInputError, Spec, UnsupportedError
 from attnlib.reference_engine.models import hf_model
 from attnlib.reference_engine.models.checkpoint import Checkpoint
 
@@ -19,6 +19,7 @@ _REFUSED_SETTINGS = {
     "attention_chunk_size": "it uses chunked attention",
     "attn_temperature_tuning": "it scales queries by their row, which packing changes",
 }
+_OWN_MASK = "it builds an attention mask of its own"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 # What a layer may pass to attention: options that we honour, then ones that do not affect it.
 _KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"} | {
@@ -38,18 +39,32 @@ def layer_specs(checkpoint: Checkpoint, dtype: torch.dtype, **fields: Any) -> li
 
     The specs come from running the model without weights, since configs spell the same facts in many ways.
     """
+    step = "the engine cannot interpret its config"
     try:
         _check_config(checkpoint)
+        step = "transformers cannot build a model from its config"
         model = checkpoint.meta_model(dtype)
+        step = "its code fails on packed sequences with the engine's attention"
         _check_class(model)
         calls = _trace(model)
         if len(calls) < checkpoint.text_config.num_hidden_layers:
             raise UnsupportedError("not all of its layers use transformers' attention interface")
         return [_spec(call, dtype=dtype, **fields) for call in calls]
     except Exception as error:
-        failure = " ".join(f"it fails on transformers' attention interface ({type(error).__name__}: {error})".split())
-        reason = error if isinstance(error, UnsupportedError) else failure
+        reason = _reason(error, step)
         raise UnsupportedError(f"cannot run {checkpoint.name} ({checkpoint.config.model_type}): {reason}") from error
+
+
+def _reason(error: Exception, step: str) -> str:
+    """Why a model cannot run, in a user's words. The error itself stays in the traceback."""
+    message = " ".join(str(error).split())
+    if isinstance(error, AttnlibError):
+        return message
+    if hf_model.MaskInfo.__name__ in message:
+        return _OWN_MASK
+    if "meta tensor" in message:
+        return "its code branches on computed values, as some routers of experts do, so its layers cannot be inspected"
+    return f"{step}: {message}" if type(error) in (ImportError, ModuleNotFoundError, ValueError) else step
 
 
 def context_length(checkpoint: Checkpoint, wanted: int | None) -> int:
@@ -131,7 +146,7 @@ def _spec(call: hf_model.LayerCall, **fields: Any) -> Spec:
     if not options.get("is_causal", getattr(call.module, "is_causal", True)):
         raise UnsupportedError("its attention is not causal")
     if not isinstance(call.mask, hf_model.MaskInfo) or call.mask.customised:
-        raise UnsupportedError("it builds an attention mask of its own")
+        raise UnsupportedError(_OWN_MASK)
     if call.k.shape != call.v.shape or call.q.shape[::2] != call.k.shape[::2]:
         raise UnsupportedError("its queries, keys and values differ in length or head dim")
     _, heads, head_dim = call.q.shape

@@ -1,5 +1,6 @@
 """The slow work before a request reaches the engine: templates, tokenizing and grammars. Any thread may do it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from attnlib import InvalidInputError
@@ -32,6 +33,7 @@ class Preprocessor:
     def __init__(self, llm: LLM, settings: ChatSettings | None = None) -> None:
         settings = settings or ChatSettings()
         self._llm, self._grammars = llm, llm.engine.admission.grammars
+        self._defaults, self._max_tokens = llm.sampling_defaults
         self.tokenizer = llm.engine.admission.hf_tokenizer
         self.vocabulary = llm.engine.admission.vocabulary
         if self.tokenizer is not None:
@@ -42,7 +44,9 @@ class Preprocessor:
 
     def completion(self, body: CompletionBody) -> EngineInput:
         params = body.params(
-            prompt_logprobs=body.logprobs if body.echo else None, **({"max_tokens": 1} if body.echo_only else {})
+            self._defaults,
+            prompt_logprobs=body.logprobs if body.echo else None,
+            **({"max_tokens": 1} if body.echo_only else {}),
         )
         if body.echo:
             self._needs_tokenizer("echo")
@@ -54,7 +58,8 @@ class Preprocessor:
         return inputs
 
     def chat(self, body: ChatBody) -> tuple[EngineInput, ReplySyntax]:
-        params = body.params(max_tokens=body.max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
+        length = self._defaults.get("max_tokens") if body.max_tokens is None else body.max_tokens
+        params = body.params(self._defaults, max_tokens=length, logprobs=body.top_logprobs if body.logprobs else None)
         self._needs_tokenizer("chat")
         prompt = self._chat.prompt(body)
         tokens = chat_tokens(self.tokenizer, self._llm.max_model_len, prompt.options, prompt.messages, prompt.text)
@@ -98,6 +103,8 @@ class Preprocessor:
 
     def _input(self, body: Body, params: SamplingParams, encoded: list[Encoded]) -> EngineInput:
         prompts = [(text, validation.listed("prompt", tokens, "token ids")) for text, tokens in encoded]
+        if self._max_tokens and (params.max_tokens or 0) > self._max_tokens:
+            params = replace(params, max_tokens=self._max_tokens)
         # The engine would cut the output short, but OpenAI's clients expect a refusal.
         longest, wanted = max(len(tokens) for _, tokens in prompts), body.max_tokens or 1
         if longest + wanted > self._llm.max_model_len:

@@ -145,7 +145,7 @@ class JsonBody(_Object):
 
 
 class Body(JsonBody):
-    """What both routes take. A sampling field that is left out has the default of `SamplingParams`."""
+    """What both routes take. A sampling field that is left out has the server's default."""
 
     # Labels and hints about speed, which do not change an answer.
     user: str | None = None
@@ -200,15 +200,15 @@ class Body(JsonBody):
     def completions(self) -> int:
         return self.n
 
-    def params(self, **overrides: Any) -> SamplingParams:
-        """`overrides` holds the fields whose meaning differs between the routes."""
+    def params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
+        """`defaults` fills what the request leaves out. `overrides` has the fields that differ between the routes."""
         given = {
             field.name: getattr(self, field.name)
             for field in fields(SamplingParams)
             if field.name in self.model_fields_set
         }
         given["structured_outputs"] = self._constraint()
-        return SamplingParams(**given | overrides)
+        return SamplingParams(**{**defaults, **given, **overrides})
 
     def _constraint(self) -> StructuredOutputsParams | None:
         wanted = self.response_format

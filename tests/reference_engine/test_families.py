@@ -74,6 +74,10 @@ def test_each_family_equals_transformers_through_chunking_preemption_and_prefix_
         ("llama", {"hidden_act": "relu"}),
         ("qwen2", {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}),
         ("gemma2", {"final_logit_softcapping": None, "attn_logit_softcapping": None}),
+        ("nemotron", {"num_key_value_heads": 2}),  # its layers drop keyword arguments
+        # Hybrid families, with attention in every layer.
+        ("lfm2", {"num_key_value_heads": 2}),
+        ("granitemoehybrid", {"num_key_value_heads": 2, "layer_types": ["attention"] * 2, "mamba_n_heads": 4}),
     ],
 )
 def test_less_common_settings(tmp_path, family, settings):

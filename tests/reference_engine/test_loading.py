@@ -1,12 +1,13 @@
 """What `LLM` accepts, and what it refuses before it reads any weights."""
 
+import json
 import shutil
 from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, ByT5Tokenizer
 
 import attnlib
 from attnlib.reference_engine import LLM
@@ -38,7 +39,10 @@ def config_only(tmp_path):
         ("llama4_text", {}, "chunked attention"),
         ("llama", {"is_causal": False}, "not causal"),
         ("gemma2", {"use_bidirectional_attention": True, "num_hidden_layers": 2}, "not causal"),
-        ("doge", {"num_hidden_layers": 2}, "attention interface"),
+        ("doge", {"num_hidden_layers": 2}, "mask of its own"),
+        ("jetmoe", {"num_hidden_layers": 2}, "branches on computed values"),
+        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ("llama", {"num_hidden_layers": 2, "hidden_act": "nonesuch"}, "cannot build a model from its config$"),
     ],
 )
 def test_a_model_that_would_run_wrong_is_refused_by_name(tmp_path, family, settings, reason):
@@ -78,6 +82,13 @@ def test_rope_that_follows_the_batch_is_refused(tmp_path, rope, limit):
         ("gpu_memory_utilization", 90),
         ("trust_remote_code", "no"),
         ("seed", "1"),
+        ("kv_cache_dtype", "bfloat16"),
+        ("gpu_memory_utilization", 10**400),
+        ("max_num_seqs", 10**400),
+        ("revision", 3),
+        ("tokenizer", ""),
+        ("hf_token", 1),
+        ("override_generation_config", "{}"),
     ],
 )
 def test_a_bad_argument_is_named(config_only, name, value):
@@ -127,6 +138,34 @@ def test_an_unknown_or_damaged_model_is_named(tmp_path, checkpoint):
 def test_a_missing_tokenizer_is_not_invented(checkpoint, family):
     with refused("tokenizer .*skip_tokenizer_init"):
         models.load(checkpoint(family), skip_tokenizer_init=False)
+
+
+def test_a_tokenizer_in_pure_python_is_refused_and_another_can_be_named(tmp_path, checkpoint, chat_model):
+    shutil.copytree(checkpoint("llama"), tmp_path, dirs_exist_ok=True)
+    ByT5Tokenizer().save_pretrained(tmp_path)
+    with refused("ByT5Tokenizer is written in Python, .*--tokenizer"):
+        models.load(tmp_path, skip_tokenizer_init=False)
+    assert models.load(tmp_path, skip_tokenizer_init=False, tokenizer=chat_model).get_tokenizer().chat_template
+
+
+@pytest.mark.parametrize("with_base", [True, False])
+def test_a_folder_with_an_adapter_is_refused(tmp_path, checkpoint, with_base):
+    if with_base:
+        shutil.copytree(checkpoint("llama"), tmp_path, dirs_exist_ok=True)
+    adapter = {"peft_type": "LORA", "r": 2, "base_model_name_or_path": str(checkpoint("llama"))}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
+    with refused("holds a LoRA .*merge"):
+        models.load(tmp_path)
+
+
+@pytest.mark.parametrize("base", ["weight", "base_layer.weight"])
+def test_an_adapter_among_the_weights_is_refused(tmp_path, checkpoint, base):
+    model, module = models.judge(checkpoint("llama")), "model.layers.0.self_attn.q_proj"
+    weights = model.state_dict() | {f"{module}.lora_A.default.weight": torch.ones(2, 32)}
+    weights[f"{module}.{base}"] = weights.pop(f"{module}.weight")
+    model.save_pretrained(tmp_path, state_dict=weights)
+    with refused("holds a LoRA .*lora_A"):
+        models.load(tmp_path)
 
 
 def test_dummy_weights_follow_the_seed_and_spare_the_global_one(config_only):

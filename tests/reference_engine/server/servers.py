@@ -96,8 +96,8 @@ class Server:
 
 @contextmanager
 def serving(folder, model, *flags, launcher=("-m", "attnlib")):
-    log = folder / "server.log"
-    command = [sys.executable, *launcher, "serve", model, "--port", 0, "--api-key", KEY, *flags]
+    log, model = folder / "server.log", model if isinstance(model, list) else [model]
+    command = [sys.executable, *launcher, "serve", *model, "--port", 0, "--api-key", KEY, *flags]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
     with (
         log.open("w") as file,
