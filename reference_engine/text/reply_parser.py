@@ -2,6 +2,9 @@
 
 The parser is a generator that pauses whenever it needs more text, so where the chunks end cannot change the result. A
 call is held back until it is whole, since text that turns out not to be one must come back as content.
+
+transformers' `ResponseParser` does not serve here: it needs a `response_template`, and turns arguments into Python
+values, where a client is owed the model's own text.
 """
 
 import json
