@@ -10,11 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from attnlib.reference_engine.params import SamplingParams, StructuredOutputsParams
+from attnlib.reference_engine.text.messages import function_of
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_N = 128
 MAX_PROMPTS = 2048
 MAX_MESSAGES = 16384
+MAX_PARTS = 2**15
+MAX_ARGUMENT_VALUES = 2**18
 MAX_TOOLS = 512
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
@@ -254,6 +257,19 @@ class Conversation(_Object):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        """A template walks each part, call and value in Python, several times."""
+        given = (m.get(name) for m in self.messages if isinstance(m, dict) for name in ("content", "tool_calls"))
+        lists = [each for each in given if isinstance(each, list)]
+        if (parts := sum(map(len, lists))) > MAX_PARTS:
+            raise ApiError(400, f"the messages have {parts} parts and calls, and the limit is {MAX_PARTS}")
+        arguments = (function_of(each).get("arguments") for items in lists for each in items if isinstance(each, dict))
+        values = sum(text.count(",") + text.count("[") + text.count("{") for text in arguments if isinstance(text, str))
+        if values > MAX_ARGUMENT_VALUES:
+            raise ApiError(400, f"the calls' arguments exceed the limit of {MAX_ARGUMENT_VALUES} commas and brackets")
+        return self
 
 
 class ChatBody(Body, Conversation):

@@ -10,11 +10,11 @@ import pytest
 from attnlib import InvalidInputError
 from attnlib.reference_engine.server.chat import ChatSettings
 from attnlib.reference_engine.server.preprocess import Preprocessor
-from attnlib.reference_engine.server.protocol import ApiError, ChatBody
+from attnlib.reference_engine.server.protocol import MAX_ARGUMENT_VALUES, MAX_PARTS, ApiError, ChatBody
 from attnlib.reference_engine.text.reply_parser import ReplyParser
 from tests.reference_engine import chat_templates as templates
 from tests.reference_engine import models
-from tests.reference_engine.chat_templates import HERMES, PLAIN, WEATHER, say, tool
+from tests.reference_engine.chat_templates import HERMES, PLAIN, WEATHER, calling, say, tool
 
 ADD = tool("math.add", {"terms": {"type": "array", "items": {"$ref": "#/$defs/digit"}, "maxItems": 2}})
 ADD["function"]["parameters"]["$defs"] = {"digit": {"type": "integer", "minimum": 1, "maximum": 9}}
@@ -141,6 +141,8 @@ REFUSALS = [
     (HERMES, {"tools": TOOLS, "guided_regex": "a"}, "cannot be combined with tools"),
     (HERMES, FORCED | {"min_tokens": 3}, "min_tokens cannot be combined"),
     (HERMES, FORCED | {"continue_final_message": True, "add_generation_prompt": False}, "continue_final_message can"),
+    (HERMES, {"messages": [say("user", ["a"] * MAX_PARTS), calling("{}")]}, f"calls, and the limit is {MAX_PARTS}"),
+    (HERMES, {"messages": [calling(json.dumps({"a": [0] * MAX_ARGUMENT_VALUES}))]}, "commas and brackets"),
     (HERMES, {"functions": [{"name": "f"}]}, "'functions' is not supported"),
     (HERMES, {"reasoning_effort": "high"}, "no place for reasoning_effort='high'"),
     (HERMES, {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, "contradicts"),
