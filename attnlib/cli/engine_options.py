@@ -53,9 +53,7 @@ def _engine(
     ] = None,
     page_size: Annotated[int | None, Option(help="Tokens in a page of the KV cache.")] = None,
     num_pages: Annotated[int | None, Option(help="Pages in the KV cache.")] = None,
-    enable_prefix_caching: Annotated[
-        bool, Option(help="Reuse a prefix's pages.", show_default="on", rich_help_panel="Prefix cache")
-    ] = True,
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse the pages of a prefix that has run before.")] = True,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Capture no CUDA graphs.")] = False,
     load_format: LoadFormat = "auto",
     quantization: Annotated[

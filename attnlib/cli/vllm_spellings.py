@@ -38,6 +38,9 @@ _MAX_CONFIG_BYTES = 2**20
 
 
 class VllmCommand(TyperCommand):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"rich_markup_mode": None})  # Rich's table would cut long flags short
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]
         line = _Line(self.name or "", options)

@@ -23,9 +23,9 @@ def test_a_pasted_launch_command_serves(tmp_path, chat_model):
     with serving(tmp_path, ["--model", folder], *flags.split()) as server:
         [card] = server.http.get("/v1/models").json()["data"]
         assert (card["id"], card["max_model_len"]) == ("Test", 8192)
-        answer = server.openai.completions.create(model="Test", prompt="Once", max_tokens=6, temperature=0)
+        answer = server.complete(model="Test", prompt="Once", max_tokens=6, temperature=0).json()
     [expected] = models.load(folder, kv_cache_dtype="fp8", skip_tokenizer_init=False).generate("Once", models.greedy(6))
-    assert answer.choices[0].text == expected.outputs[0].text
+    assert answer["choices"][0]["text"] == expected.outputs[0].text
 
 
 @pytest.fixture
@@ -146,6 +146,12 @@ def test_generate_takes_them_too_and_a_prompt_stays_a_prompt(chat_model, llm):
     assert (report["prompt"], report["text"]) == ("true", llm.generate("true", models.greedy(4))[0].outputs[0].text)
     report = json.loads(commands.run("generate", chat_model, *flags, "--json", "--", "--max_tokens").out)
     assert report["prompt"] == "--max_tokens"
+
+
+@pytest.mark.parametrize("command", ["serve", "generate"])
+def test_every_argument_of_llm_is_a_flag(command):
+    names = reference_engine.LLM.__init__.__kwdefaults__.keys() - {"skip_tokenizer_init"}
+    assert {f"--{name.replace('_', '-')}" for name in names} <= set(commands.run(command, "--help=all").out.split())
 
 
 def test_llm_takes_arguments_that_ask_for_nothing(chat_model, llm):
