@@ -4,20 +4,21 @@ import re
 import sys
 from abc import abstractmethod
 from dataclasses import replace
-from importlib import import_module
+from functools import cached_property
 from itertools import accumulate
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from attnlib.backend import Backend
 from attnlib.base import checks, memory
 from attnlib.errors import BackendUnavailableError, summarise
-from attnlib.kernel import Call, Kernel, Plan, Result
+from attnlib.kernel import Call, Kernel, Limits, Plan, Result
 from attnlib.libraries import Library
-from attnlib.spec import Spec
+from attnlib.spec import Phase, Spec
 
 HALF = (torch.float16, torch.bfloat16)
-SINKS_COST_US = 15.0  # the small kernels at the end of `LibraryKernel.run`
 VLLM_FLASH_ATTN = Library(
     build="vllm",
     module="vllm.vllm_flash_attn",
@@ -42,6 +43,12 @@ class LibraryKernel(Kernel):
     """The plan as the library sees it."""
     _rows: Tensor | None = None
     """The rows of `q` that `_seen` keeps, where it drops some."""
+
+    @cached_property
+    def window(self) -> tuple[int, int]:
+        """FlashAttention counts the keys on each side of a query's own, and -1 is no limit."""
+        left, right = self.spec.mask.window_left, self.spec.mask.window_right
+        return (-1, -1) if left is None or right is None else (min(left, 2**30), min(right, 2**30))
 
     def translate(self, plan: Plan) -> None:
         """The adapter's part of `prepare`."""
@@ -92,6 +99,28 @@ class LibraryKernel(Kernel):
             raise BackendUnavailableError(f"this build has no kernel for {self.spec}: {summarise(error)}") from error
 
 
+class Adapter(Backend):
+    alignment = 16
+    sinks_cost_us = 15.0  # the small kernels at the end of `LibraryKernel.run`
+    _kernels: ClassVar[dict[str, type[LibraryKernel]]]
+    """The translation for each build of the library."""
+
+    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
+        assert self.installed
+        return self._kernels[self.installed.library.build](spec, limits, workspace)
+
+
+class FlashAdapter(Adapter):
+    def load(self, library: Library) -> None:
+        """vLLM swallows the loader's errors for its FlashAttention binaries, and keeps their text."""
+        try:
+            super().load(library)
+        finally:
+            interface = sys.modules.get(f"{library.module}.flash_attn_interface")
+            if reason := getattr(interface, f"{self.name.upper()}_UNAVAILABLE_REASON", None):
+                raise ImportError(f"vLLM's {self.name.upper()} binary does not load: {reason}")
+
+
 def _without_empty_rows(plan: Plan, spec: Spec) -> tuple[Plan, Tensor | None]:
     """Libraries refuse or mishandle queries that see no key, so a plain plan leaves those out.
 
@@ -111,16 +140,6 @@ def _without_empty_rows(plan: Plan, spec: Spec) -> tuple[Plan, Tensor | None]:
     return seen, upload_ints(rows, spec.device).long()
 
 
-def load_from_vllm(version: int) -> None:
-    """vLLM swallows the loader's errors for its FlashAttention binaries, and keeps their text."""
-    try:
-        import_module(VLLM_FLASH_ATTN.module)
-    finally:
-        interface = sys.modules.get(f"{VLLM_FLASH_ATTN.module}.flash_attn_interface")
-        if reason := getattr(interface, f"FA{version}_UNAVAILABLE_REASON", None):
-            raise ImportError(f"vLLM's FA{version} binary does not load: {reason}")
-
-
 def upload_ints(values: list[int], device: torch.device) -> Tensor:
     return memory.upload(memory.host_ints(values).int(), device)
 
@@ -135,12 +154,6 @@ def locate(starts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     rows = torch.arange(count, dtype=torch.int32, device=starts.device)
     seqs = torch.searchsorted(starts[:-1], rows, right=True) - 1
     return seqs, rows - starts[seqs]
-
-
-def flash_window(spec: Spec) -> tuple[int, int]:
-    """FlashAttention counts the keys on each side of a query's own, and -1 is no limit."""
-    left, right = spec.mask.window_left, spec.mask.window_right
-    return (-1, -1) if left is None or right is None else (min(left, 2**30), min(right, 2**30))
 
 
 def flash_lse(lse: Tensor) -> Tensor:

@@ -2,26 +2,16 @@
 
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from attnlib.backend import Backend
-from attnlib.backends.adapter import (
-    HALF,
-    SINKS_COST_US,
-    VLLM_FLASH_ATTN,
-    LibraryKernel,
-    flash_lse,
-    flash_window,
-    is_uniform,
-    load_from_vllm,
-)
+from attnlib.backends.adapter import HALF, VLLM_FLASH_ATTN, FlashAdapter, LibraryKernel, flash_lse, is_uniform
 from attnlib.capabilities import Exclusion, Region
 from attnlib.hardware import sm
-from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.kernel import Call, GraphSupport, Plan, Result
 from attnlib.libraries import Library
-from attnlib.spec import Phase, Spec
+from attnlib.spec import Spec
 
 _LARGEST_PAGE = 2**16
 _ALL = Region(
@@ -39,7 +29,7 @@ _ALL = Region(
 
 class _FA2Kernel(LibraryKernel):
     def options(self, call: Call, max_keys: int) -> dict[str, Any]:
-        spec, window = self.spec, flash_window(self.spec)
+        spec, window = self.spec, self.window
         if spec.alibi and spec.causal:
             # Its causal kernel adds `slope * key`, which shifts the LSE and loses digits on long sequences. Its
             # windowed kernel uses the distance, so ask for the widest window that it does not discard.
@@ -106,10 +96,9 @@ class _VllmFA2(_FA2Kernel):
         return out, flash_lse(lse) if call.return_lse else None
 
 
-class FlashAttention2(Backend):
+class FlashAttention2(FlashAdapter):
     name = "fa2"
-    alignment = 16
-    sinks_cost_us = SINKS_COST_US
+    _kernels: ClassVar = {"vllm": _VllmFA2, "upstream": _UpstreamFA2}
     libraries = (
         VLLM_FLASH_ATTN,
         Library(
@@ -146,15 +135,10 @@ class FlashAttention2(Backend):
     )
 
     def load(self, library: Library) -> None:
-        if library.build == "vllm":
-            load_from_vllm(2)
-        else:
+        super().load(library)
+        if library.build == "upstream":
             module = import_module(library.module)
             _ = module.flash_attn_varlen_func, module.flash_attn_with_kvcache  # FA4 installs a bare `flash_attn`
-
-    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
-        assert self.installed
-        return (_VllmFA2 if self.installed.library.build == "vllm" else _UpstreamFA2)(spec, limits, workspace)
 
     def graph_support(self, spec: Spec) -> GraphSupport:
         return "uniform"

@@ -3,25 +3,16 @@
 from abc import abstractmethod
 from dataclasses import replace
 from importlib import import_module
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from attnlib.backend import Backend
-from attnlib.backends.adapter import (
-    HALF,
-    SINKS_COST_US,
-    VLLM_FLASH_ATTN,
-    LibraryKernel,
-    flash_lse,
-    flash_window,
-    load_from_vllm,
-    locate,
-)
+from attnlib.backends.adapter import HALF, VLLM_FLASH_ATTN, FlashAdapter, LibraryKernel, flash_lse, locate
 from attnlib.capabilities import Region
-from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.kernel import Call, GraphSupport, Plan, Result
 from attnlib.libraries import Library
-from attnlib.spec import Phase, Spec
+from attnlib.spec import Spec
 
 _FP8 = torch.float8_e4m3fn
 _HALF = Region(
@@ -42,9 +33,8 @@ class _FA3Kernel(LibraryKernel):
     """FA3's division of a paged batch. Made in `plan`, it saves each layer a launch."""
 
     @abstractmethod
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None
-    ) -> tuple[Tensor, Tensor]: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **options: Any) -> tuple[Tensor, Tensor]:
+        """`options` are the keywords that both builds spell alike."""
 
     def max_keys(self, plan: Plan) -> int:
         """Some builds take this from the page table's width, and the schedule must have used the same."""
@@ -61,7 +51,7 @@ class _FA3Kernel(LibraryKernel):
             cu_seqlens_q=plan.query_starts,
             page_size=spec.page_size,
             causal=spec.causal,
-            window_size=flash_window(spec),
+            window_size=self.window,
             has_softcap=spec.soft_cap is not None,
         )
         if plan.graph and self.schedule is not None:
@@ -73,15 +63,16 @@ class _FA3Kernel(LibraryKernel):
             self.schedule = schedule
 
     def attend(self, plan: Plan, call: Call) -> Result:
+        spec, q = self.spec, call.q
+        options: dict[str, Any] = {"softmax_scale": spec.scale, "softcap": spec.soft_cap or 0.0}
+        options |= {"cu_seqlens_k": plan.kv_starts} if plan.page_table is None else {"seqused_k": plan.kv_lens}
         if call.cache is None or call.cache.scales is None:
-            out, lse = self.forward(call.q, call.k, call.v, plan, out=call.out)
+            options["out"] = call.out
         else:
-            q, q_descale = self._quantise(plan, call.q)
-            k_descale, v_descale = (scales.expand_as(q_descale) for scales in call.cache.scales)
-            out, lse = self.forward(
-                q, call.k, call.v, plan, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale
-            )
-        return out.to(self.spec.dtype), flash_lse(lse) if call.return_lse else None  # the fp8 path gives bfloat16
+            q, options["q_descale"] = self._quantise(plan, q)
+            options["k_descale"], options["v_descale"] = (x.expand_as(options["q_descale"]) for x in call.cache.scales)
+        out, lse = self.forward(q, call.k, call.v, plan, scheduler_metadata=self.schedule, **options)
+        return out.to(spec.dtype), flash_lse(lse) if call.return_lse else None  # the fp8 path gives bfloat16
 
     def _quantise(self, plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
         """Queries in fp8, and their scales: FA3 takes one per sequence and KV head."""
@@ -97,23 +88,17 @@ class _FA3Kernel(LibraryKernel):
 class _VllmFA3(_FA3Kernel):
     module = VLLM_FLASH_ATTN.module
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **options: Any) -> tuple[Tensor, Tensor]:
         from vllm.vllm_flash_attn import flash_attn_varlen_func
 
-        spec, paged = self.spec, plan.page_table is not None
         out, lse = flash_attn_varlen_func(
             *(q, k, v, plan.max_query_len, plan.query_starts, self.max_keys(plan)),
-            cu_seqlens_k=None if paged else plan.kv_starts,
-            seqused_k=plan.kv_lens if paged else None,
             block_table=plan.page_table,
-            softmax_scale=spec.scale,
-            causal=spec.causal,
-            window_size=flash_window(spec),
-            softcap=spec.soft_cap or 0.0,
-            scheduler_metadata=self.schedule,
+            causal=self.spec.causal,
+            window_size=self.window,
             return_softmax_lse=True,
             fa_version=3,
-            **tensors,
+            **options,
         )
         return out, lse
 
@@ -121,34 +106,26 @@ class _VllmFA3(_FA3Kernel):
 class _UpstreamFA3(_FA3Kernel):
     module = "flash_attn_interface"
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **options: Any) -> tuple[Tensor, Tensor]:
         """The operator itself: the Python functions over it have no `out`, and their signatures change by release."""
-        spec, paged = self.spec, plan.page_table is not None
-        left, right = flash_window(spec)
         out, lse, *_ = torch.ops.flash_attn_3.fwd.default(
             *(q, k, v),
             cu_seqlens_q=plan.query_starts,
-            cu_seqlens_k=None if paged else plan.kv_starts,
-            seqused_k=plan.kv_lens if paged else None,
             max_seqlen_q=plan.max_query_len,
             max_seqlen_k=self.max_keys(plan),
             page_table=plan.page_table,
-            softmax_scale=spec.scale,
-            is_causal=spec.causal,
-            window_size_left=left,
-            window_size_right=right,
-            softcap=spec.soft_cap or 0.0,
-            scheduler_metadata=self.schedule,
+            is_causal=self.spec.causal,
+            window_size_left=self.window[0],
+            window_size_right=self.window[1],
             num_splits=0,
-            **tensors,
+            **options,
         )
         return out, lse
 
 
-class FlashAttention3(Backend):
+class FlashAttention3(FlashAdapter):
     name = "fa3"
-    alignment = 16
-    sinks_cost_us = SINKS_COST_US
+    _kernels: ClassVar = {"vllm": _VllmFA3, "upstream": _UpstreamFA3}
     libraries = (
         VLLM_FLASH_ATTN,
         Library(
@@ -165,15 +142,9 @@ class FlashAttention3(Backend):
     )
 
     def load(self, library: Library) -> None:
-        if library.build == "vllm":
-            load_from_vllm(3)
-        else:
-            import_module(library.module)
+        super().load(library)
+        if library.build == "upstream":
             _ = torch.ops.flash_attn_3.fwd  # early builds have the same version number, and no operator
-
-    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
-        assert self.installed
-        return (_VllmFA3 if self.installed.library.build == "vllm" else _UpstreamFA3)(spec, limits, workspace)
 
     def graph_support(self, spec: Spec) -> GraphSupport:
         return "any"

@@ -6,20 +6,19 @@ from dataclasses import replace
 from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from attnlib.backend import Backend
-from attnlib.backends.adapter import HALF, SINKS_COST_US, LibraryKernel, flash_window, locate, upload_ints
+from attnlib.backends.adapter import HALF, Adapter, LibraryKernel, locate, upload_ints
 from attnlib.base import checks
 from attnlib.capabilities import Region
 from attnlib.errors import UnsupportedError
 from attnlib.hardware import hardware_of, sm
-from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.kernel import Call, GraphSupport, Limits, Plan, Result
 from attnlib.libraries import Library
-from attnlib.spec import Phase, Spec
+from attnlib.spec import Spec
 
 _LN_2 = 0.6931471805599453
 _TILE = 128  # the most (token, query head) rows in one of its blocks
@@ -55,7 +54,7 @@ class _WrapperKernel(LibraryKernel):
         options = {
             "causal": spec.causal and longest > 1,
             "sm_scale": spec.scale,
-            "window_left": flash_window(spec)[0],
+            "window_left": self.window[0],
             "logits_soft_cap": spec.soft_cap,
             "q_data_type": spec.dtype,
         }
@@ -135,10 +134,9 @@ def _blocks(spec: Spec) -> int:
     return 2 * int(torch.cuda.get_device_properties(spec.device).multi_processor_count)
 
 
-class FlashInfer(Backend):
+class FlashInfer(Adapter):
     name = "flashinfer"
-    alignment = 16
-    sinks_cost_us = SINKS_COST_US
+    _kernels: ClassVar = {"upstream": _WrapperKernel}
     libraries = (
         Library(
             module="flashinfer",
@@ -164,15 +162,8 @@ class FlashInfer(Backend):
 
     def compiles_on_demand(self) -> bool:
         home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-        nvcc = (
-            shutil.which(f"{home}/bin/nvcc")
-            if home
-            else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-        )
-        return bool(nvcc) and not os.environ.get("FLASHINFER_DISABLE_JIT")
-
-    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
-        return _WrapperKernel(spec, limits, workspace)
+        places = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+        return any(map(shutil.which, places)) and not os.environ.get("FLASHINFER_DISABLE_JIT")
 
     def workspace_bytes(self, spec: Spec, limits: Limits) -> int:
         """A float32 output and LSE for each row of each block. Rounding to whole tiles at most doubles that."""

@@ -3,19 +3,18 @@
 import re
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from attnlib.backend import Backend
-from attnlib.backends.adapter import HALF, SINKS_COST_US, LibraryKernel, is_uniform, locate
+from attnlib.backends.adapter import HALF, Adapter, LibraryKernel, is_uniform, locate
 from attnlib.capabilities import Region
 from attnlib.errors import UnsupportedError
 from attnlib.hardware import hardware_of, sm
-from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.kernel import Call, GraphSupport, Limits, Plan, Result
 from attnlib.libraries import Library
-from attnlib.spec import Phase, Spec
+from attnlib.spec import Spec
 
 _AMPERE = Region(arch=sm(80, 90), dtype=(*HALF, torch.float32), head_dim=range(8, 513, 8), sinks=True, return_lse=True)
 _OLDER = replace(_AMPERE, arch=sm(70, 75), dtype=(torch.float16, torch.float32))
@@ -105,10 +104,9 @@ class _OperatorKernel(LibraryKernel):
         return out, lse
 
 
-class XFormers(Backend):
+class XFormers(Adapter):
     name = "xformers"
-    alignment = 16
-    sinks_cost_us = SINKS_COST_US
+    _kernels: ClassVar = {"upstream": _OperatorKernel}
     libraries = (
         Library(
             module="xformers",
@@ -135,9 +133,6 @@ class XFormers(Backend):
             ) from error
         if not hasattr(fmha, "memory_efficient_attention_forward"):
             raise ImportError("it has no attention operators: they moved to mslk, which is absent or a placeholder")
-
-    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
-        return _OperatorKernel(spec, limits, workspace)
 
     def graph_support(self, spec: Spec) -> GraphSupport:
         """Gathered pages have no fixed size, so buckets need the split-K operator."""
