@@ -6,20 +6,24 @@ from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Argument, Option
 
 from attnlib._files import check_writable, is_stream
 from attnlib.base import checks
+from attnlib.benchmarks.kernels import choosing, runner
+from attnlib.benchmarks.reporting import compare, tables
+from attnlib.benchmarks.reporting.outputs import renderer, write
+from attnlib.benchmarks.reporting.report import BenchReport, load, merge
+from attnlib.benchmarks.workloads import SUITES
 from attnlib.cli.shared import AsJson, Device, Dtype, KVCacheDtype, LoadFormat, print_json, require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import hardware_of, require_present, resolve_device
 from attnlib.selection import profiles
-
-if TYPE_CHECKING:
-    from attnlib.benchmarks.reporting.report import BenchReport
 
 app = typer.Typer(invoke_without_command=True)
 
@@ -53,7 +57,7 @@ def bench(
     device: Device = None,
     small: Annotated[bool | None, Option("--small/--full", help="Sizes for a CPU, where it is the default.")] = None,
     budget: Annotated[float, Option(help="Milliseconds of timing per backend and workload.")] = 60.0,
-    timeout: Annotated[float, Option(help="Seconds after which a backend counts as hung.")] = 300.0,
+    timeout: Annotated[float, Option(help="Seconds after which a backend counts as hung.")] = runner.TIMEOUT,
     output: Outputs = None,
     save_profile: SaveProfile = False,
     brief: Brief = False,
@@ -65,9 +69,6 @@ def bench(
         if given:
             raise InvalidInputError(f"{given[0].opts[0]} came before `{context.invoked_subcommand}`; put it after")
         return
-    from attnlib.benchmarks.kernels import choosing, runner
-    from attnlib.benchmarks.reporting.outputs import write
-
     where, paths = resolve_device(device), _paths(output)
     require_present(where)
     if max(checks.positive("--budget", budget) / 1e3, checks.positive("--timeout", timeout)) > _LONGEST:
@@ -117,9 +118,6 @@ def show_report(
     as_json: AsJson = False,
 ) -> None:
     """Show, convert or merge saved reports, or save a profile from them."""
-    from attnlib.benchmarks.reporting.report import load, merge
-    from attnlib.benchmarks.workloads import SUITES
-
     paths, report = _paths(output), merge([load(source) for source in reports])
     if wanted := [name.lower() for name in _listed(workload)]:
         names = {*wanted, *(each.name for name in wanted for each in SUITES.get(name, ()))}
@@ -129,8 +127,8 @@ def show_report(
     _present(report, paths, save_profile, brief, as_json)
 
 
-@app.command()
-def compare(
+@app.command("compare")
+def compare_reports(
     a: Annotated[str, Argument(help=_REPORT)],
     b: Annotated[str, Argument(help="The report to judge against it.")],
     tolerance: Annotated[float, Option(help="A change of this many percent or less is noise.")] = 5.0,
@@ -138,9 +136,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Set two GPUs or versions side by side, and flag regressions beyond the noise."""
-    from attnlib.benchmarks.reporting import compare, tables
-    from attnlib.benchmarks.reporting.report import load
-
     before, after = load(a), load(b)
     changes = compare.compare(before, after, tolerance and checks.positive("--tolerance", tolerance) / 100)
     if as_json:
@@ -172,7 +167,6 @@ def engine(
     """Time the reference engine: throughput, time to the first token, and time per token."""
     require_extra("bench engine", "engine")
     from attnlib.benchmarks.end_to_end import engine
-    from attnlib.benchmarks.reporting import tables
 
     hardware = hardware_of(resolve_device(None))
     names = [name.lower() for name in _listed(workload)] or (
@@ -203,9 +197,6 @@ def engine(
 @app.command("list")
 def list_workloads(as_json: AsJson = False) -> None:
     """Name the workloads, with their suites and shapes."""
-    from attnlib.benchmarks.reporting import tables
-    from attnlib.benchmarks.workloads import SUITES
-
     suites = {each: name for name in SUITES for each in SUITES[name]} | dict.fromkeys(SUITES["baseline"], "baseline")
     if as_json:
         listed = [profiles.stored_fields(each) | {"suite": suite} for each, suite in suites.items()]
@@ -223,9 +214,6 @@ def _listed(values: list[str] | None) -> list[str]:
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[str], None]]:
     """A bar on a terminal, and a line for each tenth of the run in a log."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
     console, start, steps = Console(stderr=True, markup=False, highlight=False), perf_counter(), count(1)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -241,8 +229,6 @@ def _progress(total: int) -> Iterator[Callable[[str], None]]:
 
 
 def _paths(output: list[Path] | None) -> list[Path]:
-    from attnlib.benchmarks.reporting.outputs import renderer
-
     paths = [path.expanduser() for path in output or ()]
     for path in paths:
         if path.suffix.lower() in (".html", ".htm"):
@@ -252,10 +238,7 @@ def _paths(output: list[Path] | None) -> list[Path]:
     return paths
 
 
-def _present(report: "BenchReport", paths: list[Path], save_profile: bool, brief: bool, as_json: bool) -> None:
-    from attnlib.benchmarks.reporting import tables
-    from attnlib.benchmarks.reporting.outputs import write
-
+def _present(report: BenchReport, paths: list[Path], save_profile: bool, brief: bool, as_json: bool) -> None:
     try:
         for path in paths:
             write(report, path)

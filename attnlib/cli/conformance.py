@@ -12,6 +12,10 @@ from attnlib import registry
 from attnlib._files import check_writable, write_report
 from attnlib.base import checks
 from attnlib.cli.shared import Device
+from attnlib.conformance.isolation import check_isolated
+from attnlib.conformance.records import saved_folder
+from attnlib.conformance.reporting.report import Report
+from attnlib.conformance.settings import CheckSettings
 from attnlib.hardware import require_present
 from attnlib.selection.profiles import AUTO
 
@@ -45,11 +49,6 @@ def conformance(
     max_score: Annotated[int, Option(help="The largest offset of scores.", rich_help_panel=_NARROWING)] = 100_000,
 ) -> None:
     """Check backends against the definition of attention, each in its own process."""
-    from attnlib.conformance.isolation import check_isolated
-    from attnlib.conformance.records import saved_folder
-    from attnlib.conformance.reporting.report import Report
-    from attnlib.conformance.settings import CheckSettings
-
     narrowing = {"phase": phase, "dtype": dtype, "kv_dtype": kv_dtype}
     narrowing |= {"head_dim": head_dim, "page_size": page_size, "group_size": group_size}
     only = {name: [_value(name, word) for word in _words(given)] for name, given in narrowing.items() if given}

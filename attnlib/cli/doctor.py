@@ -2,17 +2,15 @@
 
 from dataclasses import asdict
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
 from attnlib import registry
 from attnlib.cli.shared import AsJson, print_json
+from attnlib.diagnostics.doctor import VERSION, Checkup, environment, examine
 from attnlib.errors import BackendUnavailableError
-
-if TYPE_CHECKING:
-    from attnlib.diagnostics.doctor import Checkup
 
 
 def doctor(
@@ -22,8 +20,6 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Say whether each kernel library is absent, broken, too old or working, and how to mend it."""
-    from attnlib.diagnostics.doctor import VERSION, environment, examine
-
     required = {name: registry.resolve(name) for name in require or ()}
     with Console(stderr=True).status("Trying each library in a process of its own"):
         checkups = examine()
@@ -40,7 +36,7 @@ def doctor(
             raise BackendUnavailableError(f"{name} is required, but does not work: {states}")
 
 
-def _lines(checkup: "Checkup") -> list[str]:
+def _lines(checkup: Checkup) -> list[str]:
     library = " ".join(filter(None, [checkup.library, checkup.version]))
     lines = [f"{checkup.backend} ({library}): {checkup.state}" + ", in use" * checkup.in_use]
     if checkup.state == "working":

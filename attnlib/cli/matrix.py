@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich import box
@@ -11,10 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from attnlib.cli.shared import AsJson, print_json
+from attnlib.diagnostics.matrix import VERSION, Cell, Matrix, build
 from attnlib.errors import InvalidInputError
-
-if TYPE_CHECKING:
-    from attnlib.diagnostics.matrix import Cell, Matrix
 
 _LEGEND = "S: supported (declared). V: verified by conformance on this card. -: not supported."
 _INSTALL_LEGEND = "U: usable in this install. x: not usable. ?: not tried yet; attnlib doctor tries it."
@@ -36,8 +34,6 @@ def matrix(
     as_json: AsJson = False,
 ) -> None:
     """Print backends against features, for this machine or a named card."""
-    from attnlib.diagnostics.matrix import VERSION, build
-
     if markdown and as_json:
         raise InvalidInputError("choose one of --markdown and --json")
     if gpu and gpu.lower() == "all":
@@ -62,14 +58,14 @@ def matrix(
             print("This machine has no GPU. To see a card's matrix, name it: attnlib matrix --gpu H100")
 
 
-def _markdown(found: "Matrix", legend: Sequence[str] = ()) -> str:
+def _markdown(found: Matrix, legend: Sequence[str] = ()) -> str:
     header, *rows = _rows(found)
     lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
     notes = [f"- {note}" for note in (*legend, *_notes(found))]
     return "\n".join([f"## {found.device}, in {found.dtype}", "", *lines, "", *notes]).rstrip()
 
 
-def _rows(found: "Matrix") -> list[list[str]]:
+def _rows(found: Matrix) -> list[list[str]]:
     columns = found.backends
     rows = [["", *(column.backend for column in columns)]]
     for name in columns[0].features:
@@ -79,18 +75,18 @@ def _rows(found: "Matrix") -> list[list[str]]:
     return [*rows, ["NaN in unused slots", *(words[column.ignores_unused_nan] for column in columns)]]
 
 
-def _marks(cell: "Cell", here: bool) -> str:
+def _marks(cell: Cell, here: bool) -> str:
     if not cell.supported:
         return "-"
     usable = {True: "U", False: "x", None: "?"}[cell.usable]
     return "S" + f" {usable}" * here + " V" * cell.verified + f" ({cell.only})" * bool(cell.only)
 
 
-def _legend(found: "Matrix") -> list[str]:
+def _legend(found: Matrix) -> list[str]:
     return [_LEGEND, _INSTALL_LEGEND] if any(column.install for column in found.backends) else [_LEGEND]
 
 
-def _notes(found: "Matrix") -> list[str]:
+def _notes(found: Matrix) -> list[str]:
     notes = []
     for column in found.backends:
         facts = [column.install] if column.install else []
