@@ -29,9 +29,8 @@ def compare(tokens: int = 8192) -> None:
         torch.cuda.reset_peak_memory_stats()
         logits.append(forward().float())
         gib = (torch.cuda.max_memory_allocated() - weights) / 2**30
-        print(
-            f"{name}: {time_eager(forward, device, budget_ms=1500).us / 1e3:.1f} ms, {gib:.2f} GiB beyond the weights"
-        )
+        ms = time_eager(forward, device, budget_ms=1500).us / 1e3
+        print(f"{name}: {ms:.1f} ms, {gib:.2f} GiB beyond the weights")
     print(f"relative difference of the logits: {(logits[1] - logits[0]).norm() / logits[0].norm():.4f}")
 
 

@@ -35,10 +35,6 @@ class Feature:
     one_shot: bool = True
     """Whether `prefill` and `decode` take it, or its tensor, as an option."""
 
-    @property
-    def is_switch(self) -> bool:
-        return isinstance(self.default, bool)
-
     def checked(self, name: str, value: Any) -> Any:
         return None if value is None and self.default is None else self.check(name, value)
 

@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Argument, Option
 
-from attnlib._files import check_writable, is_stream
+from attnlib._files import check_writable, is_stream, write_report
 from attnlib.base import checks
 from attnlib.benchmarks.kernels import choosing, runner
 from attnlib.benchmarks.reporting import compare, tables
-from attnlib.benchmarks.reporting.outputs import renderer, write
+from attnlib.benchmarks.reporting.outputs import renderer
 from attnlib.benchmarks.reporting.report import BenchReport, load, merge
 from attnlib.benchmarks.workloads import SUITES
 from attnlib.cli.shared import AsJson, Device, Dtype, KVCacheDtype, LoadFormat, print_json, require_extra
@@ -97,7 +97,7 @@ def bench(
             for report, current, _ in rows:
                 for path in paths:
                     if path.suffix.lower() == ".json" and not is_stream(path):  # a run that is killed keeps its rows
-                        write(report, path)
+                        write_report(path, report.to_json())
                 advance(current.name)
     finally:  # and one that is interrupted shows them
         if report:
@@ -241,7 +241,7 @@ def _paths(output: list[Path] | None) -> list[Path]:
 def _present(report: BenchReport, paths: list[Path], save_profile: bool, brief: bool, as_json: bool) -> None:
     try:
         for path in paths:
-            write(report, path)
+            write_report(path, renderer(path)(report))
         if save_profile:
             if not (rows := report.timings()):
                 raise AttnlibError("nothing to save: a profile takes timed rows, but not auto's or held-out ones")

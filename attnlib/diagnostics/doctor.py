@@ -75,9 +75,7 @@ def examine() -> list[Checkup]:
 
 def trials(backend: Backend, found: Installed, hardware: Hardware) -> dict[str, list[Probe]]:
     """The launches that stand for each feature that the build declares here."""
-    if not any(
-        not region.by_name_only and not region.misses({"device": hardware.device}) for region in backend.regions
-    ):
+    if all(region.by_name_only or region.misses({"device": hardware.device}) for region in backend.regions):
         return {}
     return {
         feature.name: [probe_for(backend, found, feature.spec(hardware), phase) for phase in phases]

@@ -1,7 +1,7 @@
 """`Attention.run` as a custom op, so that `torch.compile` passes through it without tracing a backend."""
 
 from itertools import count
-from typing import Protocol
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,19 +10,12 @@ from torch import Tensor
 from attnlib.cache import KVCache
 from attnlib.kernel import Call, Result
 
-
-class Executor(Protocol):
-    """An `Attention`, as far as the op needs it."""
-
-    def _execute(self, call: Call) -> Result: ...
-
-
-# An op takes only tensors and numbers, so an Attention travels as a number.
-_attentions: WeakValueDictionary[int, Executor] = WeakValueDictionary()
+# An op takes only tensors and numbers, so an `Attention` travels as a number. That class lies in a layer above.
+_attentions: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _handles = count()
 
 
-def register(attention: Executor) -> int:
+def register(attention: object) -> int:
     handle = next(_handles)
     _attentions[handle] = attention
     return handle

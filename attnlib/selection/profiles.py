@@ -42,6 +42,7 @@ _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
 _PLAIN_NAMES = {"h100-80gb-hbm3": "h100"}  # the SXM card; the PCIe and NVL ones are slower, and keep their names
 _DTYPES = tuple(checks.show(dtype) for dtype in checks.FLOAT_DTYPES + checks.FP8_DTYPES)
 _ROW_FIELDS = ("backend", "build", "version", "kernel", "us")
+_NOT_SHAPE = (*_ROW_FIELDS, "source", "workload")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +150,8 @@ def parse(document: Any, source: str = "") -> list[Timing]:
             backend, us = backend_of(row), row["us"]
             if type(us) not in (int, float) or not 0 < float(us) < math.inf:
                 raise ValueError(f"us must be a positive, finite number, not {us!r}")
-            code: dict[str, Any] = {key: _optional_text(key, row.get(key)) for key in ("build", "version", "kernel")}
+            code = {key: row.get(key) for key in ("build", "version", "kernel")}
+            code |= {key: checks.instance(key, value, str) for key, value in code.items() if value is not None}
             if backend != AUTO and not entry.get("held_out"):
                 found.append(Timing(backend=backend, **code, **shape, us=float(us), source=source))
     return found
@@ -171,10 +173,6 @@ def describe(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError | UnicodeError):
         return f"it is not JSON ({error})"
     return f"it lacks the field {error}" if isinstance(error, KeyError) else str(error)
-
-
-def _optional_text(name: str, value: object) -> str | None:
-    return None if value is None else checks.instance(name, value, str)
 
 
 def _shape(entry: dict[str, Any]) -> dict[str, Any]:
@@ -199,23 +197,14 @@ def _shape(entry: dict[str, Any]) -> dict[str, Any]:
 def _document(gpu: str, rows: Iterable[Timing]) -> dict[str, Any]:
     entries: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in rows:
-        shape = {
-            name: value
-            for name, value in stored_fields(row).items()
-            if name not in (*_ROW_FIELDS, "source", "workload")
-        }
+        shape = {name: value for name, value in stored_fields(row).items() if name not in _NOT_SHAPE}
         entry = entries.setdefault((row.workload, *shape.items()), {"name": row.workload, **shape, "rows": []})
         entry["rows"].append({name: getattr(row, name) for name in _ROW_FIELDS if name != "kernel" or row.kernel})
     return {"version": VERSION, "gpu": gpu, "workloads": list(entries.values())}
 
 
-def _merge(rows: Iterable[Timing]) -> list[Timing]:
-    """A later row replaces an earlier one of the same build and workload, and no other."""
-    return list({(row.backend, row.build, row.workload): row for row in rows}.values())
-
-
 def _updated(earlier: list[Timing], rows: list[Timing]) -> list[Timing]:
-    """As `_merge`, but a file keeps the rows of a backend's other kernel, which may serve again."""
+    """A row replaces those of its build and workload, except of the backend's other kernel, which may serve again."""
     new = {(row.backend, row.build, row.workload): row for row in rows}
 
     def stays(old: Timing) -> bool:
@@ -270,6 +259,7 @@ def _serving(name: str, hardware: Hardware) -> str | None:
 @cache
 def _timings(gpu: str, _cache_dir: str | None, kernels: tuple[tuple[str, str | None], ...]) -> Profile:
     serving = dict(kernels)
-    rows = _merge(row for row in _rows(gpu) if _counts(row, serving.get(row.backend)))
+    counted = (row for row in _rows(gpu) if _counts(row, serving.get(row.backend)))
+    rows = {(row.backend, row.build, row.workload): row for row in counted}.values()  # later rows replace earlier ones
     names = dict.fromkeys(row.backend for row in rows)
     return Profile({backend: tuple(row for row in rows if row.backend == backend) for backend in names})

@@ -109,13 +109,14 @@ def warm_up(workers: Sequence[BackendWorker], workloads: Sequence[Workload], spa
             extra.stop()
 
     def prepare(worker: BackendWorker) -> None:
-        queue, unstarted = deque(order), iter(range(spare))
+        name, queue, unstarted = worker.measurer.blank.backend, deque(order), iter(range(spare))
 
         def start_extras() -> None:
             for _ in islice(unstarted, len(queue)):
                 extras.submit(compile_for, worker, queue)
 
-        if worker.start() and _may_compile(worker, alone=len(workers) == 1):
+        # A backend without a library compiles nothing, and `auto` reuses what the other workers compile.
+        if worker.start() and (len(workers) == 1 if name == AUTO else registry.declared(name).libraries):
             drain(worker, queue, start_extras)
             worker.start()  # again, if the warm-up crashed it
 
@@ -127,12 +128,6 @@ def warm_up(workers: Sequence[BackendWorker], workloads: Sequence[Workload], spa
             for worker in workers:
                 worker.cancel.set()
             raise
-
-
-def _may_compile(worker: BackendWorker, alone: bool) -> bool:
-    """A backend without a library compiles nothing, and `auto` reuses what the other workers compile."""
-    name = worker.measurer.blank.backend
-    return alone if name == AUTO else bool(registry.declared(name).libraries)
 
 
 def _spare_processes(device: torch.device) -> int:

@@ -1,6 +1,7 @@
 """Timers: device time with a cold L2, host time, and the limits of the card."""
 
 from collections.abc import Callable
+from functools import partial
 from statistics import median, quantiles
 from time import perf_counter
 from typing import NamedTuple
@@ -43,7 +44,7 @@ def flusher() -> Callable[[], object]:
 
 def time_eager(fn: Callable[[], object], device: torch.device, budget_ms: float = BUDGET_MS) -> Timed:
     """Time plain calls: on a GPU between events, with a cold L2, and elsewhere by the wall clock."""
-    sample = _event_sampler(fn) if device.type == "cuda" else _wall_sampler(fn, device)
+    sample = partial(_event_times, fn, flusher()) if device.type == "cuda" else partial(_wall_times, fn, device)
     budget = budget_ms / 1e3
 
     def probe(repeats: int) -> tuple[list[float], float]:
@@ -94,30 +95,25 @@ def _repeats(budget: float, each: float, least: int) -> int:
     return min(max(int(budget / each), least), _MOST_REPEATS)
 
 
-def _event_sampler(fn: Callable[[], object]) -> Callable[[int], list[float]]:
-    flush = flusher()
-
-    def sample(repeats: int) -> list[float]:
-        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
-        for start, end in events:
-            flush()
-            start.record()
-            fn()
-            end.record()
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) * 1e3 for start, end in events]
-
-    return sample
+def _event_times(fn: Callable[[], object], flush: Callable[[], object], repeats: int) -> list[float]:
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
+    for start, end in events:
+        flush()
+        start.record()
+        fn()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in events]
 
 
-def _wall_sampler(fn: Callable[[], object], device: torch.device) -> Callable[[int], list[float]]:
-    def once() -> float:
+def _wall_times(fn: Callable[[], object], device: torch.device, repeats: int) -> list[float]:
+    times = []
+    for _ in range(repeats):
         start = perf_counter()
         fn()
         synchronize(device)
-        return (perf_counter() - start) * 1e6
-
-    return lambda repeats: [once() for _ in range(repeats)]
+        times.append((perf_counter() - start) * 1e6)
+    return times
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,18 +1,13 @@
-"""Writing a report to files, in the format that each one's suffix names."""
+"""The format of a report's file, which its suffix names."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from attnlib import InvalidInputError
-from attnlib._files import write_report
 from attnlib.benchmarks.reporting import tables
 from attnlib.benchmarks.reporting.report import BenchReport
 
 _Renderer = Callable[[BenchReport], str]
-
-
-def write(report: BenchReport, path: Path) -> None:
-    write_report(path, renderer(path)(report))
 
 
 def _markdown(report: BenchReport) -> str:

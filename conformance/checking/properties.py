@@ -15,7 +15,7 @@ from attnlib.conformance.case import SWITCHES, VALUED, Case
 from attnlib.conformance.checking.case_run import CaseRun, Inapplicable, require
 from attnlib.conformance.checking.compare import Violation
 from attnlib.conformance.checking.serving import far_pages, graph
-from attnlib.conformance.generation.layout import DeviceInputs, bits, strided
+from attnlib.conformance.generation.layout import bits, strided
 from attnlib.conformance.generation.values import Problem, SequenceValues, generate
 from attnlib.kernel import Result
 
@@ -123,7 +123,8 @@ def repeat(run: CaseRun) -> None:
     # The next layer: the same plan and addresses, and other values.
     fresh = generate(replace(run.case, seed=run.case.seed + 1), run.tested.device, run.problem.scales)
     fresh = replace(fresh, case=run.case)
-    _overwrite(inputs, run.place(fresh))
+    for name, x in run.place(fresh).tensors().items():
+        bits(inputs.tensors()[name]).copy_(bits(x))
     run.verify(inputs.run(attention), " after new values at the same addresses", fresh)
     run.assert_identical(kept, first, "result overwritten", "after a later call: the backend reuses its memory")
     for change, problem in _similar_problems(run):
@@ -188,11 +189,6 @@ def _similar_problems(run: CaseRun) -> Iterator[tuple[str, Problem]]:
     for change in changes:
         if run.tested.admits(near := replace(case, **change)):
             yield next(iter(change)), generate(near, run.tested.device)
-
-
-def _overwrite(inputs: DeviceInputs, source: DeviceInputs) -> None:
-    for name, x in source.tensors().items():
-        bits(inputs.tensors()[name]).copy_(bits(x))
 
 
 def _rows(result: Result, rows: slice) -> Result:

@@ -108,8 +108,7 @@ def strided(x: Tensor, kind: str, index: int = 0) -> Tensor:
     elif kind == "transposed":
         view = x.new_full((heads, (tokens + index) // 16 * 16 + 16, width), 77).transpose(0, 1)[:tokens]
     elif kind == "odd":
-        view = x.new_full((tokens, heads, width + 1 + 2 * index), 77)[..., 1 : width + 1]
-        view = _unit_strides(view)
+        view = _unit_strides(x.new_full((tokens, heads, width + 1 + 2 * index), 77)[..., 1 : width + 1])
     else:
         return x
     return view.copy_(x)

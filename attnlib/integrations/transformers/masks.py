@@ -82,6 +82,5 @@ def from_tensor(mask: object, batch: int, queries: int, keys: int) -> MaskProxy:
             raise UnsupportedError("attnlib cannot express this attention mask: it adds a bias to the scores")
         mask = mask == 0
     seen = mask.expand(shape)[:, 0]
-    return MaskProxy(
-        scan(lambda first, count: seen[:, first : first + count], batch, queries, keys), batch, queries, keys
-    )
+    spans = scan(lambda first, count: seen[:, first : first + count], batch, queries, keys)
+    return MaskProxy(spans, batch, queries, keys)
