@@ -39,7 +39,8 @@ _MAX_CONFIG_BYTES = 2**20
 
 class VllmCommand(TyperCommand):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"rich_markup_mode": None})  # Rich's table would cut long flags short
+        options["rich_markup_mode"] = None  # Rich's table would cut long flags short
+        super().__init__(*args, **options)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]

@@ -100,20 +100,21 @@ def _check_config(checkpoint: Checkpoint) -> None:
     if type(checkpoint.config) in MODEL_FOR_MASKED_LM_MAPPING:  # even as decoders, some count positions from 2
         raise UnsupportedError("it belongs to an encoder family")
     if type(checkpoint.config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        _check_interface(MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)])
+        _check_interface(MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)], config)
     elif not hasattr(checkpoint.config, "auto_map"):
         raise UnsupportedError("it is not a causal language model")
 
 
-def _check_interface(kind: Any) -> None:
-    if getattr(kind, "_is_stateful", False):  # newer releases drop the flag, and the other checks catch these models
+def _check_interface(kind: Any, config: Any) -> None:
+    # The flag is a whole family's, so `layer_types` overrules it. Newer releases drop it, and the other checks remain.
+    if getattr(kind, "_is_stateful", False) and not getattr(config, "layer_types", None):
         raise UnsupportedError("it has recurrent layers, whose state is not a KV cache")
     if not kind.is_backend_compatible():
         raise UnsupportedError(f"{kind.__name__} does not use transformers' attention interface")
 
 
 def _check_class(model: Any) -> None:
-    _check_interface(type(model))  # the class of remote code is unknown until the model is built
+    _check_interface(type(model), model.config.get_text_config())  # remote code's class is unknown until it is built
     if missing := {"position_ids", "logits_to_keep"} - inspect.signature(model.forward).parameters.keys():
         raise UnsupportedError(
             f"{type(model).__name__} takes no {' or '.join(sorted(missing))}, which packed sequences need"
