@@ -16,9 +16,11 @@ from attnlib.reference_engine.sampling.logprobs import PendingLogprobs
 from attnlib.reference_engine.scheduling.admission import Admission
 from attnlib.reference_engine.scheduling.scheduler import Chunk, Scheduler
 from attnlib.reference_engine.scheduling.sequence import Sequence
+from attnlib.reference_engine.text.guide import collect
 from attnlib.reference_engine.transfer import Download, upload
 
 NOT_FINITE = "the model's logits are not finite; if it runs in float16, try bfloat16 or float32"
+_IDLE_SECONDS = 0.005  # that a step waits if every sequence is stalled
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Engine:
         self.tokenizer, self.vocab_size = admission.tokenizer, admission.vocab_size
         self.overlap = runner.device.type == "cuda"
         """Whether a step is launched before the previous step's tokens are read, so that the device never idles."""
+        self.mask_seconds: float | None = None
+        """How long a step waits for grammars, before it goes on without the late ones. `None` keeps runs repeatable."""
         self._pending: _PendingOutput | None = None
 
     @property
@@ -57,11 +61,11 @@ class Engine:
         self.scheduler.waiting += sequences
         return sequences[0].request
 
-    def abort(self, request: RequestOutput) -> None:
-        """End a request's unfinished completions, and free their pages."""
-        sampled = self._pending.sequences if self._pending else []
+    def abort(self, *requests: RequestOutput) -> None:
+        """End the requests' unfinished completions, and free their pages."""
+        sampled, ended = self._pending.sequences if self._pending else [], set(map(id, requests))
         for sequence in (*sampled, *self.scheduler.running, *self.scheduler.waiting):
-            if sequence.request is request and not sequence.output.finish_reason:
+            if id(sequence.request) in ended and not sequence.output.finish_reason:
                 self._end_early(sequence, "abort")
 
     def check(self) -> None:
@@ -71,6 +75,9 @@ class Engine:
 
     def clear(self) -> None:
         """Drop every request and the prefix cache. After an exception in `step`, this makes the engine usable again."""
+        for sequence in (*self.scheduler.running, *(self._pending.sequences if self._pending else ())):
+            if sequence.guide:
+                sequence.guide.close()
         self._pending = None
         self.scheduler.clear()
 
@@ -78,16 +85,24 @@ class Engine:
     def step(self) -> list[Sequence]:
         """Run one batch, and return the sequences whose output has changed. With `overlap`, those lag by a step."""
         with torch.accelerator.device_index(self.runner.device.index):
+            stalled = [sequence.guide for sequence in self.scheduler.running if sequence.stalled and sequence.guide]
+            if stalled:
+                collect(stalled, 0)
+                for sequence in self.scheduler.running:
+                    sequence.stalled &= not (sequence.guide and sequence.guide.ready)
             # Longest first, so that attention's last programs are short ones.
             chunks = sorted(self.scheduler.schedule(), key=attrgetter("end"), reverse=True)
             logits = self.runner.run(chunks) if chunks else None
             changed = self._read_pending()  # penalties and grammars need the previous tokens on the host
             if logits is not None:
                 changed += [failed for failed in self._sample(chunks, logits) if failed not in changed]
+            elif not changed:
+                collect(stalled, _IDLE_SECONDS, any_one=True)
             return changed if self.overlap else changed + self._read_pending()
 
     def _sample(self, chunks: list[Chunk], logits: Tensor) -> list[Sequence]:
         """Launch sampling and log-probabilities. Returns the sequences whose grammar failed."""
+        chunks, logits = self._without_late_masks(chunks, logits)
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         masks, failed = {}, []
         for row, sequence in enumerate(sequences):
@@ -124,6 +139,18 @@ class Engine:
             sequence.pending_row = row
         return failed
 
+    def _without_late_masks(self, chunks: list[Chunk], logits: Tensor) -> tuple[list[Chunk], Tensor]:
+        """Stall each sequence whose mask is late. Its last token runs again once the mask has come."""
+        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
+        guides = {row: s.guide for row, s in enumerate(sampling) if s.guide and not s.output.finish_reason}
+        collect(guides.values(), self.mask_seconds)
+        if not (late := {row for row, guide in guides.items() if not guide.ready}):
+            return chunks, logits
+        for row in late:
+            sampling[row].stalled = True
+        chunks = [c._replace(end=c.end - 1, samples=False) if c.sequence.stalled else c for c in chunks]
+        return chunks, logits[upload([row for row in range(len(logits)) if row not in late], logits.device).long()]
+
     def _read_pending(self) -> list[Sequence]:
         """Wait for the tokens that were sampled last, and append them to their sequences."""
         pending, self._pending = self._pending, None
@@ -148,12 +175,17 @@ class Engine:
                     sequence.finish("error", str(error))
                 if scheduled and sequence.output.finish_reason:
                     self.scheduler.remove(sequence)
+                if sequence.guide and sequence.output.finish_reason:
+                    sequence.guide.close()
                 changed.append(sequence)
             sequence.pending_row = None
+        collect((s.guide for s in changed if s.guide and not s.output.finish_reason), 0)  # to start on the next masks
         return changed
 
     def _end_early(self, sequence: Sequence, reason: FinishReason, cause: str | None = None) -> None:
         """End an unfinished sequence. One whose last token is pending has left the scheduler already."""
         if sequence.pending_row is None or not sequence.next_is_last:
             self.scheduler.remove(sequence)
+        if sequence.guide:
+            sequence.guide.close()
         sequence.finish(reason, cause)

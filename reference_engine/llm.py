@@ -117,6 +117,7 @@ class LLM:
             self._closed = True
             if self._workers:
                 self._workers.stop()
+            self.engine.admission.close()
             self.engine.runner.graphs = None
             self.engine.runner.attention.caches.clear()
 

@@ -6,17 +6,26 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from attnlib import InvalidInputError, UnsupportedError
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.outputs import CompletionOutput, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.scheduling.sequence import Sequence
+from attnlib.reference_engine.text.constraints import source_of
+from attnlib.reference_engine.text.grammar import GrammarCompiler
+from attnlib.reference_engine.text.guide import Matcher
 from attnlib.reference_engine.text.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from attnlib.reference_engine.text.grammar import GrammarCompiler
+
+class Checked(NamedTuple):
+    """A request's parameters, which several prompts may share."""
+
+    params: SamplingParams
+    end_tokens: frozenset[int]
+    matcher: Matcher | None
+    """Its grammar is not compiled yet."""
 
 
 class Admission:
@@ -38,27 +47,47 @@ class Admission:
         self._random = _seeded(secrets.randbits(63) if seed is None else seed)
 
     @cached_property
-    def grammars(self) -> "GrammarCompiler":
+    def grammars(self) -> GrammarCompiler:
         if find_spec("llguidance") is None:
             raise UnsupportedError("guided decoding needs llguidance: pip install 'attnlib[engine]'")
-        from attnlib.reference_engine.text.grammar import GrammarCompiler
+        return GrammarCompiler(self.tokenizer, self.vocab_size)
 
-        return GrammarCompiler(self.hf_tokenizer, self.vocab_size, self.end_tokens)
+    def close(self) -> None:
+        if "grammars" in vars(self):
+            self.grammars.close()
 
     def sequences(
         self, prompt_token_ids: object, params: SamplingParams, prompt: str | None, reply: bool = False
     ) -> list[Sequence]:
+        checked = self.check(params)
+        sequences = self.sequences_of(checked, prompt_token_ids, prompt, reply)
+        if checked.matcher:  # to refuse it now. It is not held, since each of thousands of prompts may have its own.
+            self.grammars.compile(checked.matcher.source)
+            checked.matcher.check_ends()
+        return sequences
+
+    def check(self, params: SamplingParams) -> Checked:
+        """Any thread may call this and `sequences_of`."""
         params = replace(params)  # validates it again, since the caller may have changed it
-        tokens = validation.listed("prompt_token_ids", prompt_token_ids, "token ids")
-        max_len = self._max_len(len(tokens), params)
-        tokens = validation.token_ids("the prompt", tokens, self.vocab_size)
         end_tokens = self._end_tokens(params)
         validation.token_ids("logit_bias", list(params.logit_bias or ()), self.vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             validation.integer(name, getattr(params, name) or 0, least=-1, most=self.vocab_size)
         if params.stop and self.tokenizer is None:
             raise InvalidInputError("stop strings need a tokenizer, and skip_tokenizer_init is set; use stop_token_ids")
-        guide = self.grammars.guide(params) if params.guided else None
+        if (constraint := params.constraint) is None:
+            return Checked(params, end_tokens, None)
+        if self.tokenizer is None:
+            raise InvalidInputError("guided decoding needs a tokenizer, and skip_tokenizer_init is set")
+        return Checked(params, end_tokens, Matcher(self.grammars, source_of(constraint), end_tokens))
+
+    def sequences_of(
+        self, checked: Checked, prompt_token_ids: object, prompt: str | None, reply: bool
+    ) -> list[Sequence]:
+        params, end_tokens, matcher = checked
+        tokens = validation.listed("prompt_token_ids", prompt_token_ids, "token ids")
+        max_len = self._max_len(len(tokens), params)
+        tokens = validation.token_ids("the prompt", tokens, self.vocab_size)
 
         outputs = [CompletionOutput(i, logprobs=None if params.logprobs is None else []) for i in range(params.n)]
         request = RequestOutput(str(next(self._ids)), prompt, tokens, outputs)
@@ -67,7 +96,8 @@ class Admission:
         sequences = []
         for output in outputs:
             random = self._random if params.seed is None else _seeded(params.seed + output.index)
-            sequence = Sequence(request, output, params, max_len, random, end_tokens, guide=guide and guide.copy())
+            guide = matcher.guide() if matcher else None
+            sequence = Sequence(request, output, params, max_len, random, end_tokens, guide=guide)
             if self.vocabulary and params.detokenize:
                 sequence.decode_with(self.vocabulary, reply)
             sequences.append(sequence)

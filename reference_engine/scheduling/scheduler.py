@@ -8,6 +8,8 @@ from attnlib.reference_engine.scheduling.sequence import Sequence
 
 MAX_SCORED = 256
 """Prompt positions scored in one step. Each costs a row of logits as wide as the vocabulary."""
+MAX_STALLED = 256
+"""Stalled sequences keep their pages, but so many of them leave their places in the batch to others."""
 
 
 class Chunk(NamedTuple):
@@ -34,9 +36,14 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step. Only its last chunk can be partial, so a long prompt never delays a running decode."""
         chunks: list[Chunk] = []
-        token_budget, score_budget = self.max_tokens, MAX_SCORED
-        while token_budget and score_budget and (len(chunks) < len(self.running) or self._admit()):
-            sequence = self.running[len(chunks)]
+        token_budget, score_budget, stalled = self.max_tokens, MAX_SCORED, 0
+        while token_budget and score_budget and len(chunks) < self.max_seqs:
+            if len(chunks) + stalled == len(self.running) and not self._admit():
+                break
+            sequence = self.running[len(chunks) + stalled]
+            if sequence.stalled:
+                stalled += 1
+                continue
             start, scored = sequence.computed, sequence.unscored
             length = len(sequence.tokens) + (sequence.pending_row is not None)
             end = min(length, start + token_budget)
@@ -78,7 +85,7 @@ class Scheduler:
         self.pool.reset()
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) == self.max_seqs:
+        if not self.waiting or len(self.running) == self.max_seqs + MAX_STALLED:
             return False
         sequence = self.waiting[0]
         if sequence.pending_row is not None or not self.tables.admit(sequence):  # just preempted, or too large for now

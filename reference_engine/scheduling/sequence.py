@@ -3,16 +3,13 @@
 from array import array
 from dataclasses import dataclass, field
 from random import Random
-from typing import TYPE_CHECKING
 
 from attnlib.reference_engine.outputs import CompletionOutput, FinishReason, Logprobs, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.text.detokenizer import Detokenizer
+from attnlib.reference_engine.text.guide import Guide
 from attnlib.reference_engine.text.stops import Stop, find_stop
 from attnlib.reference_engine.text.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from attnlib.reference_engine.text.grammar import Guide
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +22,9 @@ class Sequence:
     random: Random
     end_tokens: frozenset[int] = frozenset()
     detokenizer: Detokenizer | None = None
-    guide: "Guide | None" = None
+    guide: Guide | None = None
+    stalled: bool = False
+    """Whether it sits out each step until its grammar's mask has come."""
     logit_bias: "tuple[array[int], array[float]] | None" = field(init=False, default=None)
     """`params.logit_bias` as token ids and their biases, which each step copies whole."""
     tokens: "array[int]" = field(init=False)

@@ -1,30 +1,33 @@
-"""The routes, and the checks that come before a request's fields: its key, its type and its size."""
+"""The routes, and the check of a request's key."""
 
-import asyncio
 import json
 import secrets
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from attnlib import InvalidInputError
+from attnlib.reference_engine.server import bodies
 from attnlib.reference_engine.server.async_engine import AsyncEngine
-from attnlib.reference_engine.server.handler import CLIENT_CLOSED, GenerationResponse
+from attnlib.reference_engine.server.handler import GenerationResponse
+from attnlib.reference_engine.server.pacing import LARGE
 from attnlib.reference_engine.server.preprocess import Preprocessor
 from attnlib.reference_engine.server.protocol import (
-    MAX_BODY_BYTES,
     ApiError,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
+    JsonBody,
     TokenizeBody,
 )
 from attnlib.reference_engine.server.responses import ChatBuilder, CompletionBuilder
+
+B = TypeVar("B", bound=JsonBody)
 
 
 def create_app(
@@ -41,29 +44,42 @@ def create_app(
             raise ApiError(404, message, param="model", code="model_not_found")
         return name or names[0]
 
+    def arrived(length: int) -> None:
+        engine.received += length
+
+    async def read(request: Request, kind: type[B]) -> tuple[B, int]:
+        data, size = await bodies.read(request, arrived)
+        return kind.parse(data) if size <= LARGE else await engine.pacer.run(lambda: kind.parse(data), size), size
+
+    async def answer(work: Callable[[], object], size: int) -> Response:
+        try:
+            return Response(await engine.pacer.run(lambda: json.dumps(work()), size), media_type="application/json")
+        except InvalidInputError as error:
+            raise ApiError(400, str(error)) from None
+
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        body = CompletionBody.parse(await _read(request))
+        body, size = await read(request, CompletionBody)
         builder = CompletionBuilder(body, served(body.model), preprocessor)
-        return GenerationResponse(engine, builder, lambda: preprocessor.completion(body))
+        return GenerationResponse(engine, builder, lambda: preprocessor.completion(body), size)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body = ChatBody.parse(await _read(request))
+        body, size = await read(request, ChatBody)
         builder = ChatBuilder(body, served(body.model), preprocessor)
-        return GenerationResponse(engine, builder, builder.prepare)
+        return GenerationResponse(engine, builder, builder.prepare, size)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = await asyncio.to_thread(TokenizeBody.parse, await _read(request))
+        body, size = await read(request, TokenizeBody)
         served(body.model)
-        return await _answer(lambda: preprocessor.tokenize(body))
+        return await answer(lambda: preprocessor.tokenize(body), size)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = await asyncio.to_thread(DetokenizeBody.parse, await _read(request))
+        body, size = await read(request, DetokenizeBody)
         served(body.model)
-        return await _answer(lambda: preprocessor.detokenize(body))
+        return await answer(lambda: preprocessor.detokenize(body), size)
 
     @app.get("/v1/models")
     async def models() -> dict[str, object]:
@@ -98,31 +114,6 @@ def create_app(
         return await refused(request, ApiError(500, "the server failed on this request; its log has the cause"))
 
     return app
-
-
-async def _answer(work: Callable[[], object]) -> Response:
-    try:
-        return Response(await asyncio.to_thread(lambda: json.dumps(work())), media_type="application/json")
-    except InvalidInputError as error:
-        raise ApiError(400, str(error)) from None
-
-
-async def _read(request: Request) -> bytes:
-    # Against cross-site requests: browsers send forms and plain text without a CORS preflight.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "the Content-Type must be application/json")
-    too_large = f"the body exceeds the limit of {MAX_BODY_BYTES} bytes"
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise ApiError(413, too_large)
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(413, too_large)
-    except ClientDisconnect:
-        raise ApiError(CLIENT_CLOSED, "the client disconnected") from None
-    return bytes(body)
 
 
 class _RequireKey:

@@ -4,11 +4,17 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+from attnlib import InvalidInputError
 from attnlib.reference_engine.engine import Engine
+from attnlib.reference_engine.scheduling.sequence import Sequence
+from attnlib.reference_engine.server.compiling import CompileQueue
 from attnlib.reference_engine.server.engine_thread import EngineThread, GenerationJob, Updates
 from attnlib.reference_engine.server.metrics import Metrics
+from attnlib.reference_engine.server.pacing import Pacer, pause
 from attnlib.reference_engine.server.preprocess import EngineInput
 from attnlib.reference_engine.server.protocol import ApiError
+
+_VALUES_PER_COMPLETION = 100  # setting one up takes about as long as reading so many
 
 
 class AsyncEngine:
@@ -19,7 +25,11 @@ class AsyncEngine:
         self.failure: asyncio.Future[str] = loop.create_future()
         self.queued = 0
         """Completions of the open jobs."""
-        self._max_queue = max_queue
+        self.received = 0
+        """Bytes of all requests' bodies so far."""
+        self.pacer = Pacer(lambda: engine.busy)
+        self._admission, self._max_queue = engine.admission, max_queue
+        self._grammars = None if engine.tokenizer is None else CompileQueue(engine.admission.grammars, self.pacer)
         self._open: set[GenerationJob] = set()
         on_loop: Callable[..., object] = loop.call_soon_threadsafe
         self.thread = EngineThread(engine, self.metrics, partial(on_loop, self._deliver), partial(on_loop, self._die))
@@ -41,9 +51,15 @@ class AsyncEngine:
         self.queued += completions
         return job
 
-    def submit(self, job: GenerationJob, inputs: EngineInput) -> None:
+    async def submit(self, job: GenerationJob, prepare: Callable[[], EngineInput], size: int) -> None:
+        """Do all that comes before a job's first step off the engine's thread. `size` is that of its body."""
+        size += job.completions * _VALUES_PER_COMPLETION
+        sequences = await self.pacer.run(lambda: self._sequences(prepare()), size)
+        if (guide := sequences[0].guide) and self._grammars:
+            guide.matcher.grammar = await self._grammars.compile(guide.matcher.source)
+            guide.matcher.check_ends()
         if job in self._open:
-            self.thread.submit(job, inputs)
+            self.thread.submit(job, sequences)
 
     def fail(self, job: GenerationJob, error: ApiError) -> None:
         """End a job and free its pages, unless it has already ended."""
@@ -51,6 +67,16 @@ class AsyncEngine:
             job.error = error
             self._close(job)
             self.thread.cancel(job)
+
+    def _sequences(self, inputs: EngineInput) -> list[Sequence]:
+        checked, sequences = self._admission.check(inputs.params), []
+        for i, (text, tokens) in enumerate(inputs.prompts):
+            pause()
+            try:
+                sequences += self._admission.sequences_of(checked, tokens, text, inputs.reply)
+            except InvalidInputError as error:
+                raise ApiError(400, f"prompt {i}: {error}" if len(inputs.prompts) > 1 else str(error)) from None
+        return sequences
 
     def _deliver(self, updates: Updates) -> None:
         for job, update in updates.items():

@@ -10,7 +10,7 @@ from attnlib.reference_engine.params import SamplingParams, StructuredOutputsPar
 from attnlib.reference_engine.server.protocol import ApiError, ChatBody, Conversation
 from attnlib.reference_engine.server.tools import ToolChoice, read_tools
 from attnlib.reference_engine.text import chat_template, reply_formats
-from attnlib.reference_engine.text.grammar import json_expression
+from attnlib.reference_engine.text.constraints import json_expression
 from attnlib.reference_engine.text.messages import Message
 from attnlib.reference_engine.text.reply_formats import CallFormat, ThinkFormat
 from attnlib.reference_engine.text.reply_grammar import ReplyGrammar

@@ -12,14 +12,16 @@ from typing import NamedTuple, TypeAlias
 
 from attnlib.reference_engine.engine import Engine
 from attnlib.reference_engine.outputs import RequestOutput
+from attnlib.reference_engine.scheduling.sequence import Sequence
 from attnlib.reference_engine.server.metrics import Metrics
-from attnlib.reference_engine.server.preprocess import EngineInput
 from attnlib.reference_engine.server.protocol import ApiError
 
 _log = logging.getLogger("attnlib")
 
 CHUNKS_PER_SECOND = 1000
 """Over all streams. Each chunk takes the GIL from the engine, so past this rate a chunk carries several tokens."""
+MASK_SECONDS = 0.002
+"""How long a step waits for grammars. A sequence whose mask takes longer sits out the steps until it has come."""
 
 _IDLE_SECONDS = 0.5  # between checks that the other ranks are alive
 
@@ -74,12 +76,13 @@ class EngineThread:
         self._streams: set[GenerationJob] = set()  # those that have a token
         self._updates: Updates = {}
         self._next_chunks = 0.0
+        engine.mask_seconds = MASK_SECONDS
         metrics.read(engine)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, job: GenerationJob, inputs: EngineInput) -> None:
-        self._commands.put(partial(self._add, job, inputs))
+    def submit(self, job: GenerationJob, sequences: list[Sequence]) -> None:
+        self._commands.put(partial(self._add, job, sequences))
 
     def cancel(self, job: GenerationJob) -> None:
         self._commands.put(partial(self._remove, job))
@@ -114,18 +117,12 @@ class EngineThread:
             command()
         return True
 
-    def _add(self, job: GenerationJob, inputs: EngineInput) -> None:
-        job.guided = inputs.params.guided
-        for i, (text, tokens) in enumerate(inputs.prompts):
-            try:
-                request = self._engine.add(tokens, inputs.params, text, reply=inputs.reply)
-            except ValueError as error:
-                self._remove(job)
-                self._updates[job] = ApiError(400, f"prompt {i}: {error}" if len(inputs.prompts) > 1 else str(error))
-                return
-            job.requests.append(request)
-            self._jobs[request.request_id] = job
-        self._metrics.prompt_tokens.inc(sum(len(tokens) for _, tokens in inputs.prompts))
+    def _add(self, job: GenerationJob, sequences: list[Sequence]) -> None:
+        job.guided = sequences[0].params.guided
+        job.requests += [sequence.request for sequence in sequences if not sequence.output.index]
+        self._jobs |= {request.request_id: job for request in job.requests}
+        self._engine.scheduler.waiting += sequences
+        self._metrics.prompt_tokens.inc(sum(len(request.prompt_token_ids) for request in job.requests))
 
     def _step(self) -> None:
         # A first or last token is reported at once. Those between are left for the next round of chunks.
@@ -158,8 +155,7 @@ class EngineThread:
 
     def _remove(self, job: GenerationJob) -> None:
         self._streams.discard(job)
-        for request in job.requests:
-            if self._jobs.pop(request.request_id, None):
-                self._metrics.output_tokens.inc(sum(len(output.token_ids) for output in request.outputs))
-                if not request.finished:
-                    self._engine.abort(request)
+        requests = [request for request in job.requests if self._jobs.pop(request.request_id, None)]
+        self._metrics.output_tokens.inc(sum(len(output.token_ids) for each in requests for output in each.outputs))
+        if unfinished := [request for request in requests if not request.finished]:
+            self._engine.abort(*unfinished)

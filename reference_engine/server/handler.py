@@ -1,36 +1,43 @@
 """Handling one generation request, from entering the queue to the response's last byte."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from attnlib import InvalidInputError, UnsupportedError
 from attnlib.reference_engine.server.async_engine import AsyncEngine
+from attnlib.reference_engine.server.bodies import CLIENT_CLOSED
 from attnlib.reference_engine.server.engine_thread import GenerationJob, Progress
+from attnlib.reference_engine.server.pacing import LARGE
 from attnlib.reference_engine.server.preprocess import EngineInput
 from attnlib.reference_engine.server.protocol import ApiError
 from attnlib.reference_engine.server.responses import DONE, ResponseBuilder, event
 
-CLIENT_CLOSED = 499  # nginx's status for a client that left; only the metrics see it
+T = TypeVar("T")
+
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class GenerationResponse(Response):
     """Generates while it is being sent, so that one `finally` releases the job however the request ends."""
 
-    def __init__(self, engine: AsyncEngine, builder: ResponseBuilder, prepare: Callable[[], EngineInput]) -> None:
+    def __init__(
+        self, engine: AsyncEngine, builder: ResponseBuilder, prepare: Callable[[], EngineInput], size: int
+    ) -> None:
+        """`size` is that of the request's body."""
         super().__init__()
-        self._engine, self._builder, self._prepare = engine, builder, prepare
+        self._engine, self._builder, self._prepare, self._size = engine, builder, prepare, size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         engine, builder = self._engine, self._builder
         job = engine.open(builder.body.completions, builder.body.stream)
-        watch = asyncio.create_task(self._watch(job, receive))
+        self._watching = watch = asyncio.create_task(self._watch(job, receive))
         try:
             try:
-                engine.submit(job, await asyncio.to_thread(self._prepare))
+                await _unless(watch, engine.submit(job, self._prepare, self._size))
             except (InvalidInputError, UnsupportedError) as error:
                 raise ApiError(400, str(error)) from None
             # Even a stream starts only with its first token, so that a refusal still has its own status.
@@ -49,7 +56,7 @@ class GenerationResponse(Response):
     async def _watch(self, job: GenerationJob, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._engine.fail(job, ApiError(CLIENT_CLOSED, "the client disconnected"))
+        self._engine.fail(job, _left())
 
     async def _stream(self, job: GenerationJob, progress: list[Progress], send: Send) -> int:
         """Returns a status for the metrics, since an error after the headers cannot change the one that was sent."""
@@ -67,6 +74,27 @@ class GenerationResponse(Response):
             return error.status
 
     async def _render(self, job: GenerationJob, progress: list[Progress]) -> bytes:
-        if job.requests[0].outputs[0].logprobs is not None:  # they may take seconds to render
-            return await asyncio.to_thread(self._builder.render, job.requests, progress)
-        return self._builder.render(job.requests, progress)
+        builder = self._builder
+        size = builder.size(job.requests, progress)
+        if size <= LARGE and job.requests[0].outputs[0].logprobs is None:
+            return builder.render(job.requests, progress)
+        return await _unless(
+            self._watching, self._engine.pacer.run(lambda: builder.render(job.requests, progress), size)
+        )
+
+
+async def _unless(client_left: asyncio.Task[None], work: Awaitable[T]) -> T:
+    """The result of the work, which is cancelled if the client leaves first."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task, client_left], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise _left()
+        return task.result()
+    finally:
+        task.cancel()
+        del task  # its error's traceback holds this frame, and the cycle would keep the request's grammar alive
+
+
+def _left() -> ApiError:
+    return ApiError(CLIENT_CLOSED, "the client disconnected")

@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import Any, TypeAlias
 
 from attnlib.reference_engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from attnlib.reference_engine.server.pacing import pause
 from attnlib.reference_engine.text.echo import place_prompt
 from attnlib.reference_engine.text.vocabulary import Vocabulary
 
@@ -70,6 +71,7 @@ def _generated(token_bytes: TokenBytes, position: Logprobs, token: int) -> bytes
 
 
 def _ranked(position: Logprobs) -> list[int]:
+    pause()  # each position comes through here once
     return sorted(position, key=lambda token: position[token].rank)
 
 

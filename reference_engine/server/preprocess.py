@@ -1,4 +1,4 @@
-"""The slow work before a request reaches the engine: templates, tokenizing and grammars. Any thread may do it."""
+"""The slow work before a request reaches the engine: templates and tokenizing. Any thread may do it."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from attnlib.reference_engine import validation
 from attnlib.reference_engine.llm import LLM
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.server.chat import ChatModel, ChatSettings
+from attnlib.reference_engine.server.pacing import pause
 from attnlib.reference_engine.server.protocol import (
     MAX_TOKENIZED,
     ApiError,
@@ -32,7 +33,7 @@ class EngineInput(NamedTuple):
 class Preprocessor:
     def __init__(self, llm: LLM, settings: ChatSettings | None = None) -> None:
         settings = settings or ChatSettings()
-        self._llm, self._grammars = llm, llm.engine.admission.grammars
+        self._llm = llm
         self._defaults, self._max_tokens = llm.sampling_defaults
         self.tokenizer = llm.engine.admission.hf_tokenizer
         self.vocabulary = llm.engine.admission.vocabulary
@@ -53,6 +54,7 @@ class Preprocessor:
         inputs = self._input(body, params, [self._encode(prompt, body.add_special_tokens) for prompt in body.prompt])
         for i, (text, tokens) in enumerate(inputs.prompts):
             if body.echo and text is None:
+                pause()
                 ids = validation.token_ids("the prompt", tokens, self._llm.engine.vocab_size)
                 inputs.prompts[i] = self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False), tokens
         return inputs
@@ -94,6 +96,7 @@ class Preprocessor:
         return piece.data if (piece := self.vocabulary.piece(token)) else b""
 
     def _encode(self, prompt: object, add_special_tokens: bool) -> Encoded:
+        pause()
         if isinstance(prompt, list):
             return None, prompt
         if not isinstance(prompt, str):
@@ -114,9 +117,6 @@ class Preprocessor:
                 f"max_model_len={self._llm.max_model_len}",
                 code="context_length_exceeded",
             )
-        # Fill the grammar and vocabulary caches here, so that neither the engine's thread nor the event loop waits.
-        if params.guided:
-            self._grammars.guide(params)
         return EngineInput(prompts, params, reply=isinstance(body, ChatBody) and not body.continue_final_message)
 
     def _needs_tokenizer(self, what: str) -> None:

@@ -2,10 +2,13 @@
 
 import asyncio
 import gc
+import logging
+import resource
 import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 
 import uvicorn
 
@@ -17,9 +20,10 @@ from attnlib.reference_engine.server.chat import ChatSettings
 from attnlib.reference_engine.server.preprocess import Preprocessor
 
 GRACE_SECONDS = 5
-"""How long clients have to finish sending or reading, once the server is ending and the engine has no more work."""
+"""Once the server is ending, how long it stays without work, and without a client that sends or reads."""
 
 _BACKLOG = 4096
+_TRAFFIC_BYTES = 2**16  # about the least that counts as sending or reading
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
 
 
@@ -32,6 +36,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise AttnlibError(f"cannot listen on {host}, port {port}: {error}") from None
     # Connections inherit this. asyncio sets it only on those of a listener that names its protocol.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # The kernel would take megabytes of an answer at once, and hide from `_supervise` that a slow client is reading.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _TRAFFIC_BYTES)
     return listener
 
 
@@ -44,6 +50,9 @@ def run(
     chat: ChatSettings | None = None,
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, or raise if the engine dies. Call it on the main thread."""
+    # Each client takes a descriptor, and a guided one up to three, so the usual limit of 1,024 is too low.
+    with suppress(ValueError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.run(_serve(llm, listener, names, api_key, max_queue, chat))
     if tp_group := llm.engine.runner.tp_group:
         tp_group.broadcast_object(None)
@@ -84,13 +93,18 @@ async def _serve(
 
 async def _supervise(server: uvicorn.Server, serving: asyncio.Task[None], engine: AsyncEngine) -> None:
     """uvicorn would wait without end for a stalled client, and its own time limit would cut running requests short."""
-    needed = time.monotonic()
+    needed, traffic, connections = time.monotonic(), (0, 0), server.server_state.connections
     while not (serving.done() or server.force_exit) and time.monotonic() - needed < GRACE_SECONDS:
         await asyncio.wait([serving], timeout=0.1)
         if engine.failure.done():
             server.should_exit = True
-        if engine.queued or not server.should_exit:
+        before = traffic
+        if server.should_exit:
+            traffic = engine.received // _TRAFFIC_BYTES, sum(c.transport.get_write_buffer_size() for c in connections)
+        if not server.should_exit or engine.queued or engine.pacer.open or traffic != before:
             needed = time.monotonic()
-    for connection in list(server.server_state.connections):
+    if connections:
+        logging.getLogger("attnlib").warning("cutting off %d clients that have not finished", len(connections))
+    for connection in list(connections):
         connection.transport.abort()
     await asyncio.gather(serving, *server.server_state.tasks)

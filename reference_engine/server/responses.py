@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeAlias
 from attnlib.reference_engine.outputs import CompletionOutput, RequestOutput
 from attnlib.reference_engine.server.engine_thread import Progress
 from attnlib.reference_engine.server.logprobs import CompletionLogprobs, chat_logprobs
+from attnlib.reference_engine.server.pacing import CHARS_PER_VALUE, pause
 from attnlib.reference_engine.server.preprocess import EngineInput, Preprocessor
 from attnlib.reference_engine.server.protocol import Body, ChatBody, CompletionBody
 from attnlib.reference_engine.text.reply_parser import ReplyParser, ReplySyntax, ToolCall
@@ -25,7 +26,12 @@ DONE = b"data: [DONE]\n\n"
 
 
 def event(data: Json) -> bytes:
-    return f"data: {_dumps(data)}\n\n".encode()
+    return b"data: %s\n\n" % _encoded(data)
+
+
+def _encoded(data: Json) -> bytes:
+    pause()
+    return _dumps(data).encode()
 
 
 class ResponseBuilder(ABC):
@@ -49,8 +55,13 @@ class ResponseBuilder(ABC):
     def render(self, requests: list[RequestOutput], progress: list[Progress]) -> bytes:
         """The body, or an event per choice with new output, since clients read only the first choice of an event."""
         if not self.body.stream:
-            choices = list(self._choices(requests, progress))
-            return _dumps(self._head | {"choices": choices, "usage": self._usage(requests)}).encode()
+            # One call for all choices would hold the GIL throughout.
+            choices = b",".join(_encoded(choice) for choice in self._choices(requests, progress))
+            return b'%s,"choices":[%s],"usage":%s}' % (
+                _encoded(self._head)[:-1],
+                choices,
+                _encoded(self._usage(requests)),
+            )
         options, events = self.body.stream_options, []
         for choice in self._choices(requests, progress):
             usage = self._usage(requests) if options.continuous_usage_stats else None
@@ -60,6 +71,15 @@ class ResponseBuilder(ABC):
                 events.append(event(self._head | {"choices": [], "usage": self._usage(requests)}))
             events.append(DONE)
         return b"".join(events)
+
+    def size(self, requests: list[RequestOutput], progress: list[Progress]) -> int:
+        """About how many values the next `render` handles."""
+        new = sum(each.tokens for each in progress) - sum(each.tokens for each in self._sent.values())
+        if isinstance(self.body, CompletionBody) and self.body.echo and len(self._sent) < len(progress):
+            new += self.body.n * sum(len(request.prompt_token_ids) for request in requests)
+        if logprobs := next((each.logprobs for request in requests for each in request.outputs if each.logprobs), None):
+            return new * 8 * len(logprobs[0])
+        return new if self._with_ids else new * 4 // CHARS_PER_VALUE
 
     @abstractmethod
     def _content(self, index: int, request: RequestOutput, output: CompletionOutput, text: str, new: slice) -> Json:

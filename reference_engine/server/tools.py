@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from attnlib import InvalidInputError
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.params import StructuredOutputsParams
-from attnlib.reference_engine.text.grammar import json_expression
+from attnlib.reference_engine.text.constraints import json_expression
 from attnlib.reference_engine.text.reply_formats import TOOL_NAME
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

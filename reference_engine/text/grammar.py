@@ -1,192 +1,200 @@
-"""Guided decoding: which tokens a regex, a schema or a grammar allows next. llguidance does the matching."""
+"""Compiling grammars, each in a process of its own and within a budget. `grammar_process.py` is the other side."""
 
-import json
+import os
+import pickle
+import select
+import socket
+import subprocess
+import sys
+import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import Any
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
-from tokenizers import Tokenizer
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeAlias
 
 from attnlib import AttnlibError, InvalidInputError, UnsupportedError
-from attnlib.reference_engine import validation
-from attnlib.reference_engine.params import SamplingParams, StructuredOutputsParams, json_schema
+from attnlib.reference_engine.text import grammar_process
+from attnlib.reference_engine.text.constraints import Probe, Source, check, shorten
 
-MAX_GRAMMAR_CHARS = 500_000
-MAX_PROPERTIES = 5_000  # of one object; compiling takes time in their square
-_CACHED_GRAMMARS = 64
-_END = "<|end of the grammar|>"
-_STACK_BYTES = 2**30  # of address space; memory is taken only as the stack grows
-_STACK_SIZE_LOCK = threading.Lock()  # the size is one setting for the whole process
-_MESSAGE_CHARS = 400  # llguidance quotes the line at fault, however long it is
+CACHED_GRAMMARS, CACHED_MIB = 64, 256
 
-# By default llguidance reads ahead through text that the grammar fixes, and allows only the tokenizer's own split of
-# it. That takes seconds for `a{1000000}`, and picks a special token where the text spells one.
-_NO_FORCING = '\n%llguidance {"no_forcing": true}'
+State: TypeAlias = tuple[bytearray, bool]
+"""The tokens that may come next, and whether the text may end."""
 
 
-class Guide:
-    """One completion's state in its grammar."""
+class Budget(NamedTuple):
+    """For compiling a grammar, and again for each request's masks."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, end_tokens: frozenset[int], eos: int) -> None:
-        """`eos` is the matcher's own end token, which the model does not know."""
-        self._matcher, self._vocab_size, self._end_tokens, self._eos = matcher, vocab_size, end_tokens, eos
+    seconds: float = 30
+    """Of processor time, so that a busy machine refuses nothing that an idle one takes."""
+    mib: int = 2048
+    shared: bool = False
+    """Whether few requests at once may take much memory."""
 
-    def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._vocab_size, self._end_tokens, self._eos)
 
-    def mask(self) -> bytes:
-        """Bit `t % 8` of byte `t // 8` is set if token `t` may come next. It is padded to whole 32-bit words."""
-        mask = bytearray(self._matcher.compute_bitmask())
-        may_end = self._matcher.is_accepting()
-        _check(self._matcher)
-        size = -(-self._vocab_size // 32) * 32
-        for token in (self._eos, *range(self._vocab_size, size)):
-            _set_bit(mask, token, False)
-        for token in self._end_tokens:  # also one that the grammar allows as text, since it would end the output early
-            _set_bit(mask, token, may_end)
-        del mask[size // 8 :]
-        if mask == bytes(len(mask)):
-            raise AttnlibError("the grammar allows no token here")
-        return bytes(mask)
+class TrialTooShort(InvalidInputError):
+    """The grammar did not compile in the part of its budget that it was given."""
 
-    def accept(self, token: int) -> None:
-        """Move past a token that `mask` allowed."""
-        if token not in self._end_tokens:
-            self._matcher.consume_token(token)
-        elif not self._matcher.is_accepting() and not self._matcher.is_error():
-            raise AttnlibError(f"the grammar may not end here, but token {token} ends it")
-        _check(self._matcher)
+
+class Channel:
+    """The socket to one process, which ends soon after the socket is closed or dropped."""
+
+    def __init__(self, parent: socket.socket, *files: int) -> None:
+        """Has the process behind `parent` fork."""
+        self.socket, theirs = socket.socketpair()
+        self.close = weakref.finalize(self, self.socket.close)
+        self._received = bytearray()
+        with theirs:
+            socket.send_fds(parent, [b"."], [theirs.fileno(), *files])
+        self.socket.setblocking(False)
+
+    def receive(self) -> tuple[str, Any] | None:
+        """The outcome and its value, or `None` if they have not all come yet."""
+        data = self._received
+        while len(data) < (end := 4 + int.from_bytes(data[:4])):
+            try:
+                part = self.socket.recv(2**16)
+            except BlockingIOError:
+                return None
+            except ConnectionError:
+                part = b""
+            if not part:
+                return "lost", "its process has ended"
+            data += part
+        message: tuple[str, Any] = pickle.loads(data[4:end])
+        del data[:end]
+        return message
+
+
+def wait_for_any(channels: Iterable[Channel], seconds: float | None) -> bool:
+    poll = select.poll()
+    for channel in channels:
+        poll.register(channel.socket, select.POLLIN)
+    return bool(poll.poll(None if seconds is None else seconds * 1000))
+
+
+class Grammar:
+    """A process that compiles a grammar, and then holds it for as long as this object lives."""
+
+    first: State
+    mib: int
+
+    def __init__(self, source: Source, channel: Channel, trial: bool) -> None:
+        self.source, self.channel, self._trial = source, channel, trial
+
+    def compiled(self) -> bool:
+        """Never waits. Raises if the grammar is refused."""
+        match self.channel.receive():
+            case None:
+                return False
+            case "done", (first, mib):
+                self.first, self.mib = first, mib
+                return True
+            case "time", _ if self._trial:
+                raise TrialTooShort
+            case "tokenizer", cause:
+                raise UnsupportedError(f"llguidance cannot read this tokenizer: {shorten(cause)}")
+            case "invalid", cause:
+                raise self.source.invalid(fault(cause))
+            case answer:
+                raise InvalidInputError(f"the {self.source.kind} cannot be compiled: {answer[1]}")
 
 
 class GrammarCompiler:
     """Compiles grammars for one model, and caches the latest. Any thread may call it."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, end_tokens: frozenset[int]) -> None:
-        """`tokenizer` is transformers', or `None` for an engine without one."""
-        self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, frozenset(end_tokens)
-        self._vocabulary: LLTokenizer | None = None
-        self._lock = threading.Lock()
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile_on_a_deep_stack)
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        """`tokenizer` is from the tokenizers library."""
+        self.budget = Budget()
+        self._vocabulary = tokenizer.to_str(), vocab_size
+        self._control: socket.socket | None = None
+        self._live = weakref.WeakValueDictionary[Source, Grammar]()
+        self._latest: dict[Source, Grammar] = {}
+        self._starting, self._caching = threading.Lock(), threading.Lock()
 
-    def guide(self, params: SamplingParams) -> Guide | None:
-        """A new guide at the start of the request's grammar, or `None` if the request has no grammar."""
-        if (constraint := params.constraint) is None:
-            return None
-        kind, source = _source(constraint)
-        if len(source) > MAX_GRAMMAR_CHARS:
-            raise InvalidInputError(f"the {kind} is too large: {len(source)} characters exceed {MAX_GRAMMAR_CHARS}")
-        matcher = self._compiled(kind, source)
-        ends = self._end_tokens.union(validation.token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size))
-        if not ends:
-            raise UnsupportedError("guided decoding needs an end token, and the model has none; set stop_token_ids")
-        return Guide(matcher.deep_copy(), self._vocab_size, ends, self.vocabulary().eos_token)
-
-    def vocabulary(self) -> LLTokenizer:
-        """Each token's bytes, as llguidance reads them. The first call takes about a second."""
-        if self._tokenizer is None:
-            raise InvalidInputError("guided decoding needs a tokenizer, and skip_tokenizer_init is set")
-        with self._lock:
-            if self._vocabulary is None:
-                # llguidance needs an end token, and never matches that token as text, so give it an extra one.
-                tokenizer = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
-                tokenizer.add_special_tokens([_END])
-                size = max(self._vocab_size, max(tokenizer.get_vocab().values()) + 1)
-                try:
-                    self._vocabulary = LLTokenizer(tokenizer.to_str(), size, tokenizer.token_to_id(_END))
-                except ValueError as error:
-                    raise UnsupportedError(f"llguidance cannot read this tokenizer: {_shorten(error)}") from None
-            return self._vocabulary
-
-    def _compile_on_a_deep_stack(self, kind: str, source: str) -> LLMatcher:
-        """llguidance recurses along rules and `$ref`s. A long chain overflows a usual stack, and ends the process."""
-        with ThreadPoolExecutor(1) as pool:
-            with _STACK_SIZE_LOCK:
-                usual = threading.stack_size(_STACK_BYTES)
-                try:
-                    compiled = pool.submit(self._compile, kind, source)
-                finally:
-                    threading.stack_size(usual)
-            return compiled.result()
-
-    def _compile(self, kind: str, source: str) -> LLMatcher:
-        vocabulary, limits = self.vocabulary(), LLParserLimits(verbose_errors=False)
+    def compile(self, source: Source) -> Grammar:
+        if grammar := self.find(source):
+            return grammar
+        grammar = self.start(source, check(source))
         try:
-            grammar = LLMatcher.grammar_from_lark(_lark(kind, source) + _NO_FORCING)
-        except Exception as error:  # the GBNF parser raises the base class
-            raise InvalidInputError(f"the {kind} is invalid: {_shorten(error)}") from None
-        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # detects a grammar that matches nothing, and builds tables that copies inherit
-        if matcher.is_error():
-            raise InvalidInputError(f"the {kind} is invalid: {_fault(matcher)}")
-        return matcher
+            while not grammar.compiled():
+                wait_for_any([grammar.channel], None)
+        except BaseException:
+            grammar.channel.close()
+            raise
+        return self.keep(grammar)
+
+    def start(self, source: Source, probes: list[Probe], trial_seconds: float | None = None) -> Grammar:
+        """Begin to compile. `keep` takes the grammar once it is `compiled`."""
+        job = source.syntax, source.text, [tuple(each) for each in probes], trial_seconds, *self.budget
+        try:
+            with _file_of(job) as file, self._starting:
+                if self._control:
+                    with suppress(ConnectionError):  # something has killed the first process, so start another
+                        return Grammar(source, Channel(self._control, file), trial_seconds is not None)
+                return Grammar(source, Channel(self._launch(), file), trial_seconds is not None)
+        except OSError as error:
+            raise AttnlibError(f"cannot start a process for the {source.kind}: {error}") from None
+
+    def find(self, source: Source) -> Grammar | None:
+        """The grammar, if it is cached or in use."""
+        with self._caching:
+            grammar = self._live.get(source)
+        # A compiled grammar's process sends nothing more, so its socket is readable only if it has been killed.
+        return None if grammar is None or wait_for_any([grammar.channel], 0) else self.keep(grammar)
+
+    def keep(self, grammar: Grammar) -> Grammar:
+        with self._caching:
+            latest = self._latest
+            latest.pop(grammar.source, None)
+            self._live[grammar.source] = latest[grammar.source] = grammar
+            while len(latest) > CACHED_GRAMMARS or sum(each.mib for each in list(latest.values())[:-1]) > CACHED_MIB:
+                del latest[next(iter(latest))]
+        return grammar
+
+    def held(self) -> list[int]:
+        """The MiB of each grammar that is cached or in use."""
+        with self._caching:
+            return [grammar.mib for grammar in self._live.values()]
+
+    def close(self) -> None:
+        with self._starting, self._caching:
+            self._latest.clear()
+            if self._control:
+                self._stop()
+                self._control = None
+
+    def _launch(self) -> socket.socket:
+        control, theirs = socket.socketpair()
+        with theirs, _file_of(self._vocabulary) as file:
+            process = subprocess.Popen(
+                [sys.executable, "-PWignore", grammar_process.__file__, str(theirs.fileno()), str(file)],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), file],
+                process_group=0,
+            )
+        self._control, self._stop = control, weakref.finalize(self, _stop, process, control)
+        return control
 
 
-def json_expression(constraint: StructuredOutputsParams) -> str:
-    """A JSON constraint as the body of a rule, for use inside a larger grammar."""
-    return _lark(*_source(constraint)).removeprefix("start: ")
+def fault(error: str) -> str:
+    """llguidance's error, for a user."""
+    message = error.replace("<non-verbose/>", "").partition("<backtrace>")[0]
+    return "no text can satisfy it" if message.startswith("NoExtension") else shorten(message)
 
 
-def _source(constraint: StructuredOutputsParams) -> tuple[str, str]:
-    """The kind of a constraint, and its text."""
-    if constraint.regex is not None:
-        return "regex", constraint.regex
-    if constraint.grammar is not None:
-        return "grammar", constraint.grammar
-    if constraint.choice is not None:
-        choices = json.dumps(constraint.choice, ensure_ascii=False, separators=("|", ":"))[1:-1]
-        return "list of choices", choices.replace("\x7f", r"\u007f")  # the one character that Lark needs escaped too
-    schema = json_schema("the JSON schema", {"type": "object"} if constraint.json_object else constraint.json)
-    # Whitespace is fixed unless asked for, since a small model that may write any often writes nothing else.
-    options: dict[str, object] = {"whitespace_flexible": False}
-    if constraint.whitespace_pattern is not None:
-        options = {"whitespace_pattern": constraint.whitespace_pattern}
-    elif not constraint.disable_any_whitespace:
-        options |= {"item_separator": ", ", "key_separator": ": "}
-    if not isinstance(own := schema.get("x-guidance", {}), dict):
-        validation.refuse("x-guidance in the JSON schema", "an object", own)
-    schema["x-guidance"] = options | own
-    try:
-        return "JSON schema", json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInputError(f"the JSON schema is invalid: {_shorten(error)}") from None
+def _stop(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
+    with process, control:
+        process.kill()
 
 
-def _lark(kind: str, source: str) -> str:
-    match kind:
-        case "regex":
-            return f"start: /{regex_to_lark(source, 'd')}/"  # \d is [0-9], not every script's digits
-        case "list of choices":
-            return f"start: CHOICE\nCHOICE: {source}"  # as one terminal, they avoid the limit on a rule's branches
-        case "JSON schema":
-            json.loads(source, object_hook=_check_properties)
-            return f"start: %json {source}"
-    return any_to_lark(source)
-
-
-def _check_properties(schema: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(properties := schema.get("properties"), dict) and len(properties) > MAX_PROPERTIES:
-        raise InvalidInputError(f"an object has {len(properties)} properties, and the limit is {MAX_PROPERTIES}")
-    return schema
-
-
-def _set_bit(mask: bytearray, token: int, allowed: bool) -> None:
-    byte, bit = divmod(token, 8)
-    mask[byte] = mask[byte] & ~(1 << bit) | allowed << bit
-
-
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        raise AttnlibError(f"the grammar failed: {_fault(matcher)}")
-
-
-def _fault(matcher: LLMatcher) -> str:
-    message = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
-    return "no text can satisfy it" if message.startswith("NoExtension") else _shorten(message)
-
-
-def _shorten(error: object) -> str:
-    message, half = " ".join(str(error).split()), _MESSAGE_CHARS // 2
-    return message if len(message) <= _MESSAGE_CHARS else f"{message[:half]} ... {message[-half:]}"
+@contextmanager
+def _file_of(value: object) -> Iterator[int]:
+    """A descriptor to read a value from. Writing a large one to a socket would wait for its reader."""
+    with tempfile.TemporaryFile() as file:
+        pickle.dump(value, file)
+        file.seek(0)
+        yield file.fileno()

@@ -8,7 +8,7 @@ import pytest
 
 from attnlib.reference_engine import SamplingParams
 from attnlib.reference_engine.server import protocol
-from attnlib.reference_engine.text.grammar import MAX_GRAMMAR_CHARS
+from attnlib.reference_engine.text.constraints import MAX_GRAMMAR_CHARS
 from tests.reference_engine import models
 from tests.reference_engine.server.servers import CONTEXT, ENDLESS, KEY, error_of, events, serving
 
