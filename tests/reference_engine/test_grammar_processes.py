@@ -13,7 +13,8 @@ from tests.reference_engine import models
 from tests.reference_engine.server.servers import until
 from tests.reference_engine.test_grammar import guided
 
-SLOW_REGEX = "b" + "a?" * 100_000
+# Compiling takes time in the square of an object's properties.
+SLOW_SCHEMA = {"prefixItems": [{"properties": {f"{name}{i}": {} for i in range(5000)}} for name in "abcdefgh"]}
 AMBIGUOUS = "start: s\ns: s s | /[a-z ]/"
 
 
@@ -46,12 +47,12 @@ def step_until(engine, condition):
         engine.step()
 
 
-@pytest.mark.parametrize(("budget", "cause"), [(Budget(seconds=0.1), "0.1 s of processor"), (Budget(mib=16), "16 MiB")])
+@pytest.mark.parametrize(("budget", "cause"), [(Budget(seconds=0.1), "0.1 s of processor"), (Budget(mib=8), "8 MiB")])
 def test_compiling_has_a_budget(own, budget, cause):
     llm, processes = own
     llm.engine.admission.grammars.budget = budget
-    with models.refused(f"regex cannot be compiled: it needs more than {cause}"):
-        llm.generate("Go", guided(guided_regex=SLOW_REGEX), use_tqdm=False)
+    with models.refused(f"schema cannot be compiled: it needs more than {cause}"):
+        llm.generate("Go", guided(guided_json=SLOW_SCHEMA), use_tqdm=False)
     until(lambda: not processes(1))
 
 

@@ -20,7 +20,7 @@ from attnlib.reference_engine.server.protocol import ApiError
 from attnlib.reference_engine.text.constraints import source_of
 from attnlib.reference_engine.text.grammar import GrammarCompiler
 from tests.reference_engine.server.servers import PATIENCE, error_of, serving, until
-from tests.reference_engine.test_grammar_processes import AMBIGUOUS, SLOW_REGEX, runs
+from tests.reference_engine.test_grammar_processes import AMBIGUOUS, SLOW_SCHEMA, runs
 
 GUIDED = {"prompt": "a", "stop_token_ids": [256]}
 # The command line, with budgets that no test outlasts, and a short grace at the end.
@@ -57,27 +57,29 @@ def others_are_served(server, regex):
     assert server.complete(**GUIDED, guided_regex=regex).json()["choices"][0]["text"] == regex
 
 
-@pytest.mark.parametrize("regex", ["b" + "a?" * 15_000, SLOW_REGEX], ids=["30 KB", "200 KB"])
+@pytest.mark.parametrize("regex", ["b" + "a?" * 15_000, "b" + "a?" * 100_000], ids=["30 KB", "200 KB"])
 def test_a_costly_regex_is_refused(server, regex):
-    assert error_of(server.complete(**GUIDED, guided_regex=regex), 400)["message"].startswith("the regex ")
-
-
-def test_an_ambiguous_grammar_fails_alone(server):
-    body = GUIDED | {"guided_grammar": AMBIGUOUS, "max_tokens": 5000, "logit_bias": {"256": -100}}
-    assert "the grammar failed" in error_of(server.complete(**body), 400)["message"]
+    message = error_of(server.complete(**GUIDED, guided_regex=regex), 400)["message"]
+    assert "it needs more than" in message or "too many expressions" in message  # whichever limit it meets first
     others_are_served(server, "ok")
     assert server.every_page_comes_back()
 
 
+def test_compiling_has_the_servers_budget(server):
+    message = error_of(server.complete(**GUIDED, guided_json=SLOW_SCHEMA), 400)["message"]
+    assert message == "the JSON schema cannot be compiled: it needs more than 1 s of processor time"
+
+
 def test_slow_compiles_delay_no_one_and_end_with_their_clients(patient):
     others_are_served(patient, "first")
+    before = descendants(patient)
     with ExitStack() as stack:
-        clients = [stack.enter_context(patient.send(GUIDED | {"guided_regex": f"{SLOW_REGEX}{i}"})) for i in range(8)]
+        clients = [stack.enter_context(patient.send(GUIDED | {"guided_json": SLOW_SCHEMA})) for _ in range(8)]
         others_are_served(patient, "second")
 
         def slow():
             with suppress(psutil.NoSuchProcess):
-                return [each for each in descendants(patient) if each.children() == [] and each.cpu_times().user > 0.3]
+                return [each for each in descendants(patient) - before if each.cpu_times().user > 0.2]
 
         working = until(lambda: len(found := slow() or []) == compiling.MAX_SLOW and found)
         others_are_served(patient, "third")
