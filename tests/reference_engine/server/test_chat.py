@@ -152,8 +152,9 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("template", "fields", "cause"), REFUSALS, ids=[cause for *_, cause in REFUSALS])
 def test_what_cannot_take_effect_is_refused(engine, template, fields, cause):
+    llm = engine("added")
     with pytest.raises((ApiError, InvalidInputError), match=cause):
-        prepare(engine("added"), ChatSettings(template), **fields)
+        llm.engine.admission.sequences([5], prepare(llm, ChatSettings(template), **fields)[0].params, None)
 
 
 @pytest.mark.parametrize(
