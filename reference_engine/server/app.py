@@ -29,6 +29,8 @@ from attnlib.reference_engine.server.responses import ChatBuilder, CompletionBui
 
 B = TypeVar("B", bound=JsonBody)
 
+_VALUES_PER_MESSAGE = 32  # a chat template takes about as long over one as reading so many
+
 
 def create_app(
     engine: AsyncEngine, preprocessor: Preprocessor, names: list[str], max_model_len: int, api_key: str | None
@@ -49,7 +51,8 @@ def create_app(
 
     async def read(request: Request, kind: type[B]) -> tuple[B, int]:
         data, size = await bodies.read(request, arrived)
-        return kind.parse(data) if size <= LARGE else await engine.pacer.run(lambda: kind.parse(data), size), size
+        body = kind.parse(data) if size <= LARGE else await engine.pacer.run(lambda: kind.parse(data), size)
+        return body, size + _VALUES_PER_MESSAGE * len(getattr(body, "messages", ()))
 
     async def answer(work: Callable[[], object], size: int) -> Response:
         try:

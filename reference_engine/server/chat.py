@@ -10,7 +10,7 @@ from attnlib.reference_engine.params import SamplingParams, StructuredOutputsPar
 from attnlib.reference_engine.server.protocol import ApiError, ChatBody, Conversation
 from attnlib.reference_engine.server.tools import ToolChoice, read_tools
 from attnlib.reference_engine.text import chat_template, reply_formats
-from attnlib.reference_engine.text.constraints import json_expression
+from attnlib.reference_engine.text.constraints import ReplyConstraint, json_expression
 from attnlib.reference_engine.text.messages import Message
 from attnlib.reference_engine.text.reply_formats import CallFormat, ThinkFormat
 from attnlib.reference_engine.text.reply_grammar import ReplyGrammar
@@ -105,7 +105,7 @@ class ChatModel:
             for name in ("min_tokens", "ignore_eos"):
                 if getattr(params, name):
                     raise ApiError(400, f"{name} cannot be combined with a forced call or a strict tool", param=name)
-            grammar = StructuredOutputsParams(grammar=self._grammar(syntax, choice, constraint))
+            grammar = ReplyConstraint(grammar=self._grammar(syntax, choice, constraint))
             params = replace(params, guided_json=None, structured_outputs=grammar)
         if params.skip_special_tokens and self._special & {*(think or ()), *(form.markers if form else ())}:
             return replace(params, skip_special_tokens=False), replace(syntax, hidden=self._hidden)

@@ -1,6 +1,8 @@
 """Work beside the event loop. Python code on any thread takes the GIL from the engine, so large work is slowed down."""
 
 import asyncio
+import itertools
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,13 +18,39 @@ CHARS_PER_VALUE = 16
 
 _SLICE_SECONDS = 0.002
 _REST = 4  # times as long as it has worked
+_CALLS_PER_PAUSE = 256
 
 _pause = ContextVar[Callable[[], None]]("pause", default=lambda: None)
+
+
+class _OutOfTime(BaseException):
+    """Not an `Exception`, which the interrupted code might catch."""
 
 
 def pause() -> None:
     """Call this often in a long loop. In large work, it lets the engine run, and raises if the client has left."""
     _pause.get()()
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    """Run code that never calls `pause`. In large work it is paused from outside, and may raise `TimeoutError`."""
+    if (rest := _pause.get(None)) is None:
+        return work()
+    calls, deadline, before = itertools.count(), time.thread_time() + seconds, sys.gettrace()
+
+    def on_call(*_: object) -> None:
+        if not next(calls) % _CALLS_PER_PAUSE:
+            rest()
+            if time.thread_time() > deadline:
+                raise _OutOfTime
+
+    sys.settrace(on_call)  # for this thread alone
+    try:
+        return work()
+    except _OutOfTime:
+        raise TimeoutError from None
+    finally:
+        sys.settrace(before)
 
 
 class Pacer:

@@ -7,19 +7,23 @@ from attnlib import InvalidInputError
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.llm import LLM
 from attnlib.reference_engine.params import SamplingParams
-from attnlib.reference_engine.server.chat import ChatModel, ChatSettings
-from attnlib.reference_engine.server.pacing import pause
+from attnlib.reference_engine.server.chat import ChatModel, ChatPrompt, ChatSettings
+from attnlib.reference_engine.server.pacing import pause, within
 from attnlib.reference_engine.server.protocol import (
     MAX_TOKENIZED,
     ApiError,
     Body,
     ChatBody,
     CompletionBody,
+    Conversation,
     DetokenizeBody,
     TokenizeBody,
 )
 from attnlib.reference_engine.text.prompts import Encoded, chat_tokens, encode_prompt
 from attnlib.reference_engine.text.reply_parser import ReplySyntax
+
+TEMPLATE_SECONDS = 30
+"""Of processor time, for a large conversation. Gemma 4's template takes time in the square of its length."""
 
 
 class EngineInput(NamedTuple):
@@ -63,7 +67,7 @@ class Preprocessor:
         length = self._defaults.get("max_tokens") if body.max_tokens is None else body.max_tokens
         params = body.params(self._defaults, max_tokens=length, logprobs=body.top_logprobs if body.logprobs else None)
         self._needs_tokenizer("chat")
-        prompt = self._chat.prompt(body)
+        prompt = self._chat_prompt(body)
         tokens = chat_tokens(self.tokenizer, self._llm.max_model_len, prompt.options, prompt.messages, prompt.text)
         params, syntax = self._chat.reply(body, prompt, params)
         return self._input(body, params, [(prompt.text, tokens)]), syntax
@@ -71,7 +75,7 @@ class Preprocessor:
     def tokenize(self, body: TokenizeBody) -> dict[str, object]:
         """It takes text that is longer than the context, since clients count tokens to learn what to cut."""
         self._needs_tokenizer("/tokenize")
-        chat = self._chat.prompt(body) if body.prompt is None else None
+        chat = self._chat_prompt(body) if body.prompt is None else None
         text, limit = chat.text if chat else body.prompt or "", max(MAX_TOKENIZED, 8 * self._llm.max_model_len)
         if len(text) > limit:
             raise ApiError(400, f"the text has {len(text)} characters, and the limit is {limit}")
@@ -94,6 +98,13 @@ class Preprocessor:
         if self.vocabulary is None:
             return b"token_id:%d" % token
         return piece.data if (piece := self.vocabulary.piece(token)) else b""
+
+    def _chat_prompt(self, body: Conversation) -> ChatPrompt:
+        try:
+            return within(TEMPLATE_SECONDS, lambda: self._chat.prompt(body))
+        except TimeoutError:
+            message = f"the chat template needs more than {TEMPLATE_SECONDS} s for these {len(body.messages)} messages"
+            raise ApiError(400, message, param="messages") from None
 
     def _encode(self, prompt: object, add_special_tokens: bool) -> Encoded:
         pause()

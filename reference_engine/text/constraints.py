@@ -32,6 +32,10 @@ class Source(NamedTuple):
         return InvalidInputError(f"the {self.kind} is invalid: {shorten(cause)}")
 
 
+class ReplyConstraint(StructuredOutputsParams):
+    """A grammar that the server wrote, so that a refusal speaks of what the client sent."""
+
+
 class Probe(NamedTuple):
     """A question to llguidance about one number, since how it rounds depends on the keyword and on its version."""
 
@@ -45,7 +49,8 @@ def source_of(constraint: StructuredOutputsParams) -> Source:
     if constraint.regex is not None:
         kind, syntax, prefix, text = "regex", "regex", "", constraint.regex
     elif constraint.grammar is not None:
-        kind, syntax, prefix, text = "grammar", "lark or gbnf", "", constraint.grammar
+        kind = "schema of the tools or of the response" if isinstance(constraint, ReplyConstraint) else "grammar"
+        syntax, prefix, text = "lark or gbnf", "", constraint.grammar
     elif constraint.choice is not None:
         # As one terminal, they avoid the limit on a rule's branches.
         kind, syntax, prefix = "list of choices", "lark", "start: CHOICE\nCHOICE: "

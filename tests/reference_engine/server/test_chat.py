@@ -1,5 +1,6 @@
 """What a chat request asks for either takes effect or is refused. The model is random, so only a grammar holds it."""
 
+import asyncio
 import json
 import shutil
 from functools import cache
@@ -8,13 +9,16 @@ import jsonschema
 import pytest
 
 from attnlib import InvalidInputError
+from attnlib.reference_engine.server import preprocess
 from attnlib.reference_engine.server.chat import ChatSettings
+from attnlib.reference_engine.server.pacing import LARGE, Pacer
 from attnlib.reference_engine.server.preprocess import Preprocessor
 from attnlib.reference_engine.server.protocol import MAX_ARGUMENT_VALUES, MAX_PARTS, ApiError, ChatBody
 from attnlib.reference_engine.text.reply_parser import ReplyParser
 from tests.reference_engine import chat_templates as templates
 from tests.reference_engine import models
 from tests.reference_engine.chat_templates import HERMES, PLAIN, WEATHER, calling, say, tool
+from tests.reference_engine.server.servers import PATIENCE
 
 ADD = tool("math.add", {"terms": {"type": "array", "items": {"$ref": "#/$defs/digit"}, "maxItems": 2}})
 ADD["function"]["parameters"]["$defs"] = {"digit": {"type": "integer", "minimum": 1, "maximum": 9}}
@@ -121,6 +125,27 @@ def test_reasoning_effort_reaches_the_template(engine, template, effort, ending)
     assert inputs.prompts[0][0].endswith(ending)
 
 
+def test_a_slow_template_ends_at_its_budget_or_when_its_client_leaves(engine, monkeypatch):
+    cubic = "{% for a in messages %}{% for b in messages %}{% for c in messages if c.role %}"
+    settings, llm = ChatSettings(cubic + "{% endfor %}" * 3 + PLAIN), engine("added")
+
+    async def run():
+        pacer = Pacer(lambda: False)
+
+        def chat(length):
+            return pacer.run(lambda: prepare(llm, settings, messages=[say("user", "a")] * length), LARGE + 1)
+
+        monkeypatch.setattr(preprocess, "TEMPLATE_SECONDS", 0.1)
+        with pytest.raises(ApiError, match=r"more than 0\.1 s for these 9999 messages"):
+            await chat(9999)
+        monkeypatch.setattr(preprocess, "TEMPLATE_SECONDS", 2 * PATIENCE)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(chat(9999), 0.2)
+        return await asyncio.wait_for(chat(1), PATIENCE)  # on the same thread, so the one before has ended
+
+    assert asyncio.run(run())[0].prompts[0][0] == "<|turn|>user\na<|end|>"
+
+
 def function(**fields):
     return {"tools": [{"type": "function", "function": {"name": "f"} | fields}]}
 
@@ -137,7 +162,8 @@ REFUSALS = [
     (HERMES, function(name='a" | "b'), r"tools\[0\].function.name must be"),
     (HERMES, function(parameters={"type": "string"}), "the JSON schema of an object"),
     (HERMES, function(strict="yes"), "strict must be"),
-    (HERMES, function(strict=True, parameters={"properties": {"a": {"uniqueItems": True}}}), "uniqueItems"),
+    (HERMES, function(strict=True, parameters={"properties": {"a": {"uniqueItems": True}}}), "tools.*uniqueItems"),
+    (HERMES, function(strict=True, parameters={"properties": {"a": {"const": 10**18 + 1}}}), "tools.*rounded"),
     (HERMES, {"tools": TOOLS, "guided_regex": "a"}, "cannot be combined with tools"),
     (HERMES, FORCED | {"min_tokens": 3}, "min_tokens cannot be combined"),
     (HERMES, FORCED | {"continue_final_message": True, "add_generation_prompt": False}, "continue_final_message can"),
