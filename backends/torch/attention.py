@@ -1,4 +1,7 @@
-"""Attention in blocks of bounded size: like sequences are padded into one call, and long ones are cut by query."""
+"""Whole batches where SDPA can express them, and otherwise blocks of bounded size.
+
+For blocks, like sequences are padded into one call, and long ones are cut by query.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,17 +10,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
+from attnlib.backends.torch import sdpa
 from attnlib.base import memory
 from attnlib.kernel import Call, Kernel, Plan, Result
 from attnlib.spec import Spec
 
 # The most scores, or gathered key elements, in one block. One query of one sequence may exceed it.
 _CPU_BLOCK, _GPU_BLOCK = 2**22, 2**27
-# cuDNN is left out: it compiles for each new length.
-_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Keys(NamedTuple):
@@ -48,7 +48,7 @@ class TorchKernel(Kernel):
         spec, starts = self.spec, list(accumulate(plan.host_query_lens, initial=0))
         exact = None if plan.graph else plan.host_kv_lens
         widths = [
-            min(keys, queries + spec.sliding_window - 1) if spec.sliding_window else keys
+            min(keys, spec.mask.max_keys(queries) or keys)
             for queries, keys in zip(plan.host_query_lens, exact or [plan.max_kv_len] * len(starts), strict=False)
         ]
         groups = []
@@ -62,9 +62,11 @@ class TorchKernel(Kernel):
 
     def run(self, plan: Plan, call: Call) -> Result:
         q = call.q
-        out = q.new_empty(q.shape) if call.out is None else call.out
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if call.return_lse else None
-        with torch.autocast(q.device.type, enabled=False), sdpa_kernel(_SDPA_KERNELS):
+        with torch.autocast(q.device.type, enabled=False):
+            if (out := self._whole_batch(plan, call)) is not None:
+                return out, None
+            out = q.new_empty(q.shape) if call.out is None else call.out
+            lse = q.new_empty(q.shape[:2], dtype=torch.float32) if call.return_lse else None
             for group, keys in zip(self.groups, self.keys, strict=True):
                 for rows, (block_out, block_lse) in self._blocks(call, group, keys or _locate(self.spec, plan, group)):
                     out[rows] = block_out.to(out.dtype)
@@ -72,35 +74,56 @@ class TorchKernel(Kernel):
                         lse[rows] = block_lse.float()
         return out, lse
 
+    def _whole_batch(self, plan: Plan, call: Call) -> Tensor | None:
+        """Packed sequences that are all alike are a dense batch, which SDPA reads in place."""
+        spec, seqs = self.spec, len(plan.host_query_lens)
+        if call.cache or plan.graph or spec.batch_invariant or not _fusable(spec, call):
+            return None
+        if len(set(plan.host_query_lens)) != 1 or len(set(plan.host_kv_lens or ())) != 1:
+            return None
+        lengths = plan.max_query_len, plan.max_kv_len, plan.max_kv_len
+        tensors = zip((call.q, call.k, call.v), lengths, strict=True)
+        out = sdpa.dense(spec, *(x[: seqs * n].unflatten(0, (seqs, n)).transpose(1, 2) for x, n in tensors))
+        return None if out is None else out.transpose(1, 2).contiguous().flatten(0, 1)
+
     def _blocks(self, call: Call, group: _Group, found: _Keys) -> Iterator[tuple[Tensor, Result]]:
         spec, (seqs, query_len) = self.spec, group.rows.shape
-        fused = not (spec.soft_cap or spec.alibi or spec.sinks or call.return_lse)
-        dequantised = call.cache is not None and spec.fp8_kv
+        fused, dequantised = _fusable(spec, call), call.cache is not None and spec.fp8_kv
         dtype = spec.dtype if fused and not dequantised else torch.promote_types(spec.dtype, torch.float32)
         (k, v), kv_lens = _gather(call, found.places, dtype), found.counts
         if query_len == 1 and fused and group.fewest_keys:  # a lone query sees every real key that was gathered
             q = call.q[group.rows].to(dtype).reshape(seqs, spec.num_kv_heads, spec.group_size, -1)
-            real = (torch.arange(group.width, device=k.device) < kv_lens)[:, None]
-            out = scaled_dot_product_attention(q, k, v, real, scale=spec.scale)
+            out = sdpa.masked(q, k, v, (torch.arange(group.width, device=k.device) < kv_lens)[:, None], spec.scale)
             yield group.rows, (out.reshape(seqs, 1, spec.num_heads, -1), None)
             return
-        reach = (spec.sliding_window or group.width + query_len) - 1
+        if fused and group.fewest_keys == group.width:
+            whole = sdpa.dense(spec, call.q[group.rows].to(dtype).transpose(1, 2), k, v)
+            if whole is not None:
+                yield group.rows, (whole.transpose(1, 2), None)
+                return
+        mask = spec.mask
+        left, right = (group.width + query_len if n is None else n for n in (mask.window_left, mask.window_right))
         step = max(_block_size(spec) // (seqs * spec.num_heads * max(group.width, 1)), 1)
         for first in range(0, query_len, step):
             rows = group.rows[:, first : first + step]
             last = first + rows.shape[1]
             # Query i sits on key i + kv_len - query_len. Skip the keys that no query of the block can see.
-            start = max(first + group.fewest_keys - query_len - reach, 0)
-            stop = max(min(last + group.width - query_len + (0 if spec.causal else reach), group.width), start)
+            start = mask.first_key(first + group.fewest_keys - query_len)
+            stop = max(mask.key_range(last - 1 + group.width - query_len, group.width)[1], start)
             keys = torch.arange(start, stop, device=k.device)
             distance = torch.arange(first, last, device=k.device)[:, None] + (kv_lens - query_len) - keys
-            visible = (keys < kv_lens) & (distance >= (0 if spec.causal else -reach)) & (distance <= reach)
+            visible = (keys < kv_lens) & (distance >= -right) & (distance <= left)
             # A KV head's query heads become rows of one matrix: [seqs, kv_heads, group_size, queries, head_dim].
             q = call.q[rows].to(dtype).unflatten(2, (spec.num_kv_heads, -1)).permute(0, 2, 3, 1, 4)
             block = q, k[:, :, start:stop], v[:, :, start:stop], visible[:, None, None]
             out, lse = _sdpa(spec, *block) if fused and stop > start else _explicit(spec, call, *block, distance)
             out = out.masked_fill(~visible.any(-1)[:, None, None, :, None], 0)
             yield rows, (out.flatten(1, 2).transpose(1, 2), None if lse is None else lse.flatten(1, 2).transpose(1, 2))
+
+
+def _fusable(spec: Spec, call: Call) -> bool:
+    """Whether SDPA has an argument for everything that is asked."""
+    return not (spec.soft_cap or spec.alibi or spec.sinks or call.return_lse)
 
 
 def _block_size(spec: Spec) -> int:
@@ -156,8 +179,7 @@ def _rows(x: Tensor, index: tuple[Tensor, ...]) -> Tensor:
 
 
 def _sdpa(spec: Spec, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Result:
-    mask = visible.expand(-1, -1, spec.group_size, -1, -1).flatten(2, 3)
-    out = scaled_dot_product_attention(q.flatten(2, 3), k, v, mask, scale=spec.scale)
+    out = sdpa.masked(q.flatten(2, 3), k, v, visible.expand(-1, -1, spec.group_size, -1, -1).flatten(2, 3), spec.scale)
     return out.unflatten(2, (spec.group_size, -1)), None
 
 
@@ -171,9 +193,9 @@ def _explicit(spec: Spec, call: Call, q: Tensor, k: Tensor, v: Tensor, visible: 
         scores.addcmul_(call.alibi_slopes.view(per_head), distance.abs()[:, None, None].to(scores.dtype), value=-1)
     scores.masked_fill_(~visible, -torch.inf)
     sinks = scores.new_full(per_head, -torch.inf) if call.sinks is None else call.sinks.view(per_head)
-    peak = torch.maximum(scores.amax(-1, keepdim=True), sinks) if k.shape[2] else sinks.expand(*scores.shape[:-1], 1)
-    peak = peak.masked_fill(peak == -torch.inf, 0)
-    weights = scores.sub_(peak).exp_()
-    total = weights.sum(-1, keepdim=True) + (sinks - peak).exp()
-    out = (weights.flatten(2, 3) @ v).unflatten(2, q.shape[2:4]) / total
-    return out, (peak + total.log()).squeeze(-1)
+    row_max = torch.maximum(scores.amax(-1, keepdim=True), sinks) if k.shape[2] else sinks.expand(*q.shape[:-1], 1)
+    row_max = row_max.masked_fill(row_max == -torch.inf, 0)
+    p = scores.sub_(row_max).exp_()
+    row_sum = p.sum(-1, keepdim=True) + (sinks - row_max).exp()
+    out = (p.flatten(2, 3) @ v).unflatten(2, q.shape[2:4]) / row_sum
+    return out, (row_max + row_sum.log()).squeeze(-1)

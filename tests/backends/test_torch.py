@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import attnlib
 from attnlib.backends.torch import attention as blocks
+from attnlib.backends.torch import sdpa
 from attnlib.base.checks import FLOAT_DTYPES, FP8_DTYPES
 from tests.backends.subjects import both_phases, build, device_batch, keys_of
 from tests.cases import DEVICE, Case, assert_close
@@ -77,6 +78,59 @@ def test_a_long_sequence_does_not_pad_its_short_neighbours():
     with LargestTensor() as seen:
         case.run(TORCH, "decode")
     assert seen.bytes <= case.cache.k.nbytes
+
+
+@both_phases
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("lengths", [(9, 9), (1, 9), (5, 9), (9, 5), (3, 0)], ids=str)
+@pytest.mark.parametrize("causal", [True, False])
+def test_batches_of_like_sequences(phase, dtype, lengths, causal):
+    for window in (None, 4, 5, 8, 9):
+        for heads in ((2, 2), (4, 2)):
+            case = Case([lengths] * 3, heads=heads, head_dim=16, dtype=dtype, causal=causal, sliding_window=window)
+            case.check(TORCH, phase)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.switches = [], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.__name__)
+        self.switches.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_dense_batch_is_one_call_of_sdpa_on_the_tensors_themselves(causal):
+    case = Case([(40, 40)] * 3, causal=causal)
+    attention = build(TORCH, case)
+    attention.plan(case.batch("prefill"))
+    with Operators() as seen:
+        attention.run(case.q, k=case.k, v=case.v)
+    assert len([name for name in seen.names if "scaled_dot_product" in name]) == 1
+    assert not [name for name in seen.names if name.startswith(("index", "masked_fill"))]
+
+
+@both_phases
+def test_other_threads_never_see_sdpas_switches_change(phase):
+    with Operators() as seen:
+        Case([(9, 20), (1, 7), (4, 4)]).run(TORCH, phase)
+    assert seen.switches == {torch.backends.cuda.cudnn_sdp_enabled()}
+
+
+@pytest.mark.gpu
+def test_cudnn_compiles_for_a_bounded_number_of_shapes(monkeypatch):
+    monkeypatch.setattr(sdpa, "_compiled", set())
+    monkeypatch.setattr(sdpa, "_CUDNN_SHAPES", 2)
+    monkeypatch.setattr(sdpa, "_CUDNN_PRODUCTS", 0)
+    served = []
+    for length in (70, 71, 72, 70):
+        with Operators() as seen:
+            Case([(length, length)] * 2, head_dim=64, causal=length == 70).check(TORCH, "prefill")
+        served.append(any("cudnn" in name for name in seen.names))
+    assert served == ([True, True, False, True] if torch.cuda.get_device_capability() >= (9, 0) else [False] * 4)
 
 
 def test_autocast_does_not_lower_the_precision():
