@@ -1,0 +1,66 @@
+"""Each of our kernels at every declared head dim, over each cache dtype.
+
+A head dim decides the tiles' widths and alignment, and so the machine code: one that works says little of the next.
+This compiles some 450 kernels, so give pytest `-n` with every core.
+"""
+
+import pytest
+import torch
+
+import attnlib
+from attnlib import conformance
+from attnlib.hardware import hardware_of
+from tests.cases import Case
+
+pytestmark = pytest.mark.gpu
+
+BACKEND = attnlib.get_backend("triton")
+DTYPES = {
+    "float16": (torch.float16, torch.float16),
+    "bfloat16": (torch.bfloat16, torch.bfloat16),
+    "float32": (torch.float32, torch.float32),
+    "e4m3": (torch.bfloat16, torch.float8_e4m3fn),
+    "e5m2": (torch.float16, torch.float8_e5m2),
+}
+# Each has a partial tile, several whole ones, and keys long enough to be split.
+SHORT, LONG = [(1, 700), (1, 5), (3, 131)], [(64, 64), (37, 2200), (150, 333)]
+KERNELS = [(name, kernel) for name in DTYPES for kernel in ("short", "long", "hopper")]
+KERNELS.remove(("float32", "hopper"))
+
+
+@pytest.mark.parametrize("head_dim", BACKEND.regions[0].head_dim)
+@pytest.mark.parametrize(("cache", "kernel"), KERNELS)
+def test_head_dim(monkeypatch, cache, kernel, head_dim):
+    if kernel == "hopper" and hardware_of(torch.device("cuda")).arch != "sm90":
+        pytest.skip("needs a Hopper GPU")
+    if kernel == "long":
+        monkeypatch.setattr("attnlib.backends.triton.tiles.hopper_tile_for", lambda _: None)
+    dtype, kv_dtype = DTYPES[cache]
+    lengths = SHORT if kernel == "short" else LONG
+    case = Case(lengths, heads=(8, 2), head_dim=head_dim, dtype=dtype, kv_dtype=kv_dtype, gain=1.5)
+    case.check(BACKEND, "decode", return_lse=True)
+
+
+@pytest.mark.parametrize("kernel", ["long", "hopper"])
+def test_fp8_heads_that_are_aligned_to_only_eight_bytes(monkeypatch, kernel):
+    if kernel == "long":
+        monkeypatch.setattr("attnlib.backends.triton.tiles.hopper_tile_for", lambda _: None)
+    layer = {"phase": "decode", "dtype": "bfloat16", "head_dim": 72, "kv_heads": 2}
+    prompt = conformance.Case(**layer, heads=8, lengths=((64, 64),), kv_dtype="float8_e4m3fn")
+    every_option = conformance.Case(
+        **layer,
+        heads=12,
+        lengths=((1, 8), (5, 3), (8, 8), (16, 64)),
+        kv_dtype="float8_e5m2",
+        soft_cap=30.0,
+        sliding_window=1,
+        sinks=True,
+        return_lse=True,
+        strides="transposed",
+        kv_scales="heads",
+        pages="shuffled",
+        unused="junk",
+        seed=8933406,
+    )
+    for case in (prompt, every_option):
+        conformance.reproduce(BACKEND, case, device="cuda:0")
