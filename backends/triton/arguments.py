@@ -26,6 +26,10 @@ class Config(NamedTuple):
     merge_splits: int
     use_pdl: bool  # programmatic dependent launch: it may start before the previous kernel has ended
     stages: int
+    q_stages: int
+    rescale_threshold: int
+    overlap_pv: bool
+    windowed: bool
 
 
 class Strides(NamedTuple):

@@ -130,9 +130,8 @@ def attend(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr, overlaps_lo
         scores = _dot(q_main, tl.trans(_load(vectors, valid, 0, CFG.main, CFG)), None)
         if CFG.tail:
             scores = _dot(q_tail, tl.trans(_load(vectors, valid, CFG.main, CFG.tail, CFG)), scores)
-        p, alpha, row_max, row_sum = online_softmax_step(
-            scores, row_max, row_sum, first, columns, same_head, state, keys, args, CFG
-        )
+        p, alpha, row_max = online_softmax_step(scores, row_max, first, columns, same_head, state, keys, args, CFG)
+        row_sum = row_sum * alpha + tl.sum(p, 1)
         p = p.to(args.q.dtype.element_ty)  # not float16 for bfloat16 queries: small weights need its range
         vectors = _vectors(v, pages, STRIDES.v_page, STRIDES.v_token, first, CFG)
         if paired:

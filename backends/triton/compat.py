@@ -13,6 +13,9 @@ OPTIONS = {"enable_fp_fusion": True}  # 3.9 warns unless a launch says, and 3.10
 # Triton decides such reuse in the portable kernel, which must then do without `wgmma`. The Hopper kernel has none.
 PORTABLE_WGMMA = RELEASE >= (3, 8)
 
+# At head dims 80 and 96, decode is fastest with two warps on 3.6. On 3.9 that takes 13% longer, and four are better.
+TWO_WARP_DECODE = RELEASE < (3, 7)
+
 # Gluon's newer name comes first, since an old one may remain and raise. Where a release has neither, or its Gluon
 # fails in any other way, only the Hopper kernel fails to import.
 with suppress(Exception):

@@ -75,8 +75,8 @@ class TritonKernel(Kernel):
         )
         self.long = _Launch(spec, long, _config(spec, long, self.paged), range(boundary, INT32_MAX), long_floats)
         self.short.options |= {"launch_pdl": True} if self.on_hopper else {}
-        self.window_left = min((spec.sliding_window or _UNBOUNDED) - 1, _UNBOUNDED)
-        self.window_right = 0 if spec.causal else self.window_left
+        sides = spec.mask.window_left, spec.mask.window_right
+        self.window_left, self.window_right = (_UNBOUNDED if n is None else min(n, _UNBOUNDED) for n in sides)
         self.long_sms = _num_sms(spec.device)
 
     @cached_property
@@ -165,6 +165,10 @@ def _config(spec: Spec, tile: Tile, paged: bool, use_pdl: bool = False) -> Confi
         merge_splits=min(72 // (max(merge_rows * padded // threads, 1) + 2), 16),
         use_pdl=use_pdl,
         stages=tile.stages,
+        q_stages=tile.q_stages,
+        rescale_threshold=tile.rescale_threshold,
+        overlap_pv=tile.overlap_pv,
+        windowed=spec.mask.window_left is not None,
     )
 
 

@@ -48,6 +48,16 @@ def key_range(item: tl.tuple, args: tl.tuple, CFG: tl.constexpr) -> KeyRange:
 
 
 @triton.jit
+def split_columns(first: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two rows that add up to `first + columns`.
+
+    In the tensor cores' layouts, the first is a constant for each register and the second one value for each thread.
+    Otherwise every column would take a register of its own.
+    """
+    return (columns & -7)[None, :], (first + (columns & 6))[None, :]
+
+
+@triton.jit
 def apply_mask(
     scores: tl.tensor,
     positions: tl.tensor,
@@ -59,8 +69,9 @@ def apply_mask(
 ) -> tl.tensor:
     """`[rows, keys]` scores of the keys `first + columns`, with minus infinity for those that a row does not see."""
     if (first < keys.first_common) | (first + CFG.block_n - 1 > keys.last_common):
-        lowest = first_key(positions, args.window_left) - first
-        highest = last_key(positions, args.window_right, keys.stop) - first
-        seen = (columns[None, :] >= lowest[:, None]) & (columns[None, :] <= highest[:, None])
+        fixed, origin = split_columns(first, columns)
+        seen = fixed <= last_key(positions, args.window_right, keys.stop)[:, None] - origin
+        if CFG.windowed:
+            seen &= fixed >= first_key(positions, args.window_left)[:, None] - origin
         scores = tl.where(seen, scores, float("-inf"))
     return scores

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnlib.backends.triton.mask import apply_mask, position_of
+from attnlib.backends.triton.mask import apply_mask, position_of, split_columns
 from attnlib.backends.triton.numerics import LOG2_E, tanh, zero_if_neg_inf
 
 
@@ -49,7 +49,6 @@ def as_float16(main: tl.tensor, tail: tl.tensor) -> tuple[tl.tensor, tl.tensor, 
 def online_softmax_step(
     scores: tl.tensor,
     row_max: tl.tensor,
-    row_sum: tl.tensor,
     first: tl.tensor,
     columns: tl.tensor,
     same_head: tl.tensor,
@@ -57,8 +56,8 @@ def online_softmax_step(
     keys: tl.tuple,
     args: tl.tuple,
     CFG: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """`p` for the keys `first + columns`, the factor `alpha` for the accumulator, and the new row maximum and sum.
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`p` for the keys `first + columns`, the factor `alpha` for what was summed before, and the new row maximum.
 
     `scores` is `[rows, keys]`. Where a tile has several KV heads, `same_head` marks the pairs that belong together.
     """
@@ -69,13 +68,16 @@ def online_softmax_step(
         scores = tanh(scores * (rows.scale / args.soft_cap)[:, None], CFG.hardware_tanh)
         unit = _like(row_max, args.soft_cap * LOG2_E)
     if args.alibi_slopes is not None:
-        distance = tl.abs((rows.positions - first)[:, None] - columns[None, :]).to(tl.float32)
+        fixed, origin = split_columns(first, columns)
+        distance = tl.abs(rows.positions[:, None] - origin - fixed).to(tl.float32)
         scores = scores * unit[:, None] - rows.alibi_slope[:, None] * distance
         unit = _like(row_max, 1.0)
     if same_head is not None:
         scores = tl.where(same_head, scores, float("-inf"))
     scores = apply_mask(scores, rows.positions, first, columns, keys, args, CFG)
     new_max = tl.maximum(row_max, tl.max(scores, 1) * unit)
+    if CFG.rescale_threshold:  # any offset gives the same softmax, so a slightly stale one may stay, with `alpha` 1
+        new_max = tl.where(new_max > row_max + CFG.rescale_threshold, new_max, row_max)
     p = tl.exp2(scores * unit[:, None] - zero_if_neg_inf(new_max)[:, None])
     alpha = tl.exp2(row_max - zero_if_neg_inf(new_max))
-    return p, alpha, new_max, row_sum * alpha + tl.sum(p, 1)
+    return p, alpha, new_max

@@ -26,6 +26,12 @@ class Tile(NamedTuple):
     """A cap per thread, so that the merge of splits does not decide how many programs fit. NVIDIA only."""
     few_ctas_per_sm: int = 0
     """A lower `ctas_per_sm` for batches that have no more tiles than it asks for: their merge is much of their time."""
+    q_stages: int = 1
+    """This and the rest are for the Hopper kernel. With 2, the next item's queries arrive during this one."""
+    rescale_threshold: int = 0
+    """The accumulator is rescaled only when a row's maximum has grown by more than this, in base 2."""
+    overlap_pv: bool = False
+    """Whether a warpgroup's own `p @ v` must run beside the whole of its softmax. That costs instructions."""
 
     @property
     def options(self) -> dict[str, int]:
@@ -54,9 +60,9 @@ TUNED: dict[str, _Table] = {
         },
         ("short", 2): {
             64: Tile(16, 64, 4, 3, 2, 128, 1, 128),
-            96: Tile(16, 64, 2, 2, 4, 64, 2, 0),
+            96: Tile(16, 64, 2, 2, 4, 64, 2, 0) if compat.TWO_WARP_DECODE else Tile(16, 128, 4, 2, 4, 64, 2, 0),
             128: Tile(16, 32, 4, 3, 4, 128, 1, 128, 2),
-            256: Tile(16, 32, 4, 3, 3, 128, 1, 0),
+            256: Tile(16, 64, 4, 2, 3, 128, 1, 0),
         },
         ("long", 1): {128: Tile(128, 128, 8, 2, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
         ("long", 2): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 64, 8, 2, 1, 1024)},
@@ -66,7 +72,9 @@ TUNED: dict[str, _Table] = {
 _WITHOUT_WGMMA = Tile(32, 32, 2, 2, 4, 1024)  # `wgmma` takes 64 rows at a time
 
 # By the largest head dim. A warpgroup is 4 warps. The kernel's three start with equal parts of 65,536 registers.
-HOPPER = {128: Tile(128, 128, 4, 2, 1, 1024, 1, 168), 256: Tile(128, 64, 4, 2, 1, 1024, 1, 168)}
+_NARROW = Tile(128, 128, 4, 2, 1, 1024, 1, 168, q_stages=2)  # bound by the softmax
+_WIDE = _NARROW._replace(rescale_threshold=6, overlap_pv=True)
+HOPPER = {96: _NARROW, 128: _WIDE, 256: _WIDE._replace(block_n=64, q_stages=1)}
 
 
 def hopper_tile_for(spec: Spec) -> Tile | None:

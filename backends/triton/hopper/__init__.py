@@ -14,7 +14,7 @@ from attnlib.backends.triton.hopper.producer import produce
 
 @gluon.jit
 def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
-    """Takes what the portable kernel takes, aligned to 16 bytes."""
+    """Takes what the portable kernel takes, aligned to 8 elements."""
     # The launch for short sequences may start now, on the multiprocessors that this one leaves free.
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
     pipeline = allocate(args.q.dtype.element_ty, CFG)
@@ -25,5 +25,5 @@ def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
             (produce, (args, pipeline, STRIDES, CFG)),
         ],
         [4, 4],
-        [216 if CFG.fp8_mantissa else 224, 72 if CFG.fp8_mantissa else 56],
+        [216, 72] if CFG.fp8_mantissa else [224, 56],  # registers for each thread: converting fp8 takes more
     )

@@ -14,45 +14,32 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from attnlib.backends.triton.compat import barrier, reinterpret
-from attnlib.backends.triton.hopper import layouts
+from attnlib.backends.triton.hopper import layouts, ptx
 from attnlib.backends.triton.hopper.layouts import WARPGROUP_M
 from attnlib.backends.triton.hopper.output import across, finish
+from attnlib.backends.triton.hopper.pipeline import phase_of, stage_of
 from attnlib.backends.triton.mask import key_range
 from attnlib.backends.triton.schedule import read_item
 from attnlib.backends.triton.softmax import as_float16, online_softmax_step, row_state
 
 
-@gluon.constexpr_function
-def _named_barrier(action: str, warpgroup: int) -> str:
-    """Barriers 12 and up, which Triton leaves free."""
-    return f"bar.{action} {12 + warpgroup}, 256; mov.u32 $0, 0;"
+@gluon.jit
+def _await(ring: gl.tuple, step: gl.tensor, pred: gl.tensor, CFG: gl.constexpr) -> None:
+    mbarrier.wait(ring.full.index(stage_of(step, CFG.stages)), phase_of(step, CFG.stages), pred)
 
 
 @gluon.jit
-def _await_turn(warpgroup: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(_named_barrier("sync", warpgroup), "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def _pass_turn(warpgroup: gl.constexpr, CFG: gl.constexpr) -> None:
-    after: gl.constexpr = (warpgroup + 1) % (CFG.block_m // WARPGROUP_M)
-    gl.inline_asm_elementwise(_named_barrier("arrive", after), "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def _await(ring: gl.tuple, step: gl.tensor, CFG: gl.constexpr) -> None:
-    mbarrier.wait(ring.full.index(step % CFG.stages), step // CFG.stages & 1)
-
-
-@gluon.jit
-def _release(ring: gl.tuple, step: gl.tensor, CFG: gl.constexpr) -> None:
-    mbarrier.arrive(ring.empty.index(step % CFG.stages))
+def _release(ring: gl.tuple, step: gl.tensor, pred: gl.tensor, CFG: gl.constexpr) -> None:
+    mbarrier.arrive(ring.empty.index(stage_of(step, CFG.stages)), pred=pred)
 
 
 @gluon.jit
 def _start_qk(q: gl.tuple, k: gl.tuple, step: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
-    q_main, q_tail = q
-    scores, stage = gl.full([WARPGROUP_M, CFG.block_n], 0, gl.float32, layouts.product(CFG.block_n)), step % CFG.stages
+    q_main, q_tail = [reinterpret(part, k.main.dtype, part.shape, part.layout) for part in q]
+    scores, stage = (
+        gl.full([WARPGROUP_M, CFG.block_n], 0, gl.float32, layouts.product(CFG.block_n)),
+        stage_of(step, CFG.stages),
+    )
     scores = warpgroup_mma(q_main, k.main.index(stage).permute((1, 0)), scores, use_acc=False, is_async=True)
     if CFG.tail:
         scores = warpgroup_mma(q_tail, k.tail.index(stage).permute((1, 0)), scores, is_async=True)
@@ -71,7 +58,7 @@ def _start_pv(p: gl.tensor, v: gl.tuple, step: gl.tensor, acc: gl.tuple, CFG: gl
     pending = ()
     for part in gl.static_range(len(acc)):
         operand = gl.convert_layout(p, gl.DotOperandLayout(0, acc[part].type.layout, 2), assert_trivial=True)
-        values = (v.tail if part else v.main).index(step % CFG.stages)
+        values = (v.tail if part else v.main).index(stage_of(step, CFG.stages))
         pending += (warpgroup_mma(operand, values, acc[part], is_async=True),)  # type: ignore[assignment]
     return pending
 
@@ -86,8 +73,8 @@ def _finish_pv(pending: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _convert_queries(q: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
-    """Rewrite a warpgroup's queries as float16, in place. Returns them, and the scale for their scores."""
+def _convert_queries(q: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
+    """Rewrite a warpgroup's queries as float16, in place. Returns the scale for their scores."""
     q_main, q_tail = q
     main, tail, q_scale = as_float16(q_main.load(layouts.product(16)), q_tail.load(layouts.product(16)))
     half_main, half_tail = [reinterpret(part, gl.float16, part.shape, part.layout) for part in q]
@@ -96,68 +83,148 @@ def _convert_queries(q: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
         half_tail.store(tail)
     fence_async_shared()
     barrier()
-    return (half_main, half_tail), gl.convert_layout(q_scale, layouts.by_row(CFG.block_n), assert_trivial=True)
+    return gl.convert_layout(q_scale, layouts.by_row(CFG.block_n), assert_trivial=True)
 
 
 @gluon.jit
-def _next_work(pipeline: gl.tuple, q_phase: gl.tensor) -> gl.tensor:
-    mbarrier.wait(pipeline.q.full, q_phase)
-    return gl.max(pipeline.work_index.load(layouts.everywhere()), 0)
+def _rescale(acc: gl.tensor, alpha: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    if CFG.rescale_threshold:
+        acc = ptx.multiply_unless_one(acc, across(alpha, acc))
+    else:
+        acc *= across(alpha, acc)
+    return acc
+
+
+@gluon.jit
+def _lane_sums(p: gl.tensor) -> gl.tensor:
+    """`[rows, 4]`: what each of a row's four lanes holds of its sum. The lanes are added up once, at the end."""
+    return gl.sum(gl.sum(p.reshape(p.shape[0], p.shape[1] // 8, 4, 2), 3), 1)
+
+
+@gluon.jit
+def _next_work(pipeline: gl.tuple, q_step: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    stage = stage_of(q_step, CFG.q_stages)
+    mbarrier.wait(pipeline.q.full.index(stage), phase_of(q_step, CFG.q_stages))
+    return gl.max(pipeline.work_index.index(stage).load(layouts.everywhere()), 0)
+
+
+@gluon.jit
+def _queries(pipeline: gl.tuple, q_step: gl.tensor, warpgroup: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+    buffer = stage_of(q_step, CFG.q_stages) * (CFG.block_m // WARPGROUP_M) + warpgroup
+    return pipeline.q.main.index(buffer), pipeline.q.tail.index(buffer)
+
+
+@gluon.jit
+def _step(
+    q: gl.tuple,
+    p: gl.tensor,
+    acc: gl.tuple,
+    row_max: gl.tensor,
+    first: gl.tensor,
+    step: gl.tensor,
+    has_values: gl.tensor,
+    state: gl.tuple,
+    keys: gl.tuple,
+    warpgroup: gl.constexpr,
+    args: gl.tuple,
+    pipeline: gl.tuple,
+    CFG: gl.constexpr,
+) -> gl.tuple:
+    """Add the previous tile's `p @ v` to `acc`, and meanwhile find the softmax of the tile that starts at `first`."""
+    k, v, v_step = pipeline.k, pipeline.v, step - 1
+    _await(k, step, True, CFG)
+    ptx.await_turn(warpgroup)
+    pending_scores = _start_qk(q, k, step, CFG)
+    _await(v, v_step, has_values, CFG)
+    pending_acc = _start_pv(p, v, v_step, acc, CFG)
+    ptx.give_turn((warpgroup + 1) % (CFG.block_m // WARPGROUP_M))
+    scores = warpgroup_mma_wait(len(acc), (pending_scores,))
+    _release(k, step, True, CFG)
+    next_p, alpha, row_max, sums = _softmax(scores, row_max, first, state, keys, args, CFG)
+    if CFG.overlap_pv:
+        ptx.complete(sums)
+    acc = _finish_pv(pending_acc, CFG)
+    _release(v, v_step, has_values, CFG)
+    p = next_p.to(p.dtype)
+    return ptx.pin(p) if CFG.overlap_pv else p, acc, alpha, row_max, sums
+
+
+@gluon.jit
+def _softmax(
+    scores: gl.tensor,
+    row_max: gl.tensor,
+    first: gl.tensor,
+    state: gl.tuple,
+    keys: gl.tuple,
+    args: gl.tuple,
+    CFG: gl.constexpr,
+) -> gl.tuple:
+    columns = gl.arange(0, CFG.block_n, gl.SliceLayout(0, layouts.product(CFG.block_n)))
+    p, alpha, row_max = online_softmax_step(scores, row_max, first, columns, None, state, keys, args, CFG)
+    sums = _lane_sums(p)
+    return p, alpha, row_max, ptx.pin(sums) if CFG.overlap_pv else sums
+
+
+@gluon.jit
+def _last_pv(p: gl.tensor, v: gl.tuple, step: gl.tensor, acc: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
+    _await(v, step, True, CFG)
+    acc = _finish_pv(_start_pv(p, v, step, acc, CFG), CFG)
+    _release(v, step, True, CFG)
+    return acc
 
 
 @gluon.jit
 def consume(
     warpgroup: gl.constexpr, args: gl.tuple, pipeline: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr
 ) -> None:
-    k, v = pipeline.k, pipeline.v
-    by_row: gl.constexpr = layouts.by_row(CFG.block_n)
-    rows = warpgroup * WARPGROUP_M + gl.arange(0, WARPGROUP_M, by_row)
-    columns = gl.arange(0, CFG.block_n, gl.SliceLayout(0, layouts.product(CFG.block_n)))
-    if warpgroup == CFG.block_m // WARPGROUP_M - 1:
-        _pass_turn(warpgroup, CFG)
-    step, q_phase = 0, 0
-    work_index = _next_work(pipeline, q_phase)
-    while work_index >= 0:
-        item = read_item(args, work_index, CFG)
-        keys = key_range(item, args, CFG)
-        q, q_scale = (pipeline.q.main.index(warpgroup), pipeline.q.tail.index(warpgroup)), 1.0
-        if pipeline.q.main.dtype != k.main.dtype:
-            q, q_scale = _convert_queries(q, CFG)
-        state = row_state(item, item.first_row + rows, q_scale, args, CFG)
-        row_max = gl.full([WARPGROUP_M], float("-inf"), gl.float32, by_row)
-        row_sum = gl.full([WARPGROUP_M], 0, gl.float32, by_row)
+    """With room for the next item's queries, an item's last values are multiplied in the first step of the next.
 
-        _await(k, step, CFG)
-        scores = warpgroup_mma_wait(0, (_start_qk(q, k, step, CFG),))
-        _release(k, step, CFG)
-        p, alpha, row_max, row_sum = online_softmax_step(
-            scores, row_max, row_sum, keys.start, columns, None, state, keys, args, CFG
-        )
-        p, acc = p.to(v.main.dtype), _zero_acc(CFG)
+    That keeps the tensor cores busy between items. The very first step then has no values: its product reads whatever
+    is in the buffer, and is dropped.
+    """
+    chained: gl.constexpr = CFG.q_stages > 1
+    rows = warpgroup * WARPGROUP_M + gl.arange(0, WARPGROUP_M, layouts.by_row(CFG.block_n))
+    no_max = gl.full([WARPGROUP_M], float("-inf"), gl.float32, layouts.by_row(CFG.block_n))
+    p = gl.full([WARPGROUP_M, CFG.block_n], 0, pipeline.v.main.dtype, layouts.product(CFG.block_n))
+    acc, row_max, row_sums = _zero_acc(CFG), no_max, _lane_sums(p.to(gl.float32))
+    if warpgroup == CFG.block_m // WARPGROUP_M - 1:
+        ptx.give_turn(0)
+    step, q_step, previous = 0, 0, -1  # steps count tiles of keys, and q_steps items
+    work_index = _next_work(pipeline, q_step, CFG)
+    while work_index >= 0:
+        item, q, q_scale = read_item(args, work_index, CFG), _queries(pipeline, q_step, warpgroup, CFG), 1.0
+        if pipeline.q.main.dtype != pipeline.k.main.dtype:
+            q_scale = _convert_queries(q, CFG)
+        keys, state = key_range(item, args, CFG), row_state(item, item.first_row + rows, q_scale, args, CFG)
+        if chained:
+            p, acc, alpha, first_max, sums = _step(
+                q, p, acc, no_max, keys.start, step, previous >= 0, state, keys, warpgroup, args, pipeline, CFG
+            )
+            if previous >= 0:
+                finish(acc, row_max, row_sums, rows, warpgroup, previous, args, STRIDES, CFG)
+        else:
+            _await(pipeline.k, step, True, CFG)
+            scores = warpgroup_mma_wait(0, (_start_qk(q, pipeline.k, step, CFG),))
+            _release(pipeline.k, step, True, CFG)
+            first_p, alpha, first_max, sums = _softmax(scores, no_max, keys.start, state, keys, args, CFG)
+            p = first_p.to(p.dtype)
+        acc, row_max, row_sums = _zero_acc(CFG), first_max, sums
 
         for first in range(keys.start + CFG.block_n, keys.stop, CFG.block_n):
-            _await(k, step + 1, CFG)
-            _await_turn(warpgroup)
-            pending_scores = _start_qk(q, k, step + 1, CFG)
-            _await(v, step, CFG)
-            pending_acc = _start_pv(p, v, step, acc, CFG)
-            _pass_turn(warpgroup, CFG)
-            scores = warpgroup_mma_wait(len(acc), (pending_scores,))
-            _release(k, step + 1, CFG)
-            next_p, alpha, row_max, row_sum = online_softmax_step(
-                scores, row_max, row_sum, first, columns, None, state, keys, args, CFG
-            )
-            acc = _finish_pv(pending_acc, CFG)
-            _release(v, step, CFG)
-            p, acc = next_p.to(v.main.dtype), [part * across(alpha, part) for part in acc]
             step += 1
+            p, acc, alpha, row_max, sums = _step(
+                q, p, acc, row_max, first, step, True, state, keys, warpgroup, args, pipeline, CFG
+            )
+            acc, row_sums = [_rescale(part, alpha, CFG) for part in acc], row_sums * across(alpha, sums) + sums
 
-        mbarrier.arrive(pipeline.q.empty)
-        _await(v, step, CFG)
-        acc = _finish_pv(_start_pv(p, v, step, acc, CFG), CFG)
-        _release(v, step, CFG)
-        finish(acc, row_max, row_sum, rows, warpgroup, item, args, STRIDES, CFG)
-        step, q_phase = step + 1, q_phase ^ 1
-        work_index = _next_work(pipeline, q_phase)
+        mbarrier.arrive(pipeline.q.empty.index(stage_of(q_step, CFG.q_stages)))
+        if not chained:
+            acc = _last_pv(p, pipeline.v, step, acc, CFG)
+            finish(acc, row_max, row_sums, rows, warpgroup, work_index, args, STRIDES, CFG)
+        step, q_step, previous = step + 1, q_step + 1, work_index
+        work_index = _next_work(pipeline, q_step, CFG)
+    if chained and previous >= 0:
+        acc = _last_pv(p, pipeline.v, step - 1, acc, CFG)
+        finish(acc, row_max, row_sums, rows, warpgroup, previous, args, STRIDES, CFG)
     if warpgroup == 0:
-        _await_turn(warpgroup)  # leaves no barrier half full
+        ptx.await_turn(warpgroup)  # leaves no barrier half full

@@ -8,6 +8,7 @@ from attnlib.backends.triton.hopper import layouts
 from attnlib.backends.triton.hopper.layouts import WARPGROUP_M
 from attnlib.backends.triton.numerics import zero_if_neg_inf
 from attnlib.backends.triton.output import normalise, split_vectors
+from attnlib.backends.triton.schedule import read_item
 
 
 @gluon.jit
@@ -53,15 +54,17 @@ def _merge(acc: gl.tuple, first_split: gl.tensor, splits: gl.tensor, CFG: gl.con
 def finish(
     acc: gl.tuple,
     row_max: gl.tensor,
-    row_sum: gl.tensor,
+    lane_sums: gl.tensor,
     rows: gl.tensor,
     warpgroup: gl.constexpr,
-    item: gl.tuple,
+    work_index: gl.tensor,
     args: gl.tuple,
     STRIDES: gl.constexpr,
     CFG: gl.constexpr,
 ) -> None:
     """Splits are stored as the portable kernel stores them, and the last to arrive merges them."""
+    item = read_item(args, work_index, CFG)
+    row_sum = gl.convert_layout(gl.sum(lane_sums, 1), row_max.type.layout, assert_trivial=True)
     last = item.splits == 1
     if item.splits > 1:
         mine = split_vectors(item.split, rows, item, args, CFG)

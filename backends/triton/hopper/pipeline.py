@@ -19,10 +19,21 @@ class Ring(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    q: Ring  # one buffer for each consumer, under one pair of barriers
+    q: Ring  # each stage has one buffer for each consumer
     k: Ring
     v: Ring
-    work_index: gl.shared_memory_descriptor  # the consumers' next work, or -1 for none
+    work_index: gl.shared_memory_descriptor  # for each stage of `q`, whose work it holds, or -1 at the end
+
+
+@gluon.jit
+def stage_of(step: gl.tensor, stages: gl.constexpr) -> gl.tensor:
+    """Which of a ring's buffers a step uses. Unsigned division takes fewer instructions."""
+    return (gl.cast(step, gl.uint32) % stages).to(gl.int32)
+
+
+@gluon.jit
+def phase_of(step: gl.tensor, stages: gl.constexpr) -> gl.tensor:
+    return (gl.cast(step, gl.uint32) // stages & 1).to(gl.int32)
 
 
 @gluon.jit
@@ -53,8 +64,8 @@ def _kv_ring(dtype: gl.constexpr, CFG: gl.constexpr) -> Ring:
 @gluon.jit
 def allocate(dtype: gl.constexpr, CFG: gl.constexpr) -> Pipeline:
     consumers: gl.constexpr = CFG.block_m // WARPGROUP_M
-    main = _buffers(consumers, WARPGROUP_M, CFG.main, dtype)
-    tail = _buffers(consumers, WARPGROUP_M, CFG.tail, dtype) if CFG.tail else main
-    q = Ring(main, tail, _barriers(1, 128 + 1).index(0), _barriers(1, consumers).index(0))
-    work_index = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    main = _buffers(CFG.q_stages * consumers, WARPGROUP_M, CFG.main, dtype)
+    tail = _buffers(CFG.q_stages * consumers, WARPGROUP_M, CFG.tail, dtype) if CFG.tail else main
+    q = Ring(main, tail, _barriers(CFG.q_stages, 128 + 1), _barriers(CFG.q_stages, consumers))
+    work_index = gl.allocate_shared_memory(gl.int32, [CFG.q_stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return Pipeline(q, _kv_ring(gl.float16 if CFG.fp8_mantissa else dtype, CFG), _kv_ring(dtype, CFG), work_index)

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from attnlib.backends.triton.compat import async_load, barrier
 from attnlib.backends.triton.hopper import layouts
 from attnlib.backends.triton.hopper.layouts import WARPGROUP_M
+from attnlib.backends.triton.hopper.pipeline import phase_of, stage_of
 from attnlib.backends.triton.mask import key_range
 from attnlib.backends.triton.numerics import decode_fp8, recast
 from attnlib.backends.triton.schedule import read_item
@@ -20,6 +21,17 @@ class Source(NamedTuple):
     base: gl.tensor
     page_stride: gl.constexpr
     token_stride: gl.constexpr
+
+
+class Cursor(NamedTuple):
+    """An item whose queries and first keys are on their way."""
+
+    k: gl.tensor
+    v: gl.tensor
+    table_row: gl.tensor
+    keys: gl.tuple
+    pages: gl.tuple
+    next_pages: gl.tuple
 
 
 @gluon.jit
@@ -47,12 +59,14 @@ def _spread(
 
 
 @gluon.jit
-def _copy_queries(ring: gl.tuple, item: gl.tuple, args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
+def _copy_queries(
+    ring: gl.tuple, stage: gl.tensor, item: gl.tuple, args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr
+) -> None:
     head_stride = gl.cast(args.q_head_stride, gl.int64) * STRIDES.head_step
     q = args.q + item.query_start.to(gl.int64) * STRIDES.q_token + item.kv_head * CFG.group * head_stride
     for warpgroup in range(CFG.block_m // WARPGROUP_M):
         for part in gl.static_range(2 if CFG.tail else 1):
-            buffer = (ring.tail if part else ring.main).index(warpgroup)
+            buffer = (ring.tail if part else ring.main).index(stage * (CFG.block_m // WARPGROUP_M) + warpgroup)
             rows = gl.arange(0, WARPGROUP_M, layouts.along(0, layouts.copied(buffer.shape[1], 8, 1)))
             rows += item.first_row + warpgroup * WARPGROUP_M
             starts = q + (rows // CFG.group).to(gl.int64) * STRIDES.q_token + (rows % CFG.group) * head_stride
@@ -71,7 +85,8 @@ def _pages(table: gl.tensor, first: gl.tensor, stop: gl.tensor, width: gl.conste
 
 
 @gluon.jit
-def _look_up(table: gl.tensor, first: gl.tensor, stop: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+def _look_up(table_row: gl.tensor, first: gl.tensor, stop: gl.tensor, args: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
+    table = args.page_table + table_row if CFG.page_size else None
     main = _pages(table, first, stop, CFG.main, CFG)
     return main, _pages(table, first, stop, CFG.tail, CFG) if CFG.tail else main
 
@@ -103,7 +118,7 @@ def _copy_tile(
     CFG: gl.constexpr,
 ) -> None:
     """Fill the ring's buffer for this step of the pipeline. What no row sees becomes 0: it may hold NaN."""
-    stage, phase = step % CFG.stages, (step // CFG.stages & 1) ^ 1
+    stage, phase = stage_of(step, CFG.stages), phase_of(step, CFG.stages) ^ 1
     if CFG.fp8_mantissa:
         main = gl.load(*_locate(source, pages[0], first, keys, 0, CFG), 0, cache_modifier=".cg")
         tail = gl.load(*_locate(source, pages[1], first, keys, 1, CFG), 0, cache_modifier=".cg") if CFG.tail else main
@@ -123,55 +138,86 @@ def _copy_tile(
 
 
 @gluon.jit
-def _publish(pipeline: gl.tuple, work_index: gl.tensor) -> None:
-    """Give the consumers their next work. They start once the copies so far have landed.
-
-    Each thread arrives for its copies, and one more arrival stands for the index.
-    """
-    pipeline.work_index.store(gl.full([1], 0, gl.int32, layouts.everywhere()) + work_index)
-    async_copy.mbarrier_arrive(pipeline.q.full, increment_count=False)
+def _publish(
+    pipeline: gl.tuple,
+    q_step: gl.tensor,
+    work_index: gl.tensor,
+    item: gl.tuple,
+    args: gl.tuple,
+    STRIDES: gl.constexpr,
+    CFG: gl.constexpr,
+) -> None:
+    """Give the consumers their next work and its queries. Each thread arrives for its copies, and one for the index."""
+    stage = stage_of(q_step, CFG.q_stages)
+    mbarrier.wait(pipeline.q.empty.index(stage), phase_of(q_step, CFG.q_stages) ^ 1)
+    if work_index >= 0:
+        _copy_queries(pipeline.q, stage, item, args, STRIDES, CFG)
+    pipeline.work_index.index(stage).store(gl.full([1], 0, gl.int32, layouts.everywhere()) + work_index)
+    async_copy.mbarrier_arrive(pipeline.q.full.index(stage), increment_count=False)
     barrier()
-    mbarrier.arrive(pipeline.q.full)
+    mbarrier.arrive(pipeline.q.full.index(stage))
+
+
+@gluon.jit
+def _start(
+    pipeline: gl.tuple,
+    step: gl.tensor,
+    q_step: gl.tensor,
+    work_index: gl.tensor,
+    args: gl.tuple,
+    STRIDES: gl.constexpr,
+    CFG: gl.constexpr,
+) -> Cursor:
+    """Copy an item's queries and its first keys, or tell the consumers that no work is left."""
+    item = read_item(args, gl.maximum(work_index, 0), CFG)
+    keys = key_range(item, args, CFG)
+    k = args.k + item.kv_head * args.k_head_stride * STRIDES.head_step
+    v = args.v + item.kv_head * args.v_head_stride * STRIDES.head_step
+    if not CFG.page_size:
+        k += item.key_start.to(gl.int64) * STRIDES.k_page
+        v += item.key_start.to(gl.int64) * STRIDES.v_page
+    stop = gl.where(work_index >= 0, keys.stop, -(2**31))
+    pages = _look_up(item.key_start, keys.start, stop, args, CFG)
+    next_pages = _look_up(item.key_start, keys.start + CFG.block_n, stop, args, CFG)
+    if CFG.q_stages > 1:  # whichever has a free buffer first goes first
+        _publish(pipeline, q_step, work_index, item, args, STRIDES, CFG)
+    if work_index >= 0:
+        _copy_tile(pipeline.k, step, Source(k, STRIDES.k_page, STRIDES.k_token), pages, keys.start, keys, CFG)
+    if CFG.q_stages == 1:
+        _publish(pipeline, q_step, work_index, item, args, STRIDES, CFG)
+    return Cursor(k, v, item.key_start, keys, pages, next_pages)
+
+
+@gluon.jit
+def _draw(queue: gl.tensor, work_count: gl.tensor) -> gl.tensor:
+    """The next work, or -1. Each piece draws one number, so whoever draws the last resets the queue."""
+    drawn = gl.atomic_add(queue + 1, 1, sem="relaxed")
+    if drawn == work_count - 1:
+        gl.store(queue + 1, 0)
+    return gl.where(gl.num_programs(0) + drawn < work_count, gl.num_programs(0) + drawn, -1)
 
 
 @gluon.jit
 def produce(args: gl.tuple, pipeline: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
-    work_index, work_count = gl.program_id(0), gl.load(args.queue) * CFG.kv_heads
-    step, q_phase = 0, 0
-    while work_index < work_count:
-        item = read_item(args, work_index, CFG)
-        keys, table = key_range(item, args, CFG), args.page_table
-        k_base = args.k + item.kv_head * args.k_head_stride * STRIDES.head_step
-        v_base = args.v + item.kv_head * args.v_head_stride * STRIDES.head_step
-        if CFG.page_size:
-            table += item.key_start
-        else:
-            k_base += item.key_start.to(gl.int64) * STRIDES.k_page
-            v_base += item.key_start.to(gl.int64) * STRIDES.v_page
-        k, v = Source(k_base, STRIDES.k_page, STRIDES.k_token), Source(v_base, STRIDES.v_page, STRIDES.v_token)
-        first = keys.start
-        pages, next_pages = _look_up(table, first, keys.stop, CFG), _look_up(table, first + CFG.block_n, keys.stop, CFG)
-        _copy_tile(pipeline.k, step, k, pages, first, keys, CFG)
-
-        mbarrier.wait(pipeline.q.empty, q_phase ^ 1)
-        _copy_queries(pipeline.q, item, args, STRIDES, CFG)
-        _publish(pipeline, work_index)
-
-        # Keys run one tile ahead of values, as the consumers need them.
+    """Keys run one tile ahead of values, as the consumers need them, also from one item to the next."""
+    work_count = gl.load(args.queue) * CFG.kv_heads
+    work_index = gl.where(gl.program_id(0) < work_count, gl.program_id(0), -1)
+    step, q_step = 0, 0
+    at = _start(pipeline, step, q_step, work_index, args, STRIDES, CFG)
+    while work_index >= 0:
+        k, v = Source(at.k, STRIDES.k_page, STRIDES.k_token), Source(at.v, STRIDES.v_page, STRIDES.v_token)
+        keys, first, pages, next_pages = at.keys, at.keys.start, at.pages, at.next_pages
         while first + CFG.block_n < keys.stop:
-            later_pages = _look_up(table, first + 2 * CFG.block_n, keys.stop, CFG)
+            later_pages = _look_up(at.table_row, first + 2 * CFG.block_n, keys.stop, args, CFG)
             _copy_tile(pipeline.k, step + 1, k, next_pages, first + CFG.block_n, keys, CFG)
             _copy_tile(pipeline.v, step, v, pages, first, keys, CFG)
             pages, next_pages, first, step = next_pages, later_pages, first + CFG.block_n, step + 1
-        _copy_tile(pipeline.v, step, v, pages, first, keys, CFG)
-        step, q_phase = step + 1, q_phase ^ 1
-
-        # Each piece of work draws one number, so whoever draws the last one resets the queue for the next layer.
-        drawn = gl.atomic_add(args.queue + 1, 1, sem="relaxed")
-        if drawn == work_count - 1:
-            gl.store(args.queue + 1, 0)
-        work_index = gl.num_programs(0) + drawn
-    mbarrier.wait(pipeline.q.empty, q_phase ^ 1)
-    _publish(pipeline, -1)
+        if CFG.q_stages == 1:
+            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG)
+        work_index, q_step = _draw(args.queue, work_count), q_step + 1
+        at = _start(pipeline, step + 1, q_step, work_index, args, STRIDES, CFG)
+        if CFG.q_stages > 1:
+            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG)
+        step += 1
     async_copy.commit_group()
     async_copy.wait_group(0)
