@@ -67,15 +67,15 @@ def test_pages_beyond_int32_offsets(backend):
     if refuses(backend, case, "decode"):
         return
     want, small = case.want("decode"), case.cache
-    far = 2**31 // small.k.stride(0)  # 131,072 for pages of 16
-    # K and V overlap, except in the pages that are used, which halves the memory.
-    pool = torch.empty(far + 2 * small.num_pages, *small.k.shape[1:], dtype=DTYPE, device=DEVICE)
-    pool[: 2 * small.num_pages] = pool[far:] = 9
-    case.cache = attnlib.KVCache(pool[: -small.num_pages], pool[small.num_pages :])
+    far = 2**31 // (2 * small.k.stride(0))  # 65,536 for pages of 16
+    # Pages of K and V alternate, so that one pool takes both beyond 2**31 elements.
+    pool = torch.empty(far + small.num_pages, 2, *small.k.shape[1:], dtype=DTYPE, device=DEVICE)
+    pool[: small.num_pages] = pool[far:] = 9
+    case.cache = attnlib.KVCache(*pool.unbind(1))
     case.table = [[far + page for page in row] for row in case.table]
     case.write()
-    assert torch.equal(pool[far:], torch.cat([small.k, small.v]))
-    assert (pool[: 2 * small.num_pages] == 9).all()
+    assert torch.equal(pool[far:], torch.stack([small.k, small.v], 1))
+    assert (pool[: small.num_pages] == 9).all()
     assert_close(case.run(backend, "decode"), want)
     del pool, case
     torch.cuda.empty_cache()
