@@ -155,8 +155,7 @@ class FlashInfer(Adapter):
 
     def load(self, library: Library) -> None:
         _ = import_module(library.module).BatchPrefillWithPagedKVCacheWrapper
-        env = import_module("flashinfer.jit.env")
-        folders = getattr(env, "FLASHINFER_AOT_DIRS", [env.FLASHINFER_AOT_DIR])
+        folders = import_module("flashinfer.jit.env").FLASHINFER_AOT_DIRS
         if not self.compiles_on_demand() and not any(any(Path(folder).glob("*prefill*")) for folder in folders):
             raise ImportError("it has no prebuilt attention module, and cannot compile one: no nvcc, or its JIT is off")
 

@@ -17,7 +17,6 @@ from attnlib._files import check_writable, is_stream, write_report
 from attnlib.base import checks
 from attnlib.benchmarks.kernels import choosing, runner
 from attnlib.benchmarks.reporting import compare, tables
-from attnlib.benchmarks.reporting.outputs import renderer
 from attnlib.benchmarks.reporting.report import BenchReport, load, merge
 from attnlib.benchmarks.workloads import SUITES
 from attnlib.cli.shared import AsJson, Device, Dtype, KVCacheDtype, LoadFormat, print_json, require_extra
@@ -38,6 +37,8 @@ Brief = Annotated[bool, Option("--brief", help="One line per workload.")]
 SaveProfile = Annotated[bool, Option("--save-profile", help="Merge the times into this GPU's profile, for select.")]
 _REPORT = "A JSON report, or the name of a recorded one, such as H100."
 _LONGEST = 86_400  # seconds
+_Renderer = Callable[[BenchReport], str]
+_RENDERERS: dict[str, _Renderer] = {".json": BenchReport.to_json, ".csv": tables.to_csv, ".md": tables.to_markdown}
 
 
 @app.callback()
@@ -231,17 +232,27 @@ def _progress(total: int) -> Iterator[Callable[[str], None]]:
 def _paths(output: list[Path] | None) -> list[Path]:
     paths = [path.expanduser() for path in output or ()]
     for path in paths:
-        if path.suffix.lower() in (".html", ".htm"):
-            require_extra("HTML", "benchmarks")
-        renderer(path)
+        _renderer(path)
         check_writable(path)
     return paths
+
+
+def _renderer(path: Path) -> _Renderer:
+    suffix = path.suffix.lower()
+    if suffix in (".html", ".htm"):
+        require_extra("HTML", "benchmarks")
+        from attnlib.benchmarks.reporting.page import to_html
+
+        return to_html
+    if suffix not in _RENDERERS:
+        raise InvalidInputError(f"cannot tell the format of {path}; end its name with .json, .csv, .html or .md")
+    return _RENDERERS[suffix]
 
 
 def _present(report: BenchReport, paths: list[Path], save_profile: bool, brief: bool, as_json: bool) -> None:
     try:
         for path in paths:
-            write_report(path, renderer(path)(report))
+            write_report(path, _renderer(path)(report))
         if save_profile:
             if not (rows := report.timings()):
                 raise AttnlibError("nothing to save: a profile takes timed rows, but not auto's or held-out ones")

@@ -42,10 +42,11 @@ def matrix(
         print(_PAGE, *(_markdown(build(card)) for card in _CARDS), sep="\n\n")
         return
     found = build(gpu)
+    legend = [_LEGEND, _INSTALL_LEGEND] if any(column.install for column in found.backends) else [_LEGEND]
     if as_json:
         print_json(VERSION, indent=2, **asdict(found))
     elif markdown:
-        print(_markdown(found, _legend(found)))
+        print(_markdown(found, legend))
     else:
         header, *rows = _rows(found)
         table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
@@ -53,7 +54,7 @@ def matrix(
             table.add_row(*map(Text, row))
         print(f"{found.device}, in {found.dtype}")
         Console(width=None if Console().is_terminal else 140).print(table)
-        print("\n".join(["", *_legend(found), *_notes(found)]))
+        print("\n".join(["", *legend, *_notes(found)]))
         if found.device == "CPU":
             print("This machine has no GPU. To see a card's matrix, name it: attnlib matrix --gpu H100")
 
@@ -80,10 +81,6 @@ def _marks(cell: Cell, here: bool) -> str:
         return "-"
     usable = {True: "U", False: "x", None: "?"}[cell.usable]
     return "S" + f" {usable}" * here + " V" * cell.verified + f" ({cell.only})" * bool(cell.only)
-
-
-def _legend(found: Matrix) -> list[str]:
-    return [_LEGEND, _INSTALL_LEGEND] if any(column.install for column in found.backends) else [_LEGEND]
 
 
 def _notes(found: Matrix) -> list[str]:

@@ -143,6 +143,10 @@ def markdown(*parts: Table | str) -> str:
     return "\n\n".join(text(part) if isinstance(part, str) else grid(part) for part in parts) + "\n"
 
 
+def to_markdown(report: BenchReport) -> str:
+    return markdown(heading(report), overview(report), *notes(report), *findings(report))
+
+
 def to_csv(report: BenchReport) -> str:
     """Every row, with its workload's shape. A row without a time has empty figures."""
     stored = (name for workload in report.results for name in profiles.stored_fields(workload))

@@ -68,10 +68,8 @@ class Report:
         lines = [f"{failure}\n" for failure in self.failures] + [line.rstrip() for line in page.getvalue().splitlines()]
         for run in self.runs:
             lines += [f"{run.backend}, not run: {reason}" for reason, _ in run.not_run.most_common(_REASONS_SHOWN)]
-            if len(run.not_run) > _REASONS_SHOWN:
-                lines.append(
-                    f"{run.backend}, not run: {len(run.not_run) - _REASONS_SHOWN} more reasons are in the JSON"
-                )
+            if (hidden := len(run.not_run) - _REASONS_SHOWN) > 0:
+                lines.append(f"{run.backend}, not run: {hidden} more reasons are in the JSON")
         versions = ", ".join(f"{name} {self.environment[name]}" for name in ("attnlib", "torch"))
         verdict = "Passed" if self.passed else "FAILED" if self.failures else "FAILED: a backend had nothing checked"
         return "\n".join([*lines, f"{verdict} ({versions})"])

@@ -46,7 +46,7 @@ flash_attn_with_kvcache = flash_attn_varlen_func
 """
 FLASHINFER_WITHOUT_MODULES = {
     "__init__": "class BatchPrefillWithPagedKVCacheWrapper: ...",
-    "jit/env": "FLASHINFER_AOT_DIR = __file__ + '.aot'",
+    "jit/env": "FLASHINFER_AOT_DIRS = [__file__ + '.aot']",
 }
 XFORMERS_WITHOUT_OPERATORS = {"__init__": "", "ops/fmha/__init__": ""}
 GATE = f"""
