@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
+from importlib.metadata import distributions
 from typing import Any, ClassVar
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from attnlib.backends.adapter import HALF, Adapter, LibraryKernel, is_uniform, locate
@@ -24,7 +27,14 @@ def _split_k_fits(spec: Spec) -> bool:
     """It needs pages that hold whole tiles and form one run of tokens, and has no paged window mask."""
     pages = spec.layout == "NHD" and (spec.page_size or 1) % 64 == 0 and spec.sliding_window is None
     kernel = spec.dtype in HALF and spec.head_dim in (16, 32, 64, 128, 256)
-    return pages and kernel and hardware_of(spec.device).arch not in sm(0, 75)
+    return pages and kernel and hardware_of(spec.device).arch not in sm(0, 75) and not _split_k_is_broken()
+
+
+@cache
+def _split_k_is_broken() -> bool:
+    """It is written with block pointers, which Triton 3.9 removed."""
+    triton = next(iter(distributions(name="triton")), None)
+    return bool(BACKEND.libraries[0].location() and triton and Version(triton.version).release >= (3, 9))
 
 
 class _OperatorKernel(LibraryKernel):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from attnlib import registry
+from attnlib.backends import xformers
 from attnlib.backends.torch import Torch
 from attnlib.backends.torch.attention import TorchKernel
 from attnlib.base import discovery
@@ -109,15 +110,15 @@ class Machine:
         for name, text in (files | {"__init__": note + files["__init__"]}).items():
             self._write(f"{module}/{name}.py", text)
         name, usual = DISTRIBUTIONS[module]
-        self._write(
-            f"{name}-0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version or usual}\n"
-        )
+        self.install_metadata(name, version or usual)
+
+    def install_metadata(self, name, version):
+        self._write(f"{name}-0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         self.restart()
 
     def install_plug_in(self, name, target):
-        self._write(f"{name}-0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
         self._write(f"{name}-0.dist-info/entry_points.txt", f"[attnlib.backends]\n{name} = {target}\n")
-        self.restart()
+        self.install_metadata(name, "1")
 
     def install_partial_build(self):
         self.install("gate", GATE)
@@ -135,6 +136,7 @@ class Machine:
 
     def restart(self):
         """Forget all that a new process would not know."""
+        xformers._split_k_is_broken.cache_clear()
         for name in _library_modules():
             del sys.modules[name]
         sys.modules.update(dict.fromkeys(name for name in DISTRIBUTIONS if not (self.site / name).exists()))

@@ -201,3 +201,11 @@ def test_a_bad_time_limit_is_named(machine, monkeypatch):
     monkeypatch.setenv(TIMEOUT, "soon")
     status, _, err = commands.run("select")
     assert (status, err) == (1, "attnlib: ATTNLIB_PROBE_TIMEOUT must be a number of seconds, up to a day, not 'soon'\n")
+
+
+@pytest.mark.parametrize(("triton", "support"), [("3.8.0", "decode"), ("3.9.0", "none"), ("3.10.0+git1", "none")])
+def test_xformers_split_k_needs_a_triton_with_block_pointers(machine, triton, support):
+    machine.install("xformers", faults.XFORMERS_WITHOUT_OPERATORS)
+    machine.install_metadata("triton", triton)
+    spec = attnlib.Spec(8, 128, dtype=torch.float16, page_size=64)
+    assert registry.declared("xformers").graph_support(spec) == support
