@@ -22,6 +22,7 @@ from unittest.mock import patch
 from triton import OutOfResources
 
 import attnlib
+from attnlib._files import check_writable, write_report
 from attnlib.backends.triton import tiles
 from attnlib.backends.triton.tiles import Tile
 from attnlib.benchmarks.kernels.inputs import Inputs
@@ -61,9 +62,10 @@ def _builds(row: Row) -> Iterator[Tile]:
     """The candidates that need a compilation each."""
     head_dim = row.layer.head_dim
     if row.kind != "short":
-        base = tiles.HOPPER[256] if row.kind == "hopper" else Tile(128, 64, 8, 2, 1, 1024)
-        sizes = product((32, 64, 128) if row.kind == "long" else (64, 128), (2, 3))
-        yield from (base._replace(block_n=keys, stages=stages) for keys, stages in sizes if keys * head_dim <= 2**14)
+        hopper = [tiles.HOPPER[dim]._replace(q_stages=n) for dim, n in product((96, 128), (1, 2))]
+        bases = hopper if row.kind == "hopper" else [Tile(128, 64, 8, 2, 1, 1024)]
+        builds = product(bases, (32, 64, 128) if row.kind == "long" else (64, 128), (2, 3))
+        yield from (base._replace(block_n=keys, stages=n) for base, keys, n in builds if keys * head_dim <= 2**14)
         return
     kv_heads = (1, 2, 4) if head_dim % 64 else (1,)
     for (keys, warps), stages, heads in product(((32, 2), (64, 2), (32, 4), (64, 4), (128, 4)), (2, 3, 4), kv_heads):
@@ -119,6 +121,8 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", choices=[[], *(row.name for row in _ROWS)], metavar="ROW")
     parser.add_argument("--log", type=Path, help="write every timing here, as JSON")
     arguments = parser.parse_args()
+    if arguments.log:
+        check_writable(arguments.log)
     rows = [row for row in _ROWS if row.name in arguments.rows or not arguments.rows]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for build in [pool.submit(_compile, row, tile) for row in rows for tile in _builds(row)]:
@@ -127,7 +131,7 @@ def main() -> None:
     for row in rows:
         print(f"{row.name}: {_tune(row, log)}", flush=True)
         if arguments.log:
-            arguments.log.write_text(json.dumps(log))
+            write_report(arguments.log, json.dumps(log))
 
 
 if __name__ == "__main__":
