@@ -191,11 +191,11 @@ class LLM:
     def _complete(
         self, prompts: list[Any], encode: Callable[[Any], Encoded], each: list[SamplingParams], show: bool, reply: bool
     ) -> list[RequestOutput]:
-        requests = []
+        requests, matchers = [], dict[object, Any]()
         for i, prompt in enumerate(prompts):
             try:
                 text, tokens = encode(prompt)
-                requests.append(self.engine.admission.sequences(tokens, each[i], text, reply))
+                requests.append(self.engine.admission.sequences(tokens, each[i], text, reply, matchers))
             except InvalidInputError as error:
                 raise InvalidInputError(f"request {i}: {error}" if len(prompts) > 1 else str(error)) from None
         try:  # queue them only now that all are valid

@@ -57,9 +57,17 @@ class Admission:
             self.grammars.close()
 
     def sequences(
-        self, prompt_token_ids: object, params: SamplingParams, prompt: str | None, reply: bool = False
+        self,
+        prompt_token_ids: object,
+        params: SamplingParams,
+        prompt: str | None,
+        reply: bool = False,
+        matchers: dict[object, Matcher] | None = None,
     ) -> list[Sequence]:
+        """Prompts that are given the same `matchers`, and have the same grammar, share a process and its tables."""
         checked = self.check(params)
+        if matchers is not None and (own := checked.matcher):
+            checked = checked._replace(matcher=matchers.setdefault((own.source, own.end_tokens), own))
         sequences = self.sequences_of(checked, prompt_token_ids, prompt, reply)
         if checked.matcher:  # to refuse it now. It is not held, since each of thousands of prompts may have its own.
             self.grammars.compile(checked.matcher.source)

@@ -30,7 +30,7 @@ class Budget(NamedTuple):
     """Of processor time, so that a busy machine refuses nothing that an idle one takes."""
     mib: int = 2048
     shared: bool = False
-    """Whether few requests at once may take much memory."""
+    """Whether clients share the machine. Then the work has a low priority, and few may take much memory at once."""
 
 
 class TrialTooShort(InvalidInputError):

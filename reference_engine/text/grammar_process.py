@@ -169,10 +169,10 @@ def _serve(control: socket.socket, vocabulary_file: int) -> None:
     except ValueError as error:
         matching = str(error)
     permits = tempfile.TemporaryFile()  # noqa: SIM115
-    os.nice(10)
 
     channel, [source_file] = _fork_for_each(control)
     syntax, text, probes, trial_seconds, seconds, mib, shared = _read(source_file)
+    os.nice(10 if shared else 0)
     job = _Job(channel, trial_seconds or seconds, mib)
     if isinstance(matching, str):
         job.end("tokenizer", matching)

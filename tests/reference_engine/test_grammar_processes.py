@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from attnlib.reference_engine import StructuredOutputsParams
-from attnlib.reference_engine.text import grammar
+from attnlib.reference_engine.text import grammar, guide
 from attnlib.reference_engine.text.constraints import source_of
 from attnlib.reference_engine.text.grammar import Budget
 from tests.reference_engine import models
@@ -112,6 +112,15 @@ def test_killed_processes_fail_only_the_request_that_was_running(own):
     step_until(llm.engine, lambda: request.finished)
     assert request.outputs[0].stop_reason == "the grammar failed: its process has ended"
     assert llm.generate("Go", params, use_tqdm=False)[0].outputs[0].text == "a" * 99
+
+
+def test_prompts_of_one_call_share_a_process_for_each_grammar(own, monkeypatch):
+    llm, _ = own
+    forks, channel = [], guide.Channel
+    monkeypatch.setattr(guide, "Channel", lambda parent: forks.append(parent) or channel(parent))
+    regexes = ["abc", "xyz"] * 4
+    results = llm.generate(["Go"] * 8, [guided(guided_regex=each) for each in regexes], use_tqdm=False)
+    assert ([result.outputs[0].text for result in results], len(forks)) == (regexes, 2)
 
 
 def test_a_batch_may_have_more_grammars_than_the_cache(own, monkeypatch):
