@@ -12,7 +12,6 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from attnlib import InvalidInputError
-from attnlib.reference_engine.server import bodies
 from attnlib.reference_engine.server.async_engine import AsyncEngine
 from attnlib.reference_engine.server.handler import GenerationResponse
 from attnlib.reference_engine.server.pacing import LARGE
@@ -46,11 +45,8 @@ def create_app(
             raise ApiError(404, message, param="model", code="model_not_found")
         return name or names[0]
 
-    def arrived(length: int) -> None:
-        engine.received += length
-
     async def read(request: Request, kind: type[B]) -> tuple[B, int]:
-        data, size = await bodies.read(request, arrived)
+        data, size = await engine.bodies.read(request)
         body = kind.parse(data) if size <= LARGE else await engine.pacer.run(lambda: kind.parse(data), size)
         return body, size + _VALUES_PER_MESSAGE * len(getattr(body, "messages", ()))
 

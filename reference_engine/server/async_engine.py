@@ -7,6 +7,7 @@ from functools import partial
 from attnlib import InvalidInputError
 from attnlib.reference_engine.engine import Engine
 from attnlib.reference_engine.scheduling.sequence import Sequence
+from attnlib.reference_engine.server.bodies import BodyReader
 from attnlib.reference_engine.server.compiling import CompileQueue
 from attnlib.reference_engine.server.engine_thread import EngineThread, GenerationJob, Updates
 from attnlib.reference_engine.server.metrics import Metrics
@@ -25,8 +26,7 @@ class AsyncEngine:
         self.failure: asyncio.Future[str] = loop.create_future()
         self.queued = 0
         """Completions of the open jobs."""
-        self.received = 0
-        """Bytes of all requests' bodies so far."""
+        self.bodies = BodyReader()
         self.pacer = Pacer(lambda: engine.busy)
         self._admission, self._max_queue = engine.admission, max_queue
         self._grammars = None if engine.tokenizer is None else CompileQueue(engine.admission.grammars, self.pacer)

@@ -100,7 +100,8 @@ async def _supervise(server: uvicorn.Server, serving: asyncio.Task[None], engine
             server.should_exit = True
         before = traffic
         if server.should_exit:
-            traffic = engine.received // _TRAFFIC_BYTES, sum(c.transport.get_write_buffer_size() for c in connections)
+            unsent = sum(each.transport.get_write_buffer_size() for each in connections)
+            traffic = engine.bodies.received // _TRAFFIC_BYTES, unsent
         if not server.should_exit or engine.queued or engine.pacer.open or traffic != before:
             needed = time.monotonic()
     if connections:

@@ -139,6 +139,16 @@ def test_a_body_of_too_many_values_is_refused_before_it_has_arrived(server, rout
         assert (response.status, f"{limit} {unit}" in response.read().decode()) == (413, True)
 
 
+@pytest.mark.parametrize("lists", [bodies.MAX_CONTAINERS + 1, 2**21], ids=["at its end", "early"])
+def test_a_connection_serves_on_after_its_body_was_refused(server, lists):
+    with closing(http.client.HTTPConnection(*server.address, timeout=PATIENCE)) as client:
+        headers = server.options["headers"] | {"Content-Type": "application/json"}
+        for body, status in (b"[]," * lists, 413), (b'{"prompt": "a", "max_tokens": 1}', 200):
+            client.request("POST", "/v1/completions", body, headers)
+            response = client.getresponse()
+            assert (response.status, bool(json.load(response))) == (status, True)
+
+
 def test_brackets_in_text_are_not_values(server):
     assert server.complete(prompt="a", max_tokens=1, user='[{,"\\' * bodies.MAX_STRINGS).status_code == 200
 
