@@ -148,6 +148,8 @@ class BackendHooks(ABC):
 
     def load(self, library: Library) -> None:
         """Import a build, and raise if it cannot serve."""
+        if library.has_stand_in():
+            raise ImportError("attnlib's stand-in took its place, which happens only when it does not load")
         import_module(library.module)
 
     def compiles_on_demand(self) -> bool:

@@ -40,10 +40,17 @@ class Library:
         except InvalidVersion:
             return False
 
+    def has_stand_in(self) -> bool:
+        """Whether importing it would give one of `attnlib.compat`'s modules, which is never the library."""
+        return getattr(sys.modules.get(self.module), "__name__", "").startswith("attnlib.compat.")
+
     def location(self) -> Path | None:
         """The module's file or folder, or `None` if it is absent. Imports nothing, not even a parent package."""
         top, *rest = self.module.split(".")
-        spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else find_spec(top)
+        if self.has_stand_in():
+            spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
+        else:
+            spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else find_spec(top)
         for name in rest:
             spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
         if spec is None:
@@ -52,10 +59,8 @@ class Library:
 
     def version(self) -> str | None:
         """`None` for a library that is on the path without its metadata, as in a source checkout."""
-        try:
-            return metadata.version(self.distribution)
-        except metadata.PackageNotFoundError:
-            return None
+        found = metadata.distributions(name=self.distribution)
+        return next((each.version for each in found if each.read_text("INSTALLER") != "attnlib"), None)
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,8 @@ class Builds:
         """Learn whether a build imports and, if it is a third party's, whether it has these kernels."""
         known = self.findings(found)
         # A module that this process has already imported needs no child to show that it imports.
-        if self.backend.third_party and self._registered() and (probes or found.library.module not in sys.modules):
+        imported = found.library.module in sys.modules and not found.library.has_stand_in()
+        if self.backend.third_party and self._registered() and (probes or not imported):
             known.examine(probes)
         elif IMPORT not in known.faults:
             known.faults[IMPORT] = self._import(found)
