@@ -45,6 +45,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "conformance":
-        return import_module("attnlib.conformance")
+    if name in ("compat", "conformance"):
+        return import_module(f"attnlib.{name}")
     raise AttributeError(f"module 'attnlib' has no attribute {name!r}")

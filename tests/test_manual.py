@@ -19,6 +19,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests import commands
+from tests.compat.absent import without_flash_attn
 from tests.reference_engine.server.servers import serving
 
 ROOT = Path(__file__).parents[1]
@@ -76,7 +77,7 @@ def test_the_python_samples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("no_proxy", "*")
     names = {"__name__": "__main__"}
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), without_flash_attn():
         torch.manual_seed(0)
         for number, code in enumerate(runnable(page, "python"), 1):
             if code.startswith(NEEDS_SERVER):

@@ -11,6 +11,10 @@ from pathlib import Path
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
     "attnlib",
+    "attnlib.compat",
+    "attnlib.compat.flash_attn",
+    "attnlib.compat.flash_attn.bert_padding",
+    "attnlib.compat.flash_attn.layers.rotary",
     "attnlib.conformance",
     "attnlib.integrations.transformers",
     "attnlib.integrations.vllm",

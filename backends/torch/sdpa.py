@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
+from torch._C._nn import scaled_dot_product_attention  # users patch the drop-in into torch.nn.functional
 from torch.backends import cuda
-from torch.nn.functional import scaled_dot_product_attention
 
 from attnlib.base import memory
 from attnlib.hardware import hardware_of, sm

@@ -1,0 +1,83 @@
+"""Batches of equal lengths, `[batch, length, heads, head_dim]`, with K and V read in place wherever strides allow."""
+
+from math import gcd
+
+import torch
+from torch import Tensor
+
+from attnlib.compat.attend import Packed, Paged, attend
+from attnlib.compat.options import Options, Results, custom_op, unseen
+
+_PAGE_SIZE = 256
+
+
+@custom_op("dense", "Tensor q, Tensor k, Tensor v")
+def dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Results:
+    if not q.numel() or not k.numel():
+        return unseen(q, options.return_lse)
+    batch, length, kv_heads, _ = k.shape
+    # Where the queries outweigh the keys, a copy of the keys costs little beside the arithmetic.
+    if not (_end_to_end(k) and _end_to_end(v)) and q.numel() <= k.numel():
+        if kv_heads > 1 and options.slopes is None and _heads_first(k) and _heads_first(v):
+            return _head_by_head(q, k, v, options)
+        if paged := as_pages(k, v):
+            lens = torch.full((batch,), length, dtype=torch.int32, device=q.device)
+            return attend_rows(q, Paged(*paged[:2], lens, paged[2], length), options)
+    return attend_rows(q, Packed(k.flatten(0, 1), v.flatten(0, 1), [length] * batch), options)
+
+
+def attend_rows(q: Tensor, keys: Packed | Paged, options: Options) -> Results:
+    batch, queries = q.shape[:2]
+    return [x.unflatten(0, (batch, queries)) for x in attend(q.flatten(0, 1), [queries] * batch, keys, options)]
+
+
+def as_pages(k: Tensor, v: Tensor, largest: int = _PAGE_SIZE) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Views of K and V as pages, and each row's page table; `None` if their strides rule that out.
+
+    The page size is a power of two that depends on how far apart the rows lie. So a slice of a longer cache keeps its
+    page size, and its compiled kernel, as it grows.
+    """
+    rows, length = k.shape[:2]
+    pitch = _pitch(k) if rows > 1 else -(-length // largest) * largest
+    if pitch < length or not (_tokens_first(k) and _tokens_first(v)) or (rows > 1 and _pitch(v) != pitch):
+        return None
+    size = gcd(pitch, largest)
+    if -length % size > min(_room(k), _room(v)):
+        size = gcd(size, length)
+    used, apart = -(-length // size), pitch // size
+    shape = ((rows - 1) * apart + used, size, *k.shape[2:])
+    k, v = (x.as_strided(shape, (size * x.stride(1), *x.stride()[1:])) for x in (k, v))
+    return k, v, torch.arange(rows * apart, dtype=torch.int32, device=k.device).view(rows, apart)[:, :used]
+
+
+def _head_by_head(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Results:
+    """Each KV head becomes a sequence of its own, with the query heads that read it."""
+    batch, _, kv_heads, _ = k.shape
+    q, k, v = (x.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    return [x.unflatten(0, (batch, kv_heads)).transpose(1, 2).flatten(2, 3) for x in dense(q, k, v, options)]
+
+
+def _end_to_end(x: Tensor) -> bool:
+    return 1 in x.shape[:2] or x.stride(0) == x.shape[1] * x.stride(1)
+
+
+def _heads_first(x: Tensor) -> bool:
+    return x.stride(0) == x.shape[2] * x.stride(2)
+
+
+def _tokens_first(x: Tensor) -> bool:
+    """Whether each token's heads lie apart, and before the next token's."""
+    (_, _, heads, dim), (_, token, head, channel) = x.shape, x.stride()
+    return channel == 1 and (heads == 1 or head >= dim) and (heads - 1) * head + dim <= token
+
+
+def _pitch(x: Tensor) -> int:
+    """The tokens from the start of one row to that of the next, or 0 if that is no whole number."""
+    row, token = x.stride()[:2]
+    return row // token if token and row % token == 0 else 0
+
+
+def _room(x: Tensor) -> int:
+    """How many more tokens the storage holds after the last row."""
+    last = int(x.storage_offset()) + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (x.untyped_storage().nbytes() // x.element_size() - 1 - last) // x.stride(1)

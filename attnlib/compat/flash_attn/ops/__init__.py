@@ -1,0 +1,1 @@
+"""The operators of FlashAttention that models import."""

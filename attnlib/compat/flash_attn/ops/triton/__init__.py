@@ -1,0 +1,1 @@
+"""Named as in FlashAttention, though nothing here needs Triton."""

@@ -1,0 +1,124 @@
+"""The drop-in against torch's own SDPA, on the same arguments."""
+
+from importlib import reload
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as original
+
+from attnlib import AttnlibError
+from attnlib.backends.torch import sdpa as torch_backend_sdpa
+from attnlib.compat import scaled_dot_product_attention
+from tests.compat.calls import Calls, assert_close
+
+
+def arguments(seed, device="cpu"):
+    calls = Calls(seed, device, real=device != "cpu")
+    pick, lengths = calls.pick, [n for n in calls.lengths if n]
+    queries, keys, gqa = pick(lengths), pick(lengths), pick([False, True])
+    heads = [calls.heads, *[calls.kv_heads if gqa else calls.heads] * 2]
+    if pick(range(5)) == 0:
+        heads[pick([1, 2] if gqa else [0, 1, 2])] = 1
+    leading = pick([(), (2,), (3,), (3,), (2, 2)])
+    layouts = ["dense", "fused", "slice", "heads first", "heads first", "heads first, slice"]
+    tensors = []
+    for length, count, layout in zip((queries, keys, keys), heads, [pick(layouts), *[pick(layouts)] * 2], strict=True):
+        batch = torch.Size(pick([leading] * 8 + [leading[1:], (1,) * len(leading)]))
+        x = calls.strided(batch.numel(), length, count, layout).transpose(1, 2)
+        tensors.append(x.unflatten(0, batch) if batch else x[0])
+    if not leading and not gqa and pick([False, True]):
+        tensors = [x[0] for x in tensors]
+    if pick(range(6)) == 0:
+        tensors[2] = calls.randn(*tensors[2].shape[:-1], pick([calls.dim // 2, calls.dim * 2]))
+    options = {"is_causal": pick([False, True]), "scale": pick([None, None, 0.1, -0.1, 0.0]), "enable_gqa": gqa}
+    if not options["is_causal"] and pick(range(4)) == 0:
+        bias = calls.randn(queries, keys)
+        options["attn_mask"] = pick([bias, (bias > 0).index_fill(1, torch.tensor(0, device=device), True)])
+    return tensors, options
+
+
+def compare(function, seed, device="cpu"):
+    tensors, options = arguments(seed, device)
+    got = function(*tensors, **options)
+    # torch's fused kernels scale a causal mask's -inf too, which gives NaN where the scale is not positive.
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        want = original(*tensors, **options)
+    assert (got.shape, got.dtype, want.isnan().any()) == (want.shape, want.dtype, False), f"seed {seed}"
+    try:
+        assert_close(got, want, got.dtype)
+    except AssertionError as error:
+        error.add_note(f"seed {seed}")
+        raise
+
+
+@pytest.mark.parametrize(("device", "seeds"), [("cpu", 400), pytest.param("cuda", 16, marks=pytest.mark.gpu)])
+def test_it_agrees_with_torch(device, seeds):
+    for seed in range(seeds):
+        compare(scaled_dot_product_attention, seed, device)
+
+
+def test_it_compiles_whole():
+    for seed in range(5):
+        torch.compiler.reset()
+        compare(torch.compile(scaled_dot_product_attention, fullgraph=True, backend="aot_eager"), seed)
+
+
+def test_one_compiled_graph_serves_growing_keys():
+    compiled = torch.compile(scaled_dot_product_attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    for step, keys in enumerate((9, 10, 21)):
+        q, k, v = (torch.randn(2, heads, length, 8) for heads, length in ((6, 1), (3, keys), (3, keys)))
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            torch.testing.assert_close(compiled(q, k, v, enable_gqa=True), original(q, k, v, enable_gqa=True))
+
+
+@pytest.mark.parametrize("empty", ["batch", "heads", "queries", "keys"])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_an_empty_dimension(empty, is_causal):
+    sizes = {"batch": 2, "heads": 2, "queries": 3, "keys": 4} | {empty: 0}
+    q, k = (torch.ones(sizes["batch"], sizes["heads"], sizes[each], 8) for each in ("queries", "keys"))
+    assert torch.equal(scaled_dot_product_attention(q, k, k, is_causal=is_causal), torch.zeros(q.shape))
+
+
+@pytest.mark.parametrize("tokens_first", [False, True])
+def test_the_output_is_laid_out_as_torch_has_it(tokens_first):
+    x = torch.randn(2, 5, 3, 8).transpose(1, 2) if tokens_first else torch.randn(2, 3, 5, 8)
+    assert scaled_dot_product_attention(x, x, x).stride() == original(x, x, x).stride()
+
+
+def test_autocast_casts_the_inputs():
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        got, want = (each(q, k, v.bfloat16()) for each in (scaled_dot_product_attention, original))
+    assert got.dtype == want.dtype
+    assert_close(got, want, torch.bfloat16)
+
+
+def test_it_can_take_the_place_of_torchs_function(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", scaled_dot_product_attention)
+    reload(torch_backend_sdpa)  # as if the backend were first imported after the patch
+    for mask in (None, torch.ones(3, 3).bool()):
+        torch.testing.assert_close(torch.nn.functional.scaled_dot_product_attention(X, X, X, mask), X)
+
+
+X = torch.ones(2, 4, 3, 8)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ({"dropout_p": 0.1}, "dropout_p"),
+        ({"dropout_p": 0.1, "attn_mask": torch.ones(3, 3)}, "dropout_p"),
+        ({"value": X.clone().requires_grad_()}, "value requires gradients"),
+        ({"attn_mask": torch.ones(3, 3, requires_grad=True)}, "attn_mask requires gradients"),
+        ({"key": X.double()}, "key must have dtype"),
+        ({"key": X[:, :2], "value": X[:, :2]}, "enable_gqa=True"),
+        ({"key": X[:, :3], "enable_gqa": True}, "divide"),
+        ({"key": torch.ones(3, 4, 3, 8)}, "batch dimensions"),
+        ({"value": X[:, :, :2]}, r"\[\.\.\., S, Ev\]"),
+        ({"query": torch.nested.as_nested_tensor([X[0], X[0, :2]], layout=torch.jagged)}, "query must be a dense"),
+        ({"scale": float("inf")}, "scale"),
+    ],
+)
+def test_a_refusal_names_the_argument(mistake, words):
+    with pytest.raises(AttnlibError, match=words):
+        scaled_dot_product_attention(**{"query": X, "key": X, "value": X} | mistake)
