@@ -59,4 +59,9 @@ def _tensor(name: str, x: Any, shape: Shape | None, dtypes: tuple[torch.dtype, .
 
 
 def _fits(sizes: torch.Size, shape: Shape) -> bool:
-    return len(sizes) == len(shape) and all(isinstance(m, str) or n == m for n, m in zip(sizes, shape, strict=True))
+    if len(sizes) != len(shape):
+        return False
+    for i, wanted in enumerate(shape):  # noqa: SIM110  (a generator would take twice as long)
+        if not isinstance(wanted, str) and sizes[i] != wanted:
+            return False
+    return True

@@ -17,7 +17,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Results:
         return unseen(q, options.return_lse)
     batch, length, kv_heads, _ = k.shape
     # Where the queries outweigh the keys, a copy of the keys costs little beside the arithmetic.
-    if not (_end_to_end(k) and _end_to_end(v)) and q.numel() <= k.numel():
+    if min(batch, length) > 1 and not (_end_to_end(k) and _end_to_end(v)) and q.numel() <= k.numel():
         if kv_heads > 1 and options.slopes is None and _heads_first(k) and _heads_first(v):
             return _head_by_head(q, k, v, options)
         if paged := as_pages(k, v):
@@ -28,7 +28,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Results:
 
 def attend_rows(q: Tensor, keys: Packed | Paged, options: Options) -> Results:
     batch, queries = q.shape[:2]
-    return [x.unflatten(0, (batch, queries)) for x in attend(q.flatten(0, 1), [queries] * batch, keys, options)]
+    return [torch.unflatten(x, 0, (batch, queries)) for x in attend(q.flatten(0, 1), [queries] * batch, keys, options)]
 
 
 def as_pages(k: Tensor, v: Tensor, largest: int = _PAGE_SIZE) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -42,23 +42,27 @@ def as_pages(k: Tensor, v: Tensor, largest: int = _PAGE_SIZE) -> tuple[Tensor, T
     if pitch < length or not (_tokens_first(k) and _tokens_first(v)) or (rows > 1 and _pitch(v) != pitch):
         return None
     size = gcd(pitch, largest)
-    if -length % size > min(_room(k), _room(v)):
+    if length % size and -length % size > min(_room(k), _room(v)):
         size = gcd(size, length)
     used, apart = -(-length // size), pitch // size
     shape = ((rows - 1) * apart + used, size, *k.shape[2:])
     k, v = (x.as_strided(shape, (size * x.stride(1), *x.stride()[1:])) for x in (k, v))
-    return k, v, torch.arange(rows * apart, dtype=torch.int32, device=k.device).view(rows, apart)[:, :used]
+    table = torch.arange(rows * apart, dtype=torch.int32, device=k.device)
+    return k, v, table.as_strided((rows, used), (apart, 1))
 
 
 def _head_by_head(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Results:
     """Each KV head becomes a sequence of its own, with the query heads that read it."""
-    batch, _, kv_heads, _ = k.shape
-    q, k, v = (x.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-    return [x.unflatten(0, (batch, kv_heads)).transpose(1, 2).flatten(2, 3) for x in dense(q, k, v, options)]
+    (batch, length, kv_heads, dim), queries = k.shape, q.shape[1]
+    q = q.reshape(batch, queries, kv_heads, -1, dim).transpose(1, 2).flatten(0, 1)
+    shape = batch * kv_heads, length, 1, dim
+    k, v = (x.as_strided(shape, (x.stride(2), x.stride(1), dim, x.stride(3))) for x in (k, v))
+    results = (x.reshape(batch, kv_heads, *x.shape[1:]).transpose(1, 2) for x in dense(q, k, v, options))
+    return [x.flatten(2, 3) for x in results]
 
 
 def _end_to_end(x: Tensor) -> bool:
-    return 1 in x.shape[:2] or x.stride(0) == x.shape[1] * x.stride(1)
+    return x.is_contiguous() or x.stride(0) == x.shape[1] * x.stride(1)
 
 
 def _heads_first(x: Tensor) -> bool:

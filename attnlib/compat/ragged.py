@@ -23,7 +23,9 @@ def varlen(
     kv_lens = _lengths("cu_seqlens_k", kv_starts, len(k) if table is None else None)
     keys: Packed | Paged
     if table is None:
-        keys = Packed(k[kv_starts[0] : kv_starts[-1]], v[kv_starts[0] : kv_starts[-1]], kv_lens)
+        if sum(kv_lens) != k.shape[0]:
+            k, v = k[kv_starts[0] : kv_starts[-1]], v[kv_starts[0] : kv_starts[-1]]
+        keys = Packed(k, v, kv_lens)
     else:
         keys = Paged(k, v, cu_seqlens_k.diff().to(q.device), table, max(kv_lens, default=0))
         if keys.longest > table.shape[1] * k.shape[1]:
@@ -59,7 +61,8 @@ def cached(
         dense = (x.new_empty(x.shape).copy_(x) for x in (k, v))
         paged = as_pages(k, v, 1) or as_pages(next(dense), next(dense), 1)  # type: ignore[assignment]
     k, v, table = paged
-    table = table[: len(q)] if rows is None else table[rows]
+    if rows is not None or table.shape[0] != q.shape[0]:
+        table = table[: len(q)] if rows is None else table[rows]
     if starts is not None:
         ends, table = ends - starts, table + starts[:, None]
     return attend_rows(q, Paged(k, v, ends, table, longest), options)

@@ -72,7 +72,8 @@ def test_it_agrees_with_the_real_library(name, real_library):
 @pytest.mark.parametrize("submodule", ["flash_attn_interface", "bert_padding", "layers.rotary", "ops.triton.rotary"])
 def test_the_signatures_are_the_real_librarys(submodule, real_library):
     ours, theirs = (import_module(f"{root.__name__}.{submodule}") for root in (flash_attn, real_library))
-    for name in (name for name in ours.__all__ if not name.startswith("index_")):  # those take only `*args` there
+    names = getattr(ours, "__all__", flash_attn.__all__)
+    for name in (name for name in names if not name.startswith("index_")):  # those take only `*args` there
         mine, its = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, theirs))
         assert [(p.name, p.kind, p.default) for p in mine] == [(p.name, p.kind, p.default) for p in its]
 

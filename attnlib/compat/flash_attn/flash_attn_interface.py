@@ -16,16 +16,6 @@ from attnlib.compat.dense import dense
 from attnlib.compat.flash_attn.ops.triton.rotary import rotate
 from attnlib.compat.options import Options, Results
 
-__all__ = [
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-]
-
 _NO_LIMIT = 2**30  # a side this wide hides nothing, and a wider one would overflow a kernel's integers
 
 
@@ -47,9 +37,9 @@ def flash_attn_func(
     `return_attn_probs` makes the result `(out, lse, empty)`, with the LSE as `[batch, heads, length]`.
     """
     checks.no_dropout(dropout_p)
-    checks.floats("q", q, ("batch", "length", "heads", "head_dim"))
-    _check_keys(q, ("k", "v"), k, v, (len(q), "length"))
-    options = _options(q, len(q), softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    batch = checks.floats("q", q, ("batch", "length", "heads", "head_dim")).shape[0]
+    _check_keys(q, ("k", "v"), k, v, (batch, "length"))
+    options = _options(q, batch, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
     return _returned(dense(q, k, v, options), probabilities=True)
 
 
@@ -189,7 +179,7 @@ def flash_attn_with_kvcache(
     The cache is `[rows, capacity, kv_heads, head_dim]`, or pages with `block_table`. Rotary tables turn `q` and `k`
     from position `cache_seqlens` on; with neither `causal` nor a window, every query takes that first position.
     """
-    batch = len(checks.floats("q", q, ("batch", "length", "heads", "head_dim")))
+    batch = checks.floats("q", q, ("batch", "length", "heads", "head_dim")).shape[0]
     _check_keys(q, ("k_cache", "v_cache"), k_cache, v_cache, ("rows", "capacity"))
     places = cache_batch_idx, cache_leftpad, block_table
     capacity = _capacity(q, k_cache, v_cache, *places)
@@ -217,10 +207,11 @@ def flash_attn_with_kvcache(
 
 
 def _check_keys(q: Tensor, names: tuple[str, str], k: Tensor, v: Tensor, leading: checks.Shape) -> None:
-    checks.floats(names[0], k, (*leading, "kv_heads", q.shape[-1]), q)
-    checks.floats(names[1], v, tuple(k.shape), q)
-    if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
-        raise InvalidInputError(f"{names[0]} has {k.shape[-2]} heads, which must divide q's {q.shape[-2]}")
+    *_, heads, dim = q.shape
+    shape = checks.floats(names[0], k, (*leading, "kv_heads", dim), q).shape
+    checks.floats(names[1], v, shape, q)
+    if not shape[-2] or heads % shape[-2]:
+        raise InvalidInputError(f"{names[0]} has {shape[-2]} heads, which must divide q's {heads}")
 
 
 def _options(
@@ -230,7 +221,7 @@ def _options(
     pair = isinstance(window, (tuple, list)) and len(window) == 2
     if not (pair and isinstance(window[0], (int, Integral)) and isinstance(window[1], (int, Integral))):
         raise InvalidInputError(f"window_size must be two integers, (left, right), not {window!r}")
-    left, right = (side if 0 <= side < _NO_LIMIT else -1 for side in map(int, window))
+    left, right = [int(side) if 0 <= side < _NO_LIMIT else -1 for side in window]
     if slopes is not None:
         per_row = checks.floats("alibi_slopes", slopes).dim() == 2
         checks.floats("alibi_slopes", slopes, (batch, q.shape[-2]) if per_row else (q.shape[-2],))
@@ -251,7 +242,7 @@ def _capacity(
         raise InvalidInputError("k_cache and v_cache must not be empty, and must have a last stride of 1")
     for name, values in (("cache_batch_idx", rows), ("cache_leftpad", starts)):
         if values is not None:
-            checks.indices(name, values, (len(q),), q)
+            checks.indices(name, values, q.shape[:1], q)
             if table is not None:
                 raise InvalidInputError(f"{name} cannot be combined with block_table")
     if table is not None:
@@ -263,10 +254,10 @@ def _capacity(
 
 def _cache_lengths(q: Tensor, lens: int | Tensor, most: int) -> Tensor:
     if not isinstance(lens, int):
-        return checks.indices("cache_seqlens", lens, (len(q),), q)
+        return checks.indices("cache_seqlens", lens, q.shape[:1], q)
     if not 0 <= lens <= most:
         raise InvalidInputError(f"cache_seqlens is {lens}, but beside any new keys the cache has room for 0 to {most}")
-    return torch.full((len(q),), lens, dtype=torch.int32, device=q.device)
+    return torch.full(q.shape[:1], lens, dtype=torch.int32, device=q.device)
 
 
 def _rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None, capacity: int) -> tuple[Tensor, Tensor]:
