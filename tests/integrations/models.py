@@ -1,9 +1,17 @@
 """Small random models, and the comparison of attnlib with transformers' eager attention on the same weights."""
 
 from functools import cache
+from inspect import signature
+from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+)
 
 from attnlib.integrations.transformers import register
 from tests.reference_engine.models import VOCAB, config
@@ -23,6 +31,19 @@ def seeded(kind, settings):
 @cache
 def decoder(family):
     return seeded(AutoModelForCausalLM, config(family))
+
+
+@cache
+def gemma4():
+    """Its last two layers share earlier layers' keys, and are given only the queries whose logits are wanted."""
+    heads = {"num_key_value_heads": 2, "head_dim": 8, "global_head_dim": 16, "sliding_window": 6}
+    layers = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    inputs = {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8, "pad_token_id": 0}
+    return seeded(AutoModelForCausalLM, config("gemma4_text", **heads, **layers, **inputs))
 
 
 @cache
@@ -103,3 +124,17 @@ def generated(steps=9, **inputs):
         return result.sequences, result.logits
 
     return run
+
+
+def batched(model, prompts, steps, **options):
+    """The new tokens from continuous batching, with steps so small that they cut prompts."""
+    page = "page_size" if "page_size" in signature(ContinuousBatchingConfig).parameters else "block_size"
+    batching = ContinuousBatchingConfig(**{page: 4}, num_blocks=64, max_batch_tokens=16, **options)
+    sampling = GenerationConfig(max_new_tokens=steps, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    inputs = [each.tolist() for each in prompts]
+    results = model.generate_batch(inputs, sampling, continuous_batching_config=batching, progress_bar=False)
+    return [each.generated_tokens for each in results.values()]
+
+
+def watched(owner, name):
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))

@@ -4,9 +4,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numpy import s_
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import masking_utils
 
-from attnlib.integrations.transformers import masks, packing, spans
+from attnlib.integrations.transformers import masks, spans
 from attnlib.integrations.transformers.attention import attend
 from tests.reference_engine.models import refused
 
@@ -14,10 +16,21 @@ from tests.reference_engine.models import refused
 MOVES = st.lists(st.tuples(st.sampled_from([0, 0, 1, 1, 3, -2]), st.sampled_from([0, 1, 1, 4]), st.integers(1, 5)))
 
 
-def check(seen, mask, **options):
+# The order in memory of [batch, heads, tokens, head_dim]: a cache's, a projection's, and two that must be copied.
+ORDERS = st.sampled_from([(0, 1, 2, 3), (0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 3, 2)])
+
+
+def stored(x, order, margin):
+    """The same values, as a slice of a larger tensor that is NaN elsewhere."""
+    whole = torch.empty_permuted([n + margin for n in x.shape], order, dtype=x.dtype).fill_(torch.nan)
+    return whole[(slice(margin, None),) * 4].copy_(x)
+
+
+def check(seen, mask, orders=((0, 1, 2, 3),) * 3, margin=0, **options):
     generator, (batch, _, queries, keys) = torch.Generator().manual_seed(0), seen.shape
     q, k, v = (torch.randn(batch, 2, n, 8, generator=generator, dtype=torch.float64) for n in (queries, keys, keys))
-    out, _ = attend(torch.nn.Module(), q, k, v, mask, **options)
+    tensors = (stored(x, order, margin) for x, order in zip((q, k, v), orders, strict=True))
+    out, _ = attend(torch.nn.Module(), *tensors, mask, **options)
     torch.testing.assert_close(out, scaled_dot_product_attention(q, k, v, seen).transpose(1, 2))
 
 
@@ -52,15 +65,42 @@ def test_a_mask_of_another_shape_is_refused():
 def test_a_long_mask_is_read_in_blocks(monkeypatch):
     monkeypatch.setattr(spans, "_BLOCK", 50)
     real = torch.arange(12) >= torch.tensor([[0], [4]])
-    mask = masks.create_mask(batch_size=2, q_length=7, kv_length=12, q_offset=5, attention_mask=real)
+    rule = masking_utils.sliding_window_causal_mask_function(12)
+    mask = masks.create_mask(
+        batch_size=2, q_length=7, kv_length=12, q_offset=5, attention_mask=real, mask_function=rule
+    )
     check(torch.ones(7, 12, dtype=torch.bool).tril(5) & real[:, None, None], mask)
 
 
-@pytest.mark.parametrize("window", [None, 5])
-def test_a_plain_batch_is_one_call_with_nothing_gathered(window):
-    [pack] = packing.pack(spans.regular(3, 20, 20, True, window))
-    assert (pack.causal, pack.window, pack.queries, pack.keys) == (True, window, None, None)
-    assert pack.batch.query_lens == [20] * 3
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(
+    rule=st.sampled_from([masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function]),
+    sizes=st.tuples(st.sampled_from([1, 1, 3, 9]), st.sampled_from([1, 9, 12]), st.integers(0, 9), st.integers(0, 2)),
+    padding=st.lists(st.tuples(st.integers(0, 4), st.sampled_from([3, 8, 20, 20])), min_size=1, max_size=3),
+    orders=st.tuples(ORDERS, ORDERS, ORDERS) | st.tuples(ORDERS, ORDERS).map(lambda pair: (*pair, pair[1])),
+    margin=st.integers(0, 1),
+)
+def test_padded_batches_in_any_layout(rule, sizes, padding, orders, margin):
+    start, stop = torch.tensor(padding).T[:, :, None]
+    options = dict(zip(("q_length", "kv_length", "q_offset", "kv_offset"), sizes, strict=True))
+    real = (torch.arange(11) >= start) & (torch.arange(11) < stop)
+    options |= {"batch_size": len(padding), "mask_function": rule, "attention_mask": real}
+    check(masking_utils.sdpa_mask(**options, allow_is_causal_skip=False), masks.create_mask(**options), orders, margin)
+
+
+REAL = torch.arange(9) >= torch.tensor([[0], [4], [2]])
+PADDED = {"batch_size": 3, "q_length": 9, "kv_length": 9, "attention_mask": REAL}
+
+
+@pytest.mark.parametrize("index", [s_[:, :, -2:, :], s_[..., :5], s_[1:], s_[:, :1, 1::3, -6:-1], s_[:2, ..., 3:]])
+def test_a_mask_can_be_sliced(index):
+    check(masking_utils.sdpa_mask(**PADDED)[index], masks.create_mask(**PADDED)[index])
+
+
+@pytest.mark.parametrize("index", [0, s_[:, 0], s_[..., ::2], s_[:, 1:], s_[None], REAL[:, 0]])
+def test_other_indices_of_a_mask_are_refused(index):
+    with refused("outside transformers' attention interface"):
+        masks.create_mask(**PADDED)[index]
 
 
 def test_a_mask_that_needs_a_copy_of_the_keys_for_each_query_is_refused():

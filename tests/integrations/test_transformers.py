@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, CompileConfig, DynamicCache
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache, LlamaModel
 
 import attnlib
-from attnlib.integrations.transformers import register
+from attnlib.integrations.transformers import register, steps
 from tests.integrations import models
 from tests.integrations.models import assert_like_eager, decoder, generated, logits, padded, tokens, using
 from tests.reference_engine.models import config, refused
@@ -24,6 +24,7 @@ def _no_gradients():
 @pytest.fixture
 def selected(monkeypatch):
     """The specs for which a backend is selected."""
+    steps._calls.cache_clear()
     specs, select = [], attnlib.select
     monkeypatch.setattr(attnlib, "select", lambda spec, **options: specs.append(spec) or select(spec, **options))
     return specs
@@ -62,14 +63,6 @@ def test_a_cache_takes_several_tokens_after_a_hole(family):
         return model(tokens(2, 8), attention_mask=mask, past_key_values=cache).logits
 
     assert_like_eager(decoder(family), second_turn)
-
-
-def test_generate_may_compile_its_steps():
-    settings = CompileConfig(backend="eager", mode=None)
-    settings._compile_all_devices = True  # on a GPU, a static cache is enough
-    run = generated(3, **padded("left"), cache_implementation="static", compile_config=settings)
-    want = generated(3, **padded("left"))(using("eager", decoder("mistral")))
-    torch.testing.assert_close(run(using("attnlib", decoder("mistral"))), want, **models.TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +133,12 @@ def test_a_forced_backend_runs_or_refuses(monkeypatch):
         using("attnlib", decoder("gpt_oss"))(tokens(1, 4))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU does not use Triton's interpreter")
+def test_triton_reads_a_padded_cache_in_place(monkeypatch):
+    monkeypatch.setenv("ATTNLIB_BACKEND", "triton")
+    assert_like_eager(decoder("gemma2"), generated(2, **padded("left", (9, 3))))
+
+
 CAUSAL = torch.ones(1, 1, 6, 6, dtype=torch.bool).tril()
 STARTS = torch.tensor([0, 2, 5])
 
@@ -147,13 +146,13 @@ STARTS = torch.tensor([0, 2, 5])
 @pytest.mark.parametrize(
     ("message", "inputs"),
     [
-        ("skips keys", {"attention_mask": CAUSAL & ~torch.ones(5, dtype=torch.bool).diag(-1)}),
-        ("adds a bias", {"attention_mask": torch.where(CAUSAL, 0.5, -torch.inf)}),
-        ("head to head", {"attention_mask": torch.cat([CAUSAL, CAUSAL, CAUSAL, CAUSAL.mT], 1)}),
+        ("skips keys.*sdpa", {"attention_mask": CAUSAL & ~torch.ones(5, dtype=torch.bool).diag(-1)}),
+        ("adds a bias.*sdpa", {"attention_mask": torch.where(CAUSAL, 0.5, -torch.inf)}),
+        ("head to head.*sdpa", {"attention_mask": torch.cat([CAUSAL, CAUSAL, CAUSAL, CAUSAL.mT], 1)}),
         ("bools or floats", {"attention_mask": CAUSAL.long()}),
         (r"broadcast to \[1, 1, 6, 6\]", {"attention_mask": CAUSAL[..., :5]}),
         ("output_attentions", {"output_attentions": True}),
-        ("passes position_bias", {"position_bias": torch.zeros(1, 4, 6, 6)}),
+        ("passes position_bias.*sdpa", {"position_bias": torch.zeros(1, 4, 6, 6)}),
         ("cu_seq_lens_q must rise from 0 to 6", {"cu_seq_lens_q": STARTS, "cu_seq_lens_k": STARTS}),
         ("cu_seq_lens_k must", {"cu_seq_lens_q": torch.tensor([0, 6])}),
     ],
@@ -175,9 +174,43 @@ def test_gradients_are_refused(side):
         using("attnlib", decoder("llama"))(**padded(side))
 
 
-@pytest.mark.parametrize("family", ["bloom", "mpt", "xglm"])
-def test_a_model_with_attention_code_of_its_own_is_refused(family):
+@pytest.mark.parametrize(
+    ("family", "advice"),
+    [(family, "eager") for family in ("bloom", "mpt", "xglm", "deberta-v2", "wavlm", "xlnet", "fsmt", "mamba")]
+    + [("git", "eager"), ("gpt_neo", "eager"), ("sam", "sdpa"), ("data2vec-vision", "sdpa")],
+)
+def test_a_model_that_would_not_call_attnlib_is_refused_as_it_loads(family, advice):
     register()
-    model = AutoModelForCausalLM.from_config(config(family), attn_implementation="attnlib").eval()
-    with refused("outside transformers' attention interface"):
+    with torch.device("meta"), refused(f'outside transformers. attention interface.*="{advice}"$'):
+        AutoModel.from_config(AutoConfig.for_model(family), attn_implementation="attnlib")
+
+
+def test_a_part_of_a_model_may_keep_its_own_attention(selected):
+    class Listener(LlamaModel):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.ear = AutoModel.from_config(config("deberta-v2"), attn_implementation="attnlib")
+            self.post_init()
+
+    register()
+    Listener(config("llama", attn_implementation="attnlib")).eval()(tokens(1, 6))
+    assert selected
+
+
+def test_a_model_that_computes_with_its_mask_is_refused():
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = using("attnlib", models.seeded(AutoModel, config("git", vision_config=tower)))
+    with refused('outside transformers. attention interface.*"sdpa"'):
         model(tokens(1, 6))
+
+
+@pytest.mark.parametrize("kept", [0, 1, 3])
+def test_a_model_may_slice_its_mask(kept):
+    model, inputs = models.gemma4(), padded("left")
+    rows = inputs["attention_mask"].bool()[:, -kept:]
+    assert_like_eager(model, lambda model: model(**inputs, logits_to_keep=kept).logits[rows])
+
+
+@either_cache
+def test_a_model_that_slices_its_mask_generates(cache):
+    assert_like_eager(models.gemma4(), generated(3, **padded("left"), cache_implementation=cache))

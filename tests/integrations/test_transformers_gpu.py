@@ -1,12 +1,17 @@
-"""transformers on a GPU's kernels, in bfloat16."""
+"""transformers on a GPU's kernels."""
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, Gemma2Config
+from transformers.masking_utils import sdpa_mask
 
+import attnlib
+from attnlib.integrations.transformers.attention import attend
+from attnlib.integrations.transformers.masks import create_mask
 from tests.integrations import models
 from tests.integrations.models import padded, using
-from tests.reference_engine.models import config
+from tests.reference_engine.models import config, refused
 
 pytestmark = pytest.mark.gpu
 
@@ -32,3 +37,88 @@ def test_generating_is_as_accurate_as_eager_attention(cache):
     eager = using("eager", model)(ids[:, :-1], **forced).logits
     want = model.float()(ids[:, :-1], **forced).logits
     assert (torch.stack(steps, 1) - want).norm() <= 2 * (eager - want).norm()
+
+
+def layer_inputs(queries, side="left"):
+    """A padded batch whose cache holds 700 keys, and the arguments of its mask."""
+    generator = torch.Generator("cuda").manual_seed(0)
+    q, k, v = (
+        torch.randn(3, heads, tokens, 128, generator=generator, dtype=torch.bfloat16, device="cuda")
+        for heads, tokens in ((8, queries), (2, 700), (2, 700))
+    )
+    real = padded(side, (700, 33, 411))["attention_mask"].bool().cuda()
+    sizes = {"batch_size": 3, "q_length": queries, "kv_length": 700, "q_offset": 700 - queries}
+    return q, k, v, sizes | {"attention_mask": real, "device": q.device}
+
+
+@pytest.mark.parametrize("backend", ["triton", "fa3", "fa2", "flashinfer", "xformers", "torch"])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("queries", [1, 5, 700])
+@torch.no_grad()
+def test_each_backend_reads_a_padded_cache_in_place(monkeypatch, backend, side, queries):
+    """The view's heads overlap in memory, and it has sequences without queries and sequences without keys."""
+    monkeypatch.setenv("ATTNLIB_BACKEND", backend)
+    q, k, v, options = layer_inputs(queries, side)
+    try:
+        got, _ = attend(torch.nn.Module(), q, k, v, create_mask(**options))
+    except attnlib.NoBackendError:
+        pytest.skip(f"{backend} cannot run here")
+    seen = sdpa_mask(**options, allow_is_causal_skip=False)
+    want = scaled_dot_product_attention(q.double(), k.double(), v.double(), seen, enable_gqa=True)
+    want = want.masked_fill(~seen.any(3, keepdim=True), 0).transpose(1, 2)
+    torch.testing.assert_close(got.double(), want, atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@torch.no_grad()
+def test_a_layer_never_waits_for_the_gpu(side):
+    for queries, mode in ((700, "default"), (699, "error")):  # the first selects and compiles
+        q, k, v, options = layer_inputs(queries, side)
+        mask = create_mask(**options)
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            out, _ = attend(torch.nn.Module(), q, k, v, mask)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert out.isfinite().all()
+
+
+@torch.no_grad()
+def test_streams_share_no_attention():
+    q, k, v, _ = layer_inputs(1)
+    torch.cuda.synchronize()
+    with models.watched(attnlib.Attention, "run") as run:
+        for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
+            with torch.cuda.stream(stream):
+                attend(torch.nn.Module(), q, k, v, None)
+    torch.cuda.synchronize()
+    assert len({call.args[0] for call in run.call_args_list}) == 2
+
+
+@torch.no_grad()
+def test_a_captured_graph_is_refused():
+    q, k, v, _ = layer_inputs(1)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        doubled = q * 2  # torch warns of an empty graph
+        with refused("captured CUDA graph"):
+            attend(torch.nn.Module(), doubled, k, v, None)
+
+
+@torch.no_grad()
+def test_a_whole_model_compiles_with_cuda_graphs():
+    model = models.seeded(AutoModelForCausalLM, config("gemma2")).cuda()
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    for shortest in (4, 9, 2, 15):  # a warm-up, a capture and two replays
+        inputs = {name: x.cuda() for name, x in padded("left", (19, shortest)).items()}
+        run = models.logits(**inputs, use_cache=False)
+        want = run(using("eager", model))
+        using("attnlib", model)
+        torch.testing.assert_close(run(compiled), want, atol=2e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_generate_batch():
+    model = using("eager", models.seeded(AutoModelForCausalLM, config("gemma2")).cuda())
+    prompts = [models.tokens(4, 23)[i, :n].cuda() for i, n in enumerate((23, 2, 11, 7))]
+    want = [models.generated(5, input_ids=each[None])(model)[0][0, len(each) :].tolist() for each in prompts]
+    assert models.batched(using("attnlib", model), prompts, 5) == want

@@ -13,8 +13,10 @@ def register() -> None:
         raise AttnlibError("the transformers integration needs the engine extra: pip install 'attnlib[engine]'")
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    from attnlib.integrations.transformers import hooks
     from attnlib.integrations.transformers.attention import attend
     from attnlib.integrations.transformers.masks import create_mask
 
     AttentionInterface.register("attnlib", attend)
     AttentionMaskInterface.register("attnlib", create_mask)
+    hooks.install()

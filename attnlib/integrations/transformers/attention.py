@@ -1,24 +1,28 @@
-"""transformers' attention interface: select and plan once for each kind of layer, then gather, run and scatter."""
+"""transformers' attention interface: what a layer asks for, when eager, when compiled and in `generate_batch`."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-import attnlib
-from attnlib import InvalidInputError, Spec, UnsupportedError
-from attnlib.integrations.transformers import masks, packing, spans
+from attnlib import InvalidInputError, Mask, UnsupportedError
+from attnlib.integrations.transformers import masks, readings, spans, steps
 from attnlib.integrations.transformers.masks import MaskProxy
+from attnlib.integrations.transformers.spans import ADVICE, Spans
 
 # A model hands its own keyword arguments down to attention. These ask nothing of it.
 _BYSTANDERS = frozenset(
     {
         "cache_position",
         "deterministic",  # of the backward pass
+        "logits_indices",
+        "logits_processor_args",
         "logits_to_keep",
         "max_length_k",
         "max_length_q",
+        "max_seqlen_k",
+        "max_seqlen_q",
         "mm_token_type_ids",
         "num_items_in_batch",
         "output_hidden_states",
@@ -32,16 +36,8 @@ _BYSTANDERS = frozenset(
 )
 
 
-class _PlannedPack(NamedTuple):
-    attention: attnlib.Attention
-    queries: Tensor | None
-    keys: Tensor | None
-
-
-# Planning reads the mask on the host, which a compiled graph could not repeat.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend(
-    module: torch.nn.Module,
+    module: Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -54,82 +50,128 @@ def attend(
     sliding_window: int | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    dropout: float = 0.0,
+    output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Inputs are `[batch, heads, tokens, head_dim]`, and the output is `[batch, tokens, heads, head_dim]`."""
-    _refuse_the_rest(**others)
-    (batch, heads, queries, head_dim), (_, kv_heads, keys, value_dim) = query.shape, value.shape
-    causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-    mask = _mask(attention_mask, batch, queries, keys, causal, sliding_window)
-    spec = Spec(
-        heads,
-        head_dim,
-        num_kv_heads=kv_heads,
-        dtype=value.dtype,  # some families, and autocast, leave queries and keys in float32 after RoPE
-        device=query.device,
-        page_size=None,
-        scale=scaling,
-        soft_cap=softcap,
-        sinks=s_aux is not None,
-    )
-    bounds = tuple(() if x is None else tuple(x.tolist()) for x in (cu_seq_lens_q, cu_seq_lens_k))
-    if (spec, bounds) not in mask.plans:
-        seen = spans.confine(mask.spans, *bounds) if any(bounds) else mask.spans
-        mask.plans[spec, bounds] = [_plan(spec, each) for each in packing.pack(seen)]
-    if value_dim < head_dim:  # as in multi-head latent attention
-        value = torch.nn.functional.pad(value, (0, head_dim - value_dim))
-    q, k, v = (x.to(spec.dtype).transpose(1, 2) for x in (query, key, value))
-    out = _run(mask.plans[spec, bounds], q, k, v, s_aux)
-    return out.unflatten(0, (batch, queries))[..., :value_dim].contiguous(), None
-
-
-def _refuse_the_rest(dropout: float = 0.0, output_attentions: bool | None = None, **others: Any) -> None:
     if dropout:
         raise UnsupportedError(f"attnlib has no attention dropout, and this layer asks for {dropout}; use model.eval()")
     if output_attentions:
         raise UnsupportedError('attnlib forms no weights for output_attentions; use attn_implementation="eager"')
-    if unknown := sorted(name for name, value in others.items() if value is not None and name not in _BYSTANDERS):
-        raise UnsupportedError(f"this model passes {', '.join(unknown)} to attention, which attnlib would have to drop")
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, s_aux)):
+        raise InvalidInputError("this layer requires gradients, and attnlib has no backward pass; use torch.no_grad()")
+    if "read_index" in others:
+        return _continuous(
+            module, query, key, value, cu_seq_lens_q, cu_seq_lens_k, scaling, softcap, s_aux, **others
+        ), None
+    _refuse_the_rest(others)
+    seen, tensor, causal = None, None, False
+    if isinstance(attention_mask, MaskProxy):
+        seen = attention_mask.spans
+    elif isinstance(attention_mask, Tensor):
+        tensor = attention_mask
+    elif attention_mask is None:
+        causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    else:
+        raise UnsupportedError(f"attnlib cannot read an attention mask of type {type(attention_mask).__name__}")
+    rest = query, key, value, tensor, causal, sliding_window, cu_seq_lens_q, cu_seq_lens_k, scaling, softcap, s_aux
+    if torch.compiler.is_compiling():
+        return _attend_op(list(seen or ()), *rest), None
+    return _attend(module, seen, *rest), None
 
 
-def _mask(given: object, batch: int, queries: int, keys: int, causal: bool, window: int | None) -> MaskProxy:
+def _refuse_the_rest(others: dict[str, Any]) -> None:
+    if unknown := [name for name, value in others.items() if value is not None and name not in _BYSTANDERS]:
+        raise UnsupportedError(
+            f"this model passes {', '.join(sorted(unknown))} to attention, which attnlib would have to drop; {ADVICE}"
+        )
+
+
+def _attend(
+    layer: Module | None,
+    seen: Spans | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    window: int | None,
+    cu_seq_lens_q: Tensor | None,
+    cu_seq_lens_k: Tensor | None,
+    scale: float | None,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     """As in eager attention, a mask is the whole truth: it already holds the layer's causality and window."""
-    if given is None:
-        if causal and queries not in (1, keys):
+    if seen is None:
+        (batch, _, queries, _), keys = q.shape, k.shape[2]
+        if mask is not None:
+            seen = readings.once(layer, mask, masks.from_tensor, batch, queries, keys)
+        elif causal and queries not in (1, keys):
             raise UnsupportedError(
                 f"without a mask, {queries} causal queries could align with either end of {keys} keys"
             )
-        return MaskProxy(spans.regular(batch, queries, keys, causal, window), batch, queries, keys)
-    mask = given if isinstance(given, MaskProxy) else masks.from_tensor(given, batch, queries, keys)
-    if mask.shape != (batch, 1, queries, keys):
-        raise InvalidInputError(
-            f"the attention mask has shape {list(mask.shape)}, but the layer needs {[batch, 1, queries, keys]}"
-        )
-    return mask
+        else:
+            seen = spans.plain(batch, queries, keys, keys - queries, Mask(causal, window or None))
+    bounds = None
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        query_starts = readings.starts(cu_seq_lens_q, layer)
+        bounds = query_starts, query_starts if cu_seq_lens_k is cu_seq_lens_q else readings.starts(cu_seq_lens_k, layer)
+    return steps.run(q, k, v, seen, bounds, scale, soft_cap, sinks)
 
 
-def _plan(spec: Spec, pack: packing.Pack) -> _PlannedPack:
-    spec, batch = replace(spec, causal=pack.causal, sliding_window=pack.window), pack.batch
-    backend = attnlib.select(spec, phase="prefill")
-    attention = backend.build(spec, max_seqs=len(batch), max_tokens=sum(batch.query_lens), max_kv_len=batch.max_kv_len)
-    attention.plan(batch)
-    return _PlannedPack(attention, *(x if x is None else x.to(spec.device) for x in (pack.queries, pack.keys)))
+# It plans on the host, which the compiler's own CUDA graphs could not repeat.
+@torch.library.custom_op("attnlib::transformers_attend", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _attend_op(
+    seen: list[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    window: int | None,
+    cu_seq_lens_q: Tensor | None,
+    cu_seq_lens_k: Tensor | None,
+    scale: float | None,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    rest = mask, causal, window, cu_seq_lens_q, cu_seq_lens_k, scale, soft_cap, sinks
+    return _attend(None, Spans(*seen) if seen else None, q, k, v, *rest)
 
 
-def _run(calls: list[_PlannedPack], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-    """From `[batch, tokens, heads, head_dim]` to packed rows. Those that see nothing are 0."""
-    parts = [
-        (queries, attention.run(_rows(q, queries), k=_rows(k, keys), v=_rows(v, keys), sinks=sinks))
-        for attention, queries, keys in calls
-    ]
-    if parts and parts[0][0] is None:
-        return parts[0][1]
-    out = q.new_zeros(q.shape).flatten(0, 1)
-    for queries, part in parts:
-        out[queries] = part
-    return out
+@_attend_op.register_fake
+def _shape(seen: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    return v.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
-def _rows(x: Tensor, index: Tensor | None) -> Tensor:
-    """Two indices, because flattening a cache would first copy all of it."""
-    return x.flatten(0, 1) if index is None else x[index // x.shape[1], index % x.shape[1]]
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _continuous(
+    layer: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seq_lens_q: Tensor,
+    cu_seq_lens_k: Any,
+    scale: float | None,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+    *,
+    read_index: list[Tensor],
+    write_index: list[Tensor],
+    cache: Any = None,
+    **others: Any,
+) -> Tensor:
+    """Continuous batching has no mask. Its cache takes a layer's window from the config, so this does too."""
+    _refuse_the_rest(others)
+    window, kinds = getattr(layer.config, "sliding_window", None), getattr(layer.config, "layer_types", None)
+    kind = kinds[layer.layer_idx] if kinds else "full_attention" if window is None else "sliding_attention"
+    if kind not in ("full_attention", "sliding_attention"):
+        raise UnsupportedError(f"attnlib has no continuous batching for layers of {kind}; use generate")
+    if cache is not None:  # older releases leave the cache to the attention function
+        k, v = (x.transpose(0, 1)[None] for x in cache.update(k, v, layer.layer_idx, read_index, write_index))
+        cu_seq_lens_k = cu_seq_lens_k[kind] if isinstance(cu_seq_lens_k, dict) else cu_seq_lens_k
+    bounds = readings.starts(cu_seq_lens_q, layer), readings.starts(cu_seq_lens_k, layer)
+    mask = steps.Ragged(bounds, window if kind == "sliding_attention" else None)
+    return steps.run(q, k, v, mask, None, scale, soft_cap, sinks)
