@@ -1,6 +1,7 @@
 """A backend bound to a spec: plan once per step, run once per layer."""
 
 from dataclasses import dataclass, replace
+from operator import is_
 from typing import Any, Literal, Self, overload
 
 import torch
@@ -11,7 +12,7 @@ from attnlib.batch import Batch
 from attnlib.cache import KVCache
 from attnlib.errors import InvalidInputError, UnsupportedError
 from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
-from attnlib.runtime import planning
+from attnlib.runtime import custom_op, planning
 from attnlib.runtime.planning import Bucket, CheckedBatch
 from attnlib.runtime.support import Support
 from attnlib.spec import Phase, Spec
@@ -26,14 +27,14 @@ class _KernelState:
     plan: Plan
     captured_size: int | None = None
     """The pages, or packed keys, of the smallest input that a graph has captured."""
+    passed: tuple[Any, ...] | None = None
+    """The `_signature` of the last call under this plan that passed every check, and needed no copy or padding."""
 
 
 class Attention:
     """Made by `Backend.build`. Layers with equal specs share one. Use it from one thread and one stream at a time."""
 
     def __init__(self, backend: Support, spec: Spec, limits: Limits, workspace: Tensor | None) -> None:
-        from attnlib.runtime import custom_op  # registers a custom op, which `import attnlib` should not pay for
-
         self._backend, self._spec = backend, spec
         self.graph_support: GraphSupport = backend.graph_support(spec)
         self.workspace = _workspace(workspace, backend.workspace_bytes(spec, limits), spec.device)
@@ -62,8 +63,6 @@ class Attention:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A deep copy needs a handle of its own, or its compiled runs would follow the original's plan."""
-        from attnlib.runtime import custom_op
-
         self.__dict__.update(state)
         self._handle = custom_op.register(self)
 
@@ -91,7 +90,7 @@ class Attention:
             with torch.inference_mode(False):  # a later plan may update its buffers outside inference mode
                 kernel = self._backend.kernel(self._spec, checked.phase, self._limits, self.workspace)
             state = _KernelState(kernel, checked, plan)
-        state.checked, state.plan = checked, plan
+        state.checked, state.plan, state.passed = checked, plan, None
         if plan.tokens:
             with torch.accelerator.device_index(self._spec.device.index):
                 state.kernel.prepare(plan)
@@ -122,6 +121,16 @@ class Attention:
         return_lse: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Attend with `q`, `[tokens, heads, head_dim]`, over `cache`, or over packed `k` and `v`, with no sync."""
+        compiling, signature = torch.compiler.is_compiling(), None
+        if not compiling and out is None and (state := self._current):
+            given = Call(q, k, v, cache, alibi_slopes, sinks, None, return_lse)  # type: ignore[arg-type]
+            if isinstance(cache, KVCache) and k is None and v is None:
+                given = Call(q, cache.k, cache.v, cache, alibi_slopes, sinks, None, return_lse)
+            signature = _signature(given, k is None, self._backend.alignment)
+            if signature and signature == state.passed:  # as for every layer but the first
+                with torch.accelerator.device_index(self._spec.device.index):
+                    out, lse = state.kernel.run(state.plan, given)
+                return (out, lse) if return_lse and lse is not None else out
         spec = self._spec
         checks.tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), spec.device)
         if out is not None:
@@ -130,15 +139,13 @@ class Attention:
         alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi)
         sinks = self._per_head("sinks", sinks, "sinks", spec.sinks)
         call = Call(q, k, v, cache, alibi_slopes, sinks, out, checks.flag("return_lse", return_lse))
-        if torch.compiler.is_compiling():
-            from attnlib.runtime import custom_op
-
-            out, lse = custom_op.trace(self._handle, call)
+        if compiling:
+            out, lse = custom_op.trace_run(self._handle, call)
         elif out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
             with torch.inference_mode():  # torch allows no other write to it
                 out, lse = self._execute(call)
         else:
-            out, lse = self._execute(call)
+            out, lse = self._execute(call, signature)
         return out if lse is None else (out, lse)
 
     def _keys(self, cache: KVCache | None, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -166,7 +173,7 @@ class Attention:
             return None
         return checks.tensor(name, values, (self._spec.num_heads,), checks.FLOAT_DTYPES, self._spec.device)
 
-    def _execute(self, call: Call) -> Result:
+    def _execute(self, call: Call, signature: tuple[Any, ...] | None = None) -> Result:
         """The part of `run` that depends on the plan, and so hides from the compiler inside a custom op."""
         state = self._current
         if state is None:
@@ -183,10 +190,11 @@ class Attention:
             slopes, sinks = (x if x is None else x.float().contiguous() for x in (call.alibi_slopes, call.sinks))
             direct = target if target is not None and _writable(target, call, alignment) else None
             q = memory.aligned(q[:rows] if surplus else q, alignment)
+            ready = Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse)
             with torch.accelerator.device_index(q.device.index):
-                result, lse = state.kernel.run(
-                    state.plan, Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse)
-                )
+                result, lse = state.kernel.run(state.plan, ready)
+            if not state.plan.graph and all(map(is_, ready, call)):  # a capture must note the size of its cache
+                state.passed = signature
             if target is not None and result is not target:
                 target.copy_(result)
             out = result if out is None else out
@@ -239,6 +247,18 @@ class Attention:
 
     def __repr__(self) -> str:
         return f"Attention({self._backend.name}: {self._spec})"
+
+
+def _signature(call: Call, paged: bool, alignment: int) -> tuple[Any, ...] | None:
+    """All that `run`'s checks look at. `None` if an argument is not even a dense tensor, which they will report."""
+    flags = paged, type(call.cache), call.return_lse is True, call.return_lse is False, torch.is_grad_enabled()
+    try:
+        return flags, [
+            None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % alignment)
+            for x in (call.q, call.k, call.v, call.alibi_slopes, call.sinks)
+        ]
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:

@@ -1,8 +1,10 @@
 """A backend as its users see it: build an `Attention`, or attend in one call."""
 
 from dataclasses import replace
-from typing import Any, Literal, overload
+from functools import lru_cache
+from typing import Any, Literal, Self, overload
 
+import torch
 from torch import Tensor
 
 from attnlib.attention import Attention
@@ -14,8 +16,11 @@ from attnlib.cache import KVCache
 from attnlib.errors import BackendUnavailableError, InvalidInputError
 from attnlib.hardware import hardware_of, require_present
 from attnlib.kernel import Limits
+from attnlib.runtime import custom_op, kept_plans
 from attnlib.runtime.support import Support
-from attnlib.spec import Spec
+from attnlib.spec import Layout, Spec
+
+_KEYWORDS = (*OPTIONS, *TENSORS, "return_lse", "spec", "max_kv_len")
 
 
 class Backend(Support):
@@ -23,6 +28,14 @@ class Backend(Support):
 
     `attnlib.kernel.BackendHooks` lists all that a subclass may override. This class and `Support` add users' calls.
     """
+
+    _handle: int
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        """Every backend has a number of its own, also a copy, and one whose class has its own `__init__`."""
+        backend = super().__new__(cls)
+        backend.__dict__["_handle"] = custom_op.register(backend)
+        return backend
 
     def build(
         self,
@@ -62,9 +75,7 @@ class Backend(Support):
 
         A backend does not remember the spec that selected it, so pass `spec=`, or its fields as options.
         """
-        kv_heads = checks.tensor("k", k, ("keys", "kv_heads", "head_dim"), checks.FLOAT_DTYPES).shape[1]
-        batch = Batch(_on_host(query_lens), _on_host(kv_lens))
-        return self._once(q, batch, {"num_kv_heads": kv_heads}, {"k": k, "v": v}, return_lse, **options)
+        return self._once(q, {"k": k, "v": v}, query_lens, kv_lens, None, return_lse, options)
 
     @overload
     def decode(self, q: Tensor, cache: KVCache, page_table: PageTable, kv_lens: Ints, query_lens: Ints | None = None,
@@ -78,45 +89,76 @@ class Backend(Support):
     def decode(self, q: Tensor, cache: KVCache, page_table: PageTable, kv_lens: Ints, query_lens: Ints | None = None,
                *, return_lse: bool = False, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
         """Attend over a paged cache that already holds the new keys. Each sequence has one query by default."""
-        checks.instance("cache", cache, KVCache)
-        kv_lens = checks.integers("kv_lens", _on_host(kv_lens))
-        batch = Batch([1] * len(kv_lens) if query_lens is None else _on_host(query_lens), kv_lens, _on_host(page_table))
-        fields = {"num_kv_heads": cache.num_kv_heads, "kv_dtype": cache.dtype, "page_size": cache.page_size}
-        return self._once(q, batch, fields | {"layout": cache.layout}, {"cache": cache}, return_lse, **options)
+        keys = {"cache": checks.instance("cache", cache, KVCache)}
+        return self._once(q, keys, query_lens, kv_lens, page_table, return_lse, options)
     # fmt: on
 
     def _once(
-        self, q: Tensor, batch: Batch, fields: dict[str, Any], keys: dict[str, Any], return_lse: bool, /, **options: Any
+        self,
+        q: Tensor,
+        keys: dict[str, Any],
+        query_lens: Any,
+        kv_lens: Any,
+        page_table: Any,
+        return_lse: bool,
+        options: dict[str, Any],
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """`fields` are those of a spec that the keys imply."""
-        checks.known_keywords(options, [*OPTIONS, *TENSORS, "return_lse", "spec"])
+        checks.known_keywords(options, _KEYWORDS)
         _, heads, head_dim = checks.tensor("q", q, ("tokens", "heads", "head_dim"), checks.FLOAT_DTYPES).shape
+        cache, k = keys.get("cache"), keys.get("k")
+        implied: tuple[Any, ...]
+        if cache is None:
+            implied = (checks.tensor("k", k, ("keys", "kv_heads", "head_dim"), checks.FLOAT_DTYPES).shape[1],)
+        else:
+            implied = cache.num_kv_heads, cache.dtype, cache.page_size, cache.layout
+            if page_table is None or kv_lens is None:
+                raise InvalidInputError(f"{'page_table' if page_table is None else 'kv_lens'} must be given, not None")
+        if torch.compiler.is_compiling():
+            lengths = query_lens, kv_lens, page_table
+            return custom_op.trace_single(
+                self._handle, q, keys, lengths, checks.flag("return_lse", return_lse), options
+            )
+        batch = _batch(query_lens, kv_lens, page_table, options.pop("max_kv_len", None))
         spec = options.pop("spec", None)
         tensors = {name: x for name in TENSORS if (x := options.pop(name, None)) is not None}
         if spec is None:
             options |= {TENSORS[name]: True for name in tensors}
-            spec = Spec(heads, head_dim, dtype=q.dtype, device=q.device, **fields, **options)
+            hashable = all(isinstance(value, int | float | None) for value in options.values())
+            spec = (_spec if hashable else _spec.__wrapped__)(heads, head_dim, q.dtype, q.device, *implied, **options)
         elif options:
             raise InvalidInputError(f"pass either spec or its fields, not spec and {', '.join(options)}")
         checks.instance("spec", spec, Spec)
-        if "cache" in keys and (spec.page_size is None or spec.layout != fields["layout"]):  # `run` checks the rest
-            spec = replace(spec, page_size=spec.page_size or fields["page_size"], layout=fields["layout"])
+        if cache is not None and (spec.page_size is None or spec.layout != cache.layout):  # `run` checks the rest
+            spec = _for_cache(spec, spec.page_size or cache.page_size, cache.layout)
         self.require(spec, batch.phase)
-        sizes = len(batch), sum(batch.query_lens), batch.max_kv_len
-        # `run` checks these too, but only after `plan` has done work in proportion to the lengths.
-        if sizes[1] > len(q):
-            raise InvalidInputError(f"q has {len(q)} rows, but query_lens add up to {sizes[1]}")
-        if "k" in keys and sum(batch.kv_lens) > len(keys["k"]):
-            raise InvalidInputError(f"k has {len(keys['k'])} rows, but kv_lens add up to {sum(batch.kv_lens)}")
-        limits: dict[str, Any] = {name: max(size, 1) for name, size in zip(Limits._fields, sizes, strict=True)}
-        attention = self.build(spec, **limits)
-        attention.plan(batch)
+        attention: Attention = kept_plans.planned(self._handle, self.build, spec, batch, q, k)
         return attention.run(q, **keys, **tensors, return_lse=return_lse)
 
     def __repr__(self) -> str:
         return f"<attnlib backend {self.name}>"
 
 
+def _batch(query_lens: Any, kv_lens: Any, page_table: Any, max_kv_len: int | None) -> Batch:
+    """Without `max_kv_len`, lengths and pages are read back from the device, so that they too are validated."""
+    if max_kv_len is None:
+        kv_lens, page_table = _on_host(kv_lens), _on_host(page_table)
+    if query_lens is None and page_table is not None:
+        kv_lens = checks.lengths("kv_lens", kv_lens)
+        query_lens = [1] * len(kv_lens)
+    return Batch(_on_host(query_lens), kv_lens, page_table, max_kv_len=max_kv_len)
+
+
 def _on_host(values: Any) -> Any:
-    """Single calls read lengths and pages back, so that they too are validated."""
     return values.cpu() if isinstance(values, Tensor) else values
+
+
+@lru_cache(maxsize=256, typed=True)
+def _spec(heads: int, head_dim: int, dtype: torch.dtype, device: torch.device, *implied: Any, **options: Any) -> Spec:
+    """`implied` is what the keys say: their heads, and a cache's dtype, page size and layout."""
+    options.update(zip(("num_kv_heads", "kv_dtype", "page_size", "layout"), implied, strict=False))
+    return Spec(heads, head_dim, dtype=dtype, device=device, **options)
+
+
+@lru_cache(maxsize=256)
+def _for_cache(spec: Spec, page_size: int, layout: Layout) -> Spec:
+    return replace(spec, page_size=page_size, layout=layout)

@@ -1,12 +1,13 @@
 """What changes from one step to the next."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from attnlib.base import checks
+from attnlib.base import checks, memory
 from attnlib.base.checks import Ints
 from attnlib.errors import InvalidInputError
 from attnlib.spec import Phase
@@ -29,11 +30,11 @@ class Batch:
         *,
         max_kv_len: int | None = None,
     ) -> None:
-        queries = _lengths("query_lens", query_lens)
+        queries = checks.lengths("query_lens", query_lens)
         if isinstance(queries, Tensor):
             raise InvalidInputError(f"query_lens must live on the host, not on device {queries.device}")
         self.query_lens = queries
-        self.kv_lens = queries if kv_lens is None else _lengths("kv_lens", kv_lens)
+        self.kv_lens = queries if kv_lens is None else checks.lengths("kv_lens", kv_lens)
         self.max_kv_len = _longest(self.kv_lens, max_kv_len)
         self.page_table: Tensor | None
         self.pages_per_row: list[int]
@@ -76,16 +77,6 @@ def _same(now: object, before: list[int] | Tensor) -> bool:
     return now is before or (type(now) is type(before) is list and now == before)
 
 
-def _lengths(name: str, values: Ints) -> list[int] | Tensor:
-    lengths = checks.integers(name, values)
-    if not lengths.is_cpu:
-        return lengths
-    listed: list[int] = lengths.tolist()
-    if min(listed, default=0) < 0:
-        raise InvalidInputError(f"{name} must not be negative, but holds {min(listed)}")
-    return listed
-
-
 def _longest(kv_lens: list[int] | Tensor, bound: int | None) -> int:
     if bound is not None:
         bound = checks.count("max_kv_len", bound, least=0)
@@ -105,6 +96,13 @@ def _table(page_table: PageTable) -> tuple[Tensor, list[int]]:
         table = checks.integers("page_table", page_table, dims=2)
         return table, [table.shape[1]] * len(table)
     listed = checks.ordered("page_table", page_table, "a list of rows or a 2-D tensor")
+    if listed and all(map(checks.plain_integers, listed)):
+        counts = list(map(len, listed))
+        width, flat = max(counts), []
+        for row in listed:
+            flat += row + [0] * (width - len(row))
+        with suppress(OverflowError):  # reported below
+            return memory.host_ints(flat).view(len(listed), width), counts
     rows = [checks.integers("each row of page_table", row) for row in listed]
     if any(row.device != rows[0].device for row in rows):
         raise InvalidInputError("the rows of page_table must all be on one device")

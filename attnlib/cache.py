@@ -1,5 +1,6 @@
 """The paged key-value cache."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -64,6 +65,10 @@ class KVCache:
         self.__dict__.update(zip(_DERIVED, (*k_pages.shape, k_pages.dtype, k_pages.device), strict=True))
         self.__dict__.update(k=_pages("k_pages", k_pages), v=_pages("v_pages", v_pages))
 
+    def _scales_for_op(self) -> tuple[Tensor | None, list[float]]:
+        """`scales`, and the two that all heads share, with 0 for one that differs by head."""
+        return self.scales, [0.0 if isinstance(scale, Tensor) else scale for scale in (self.k_scale, self.v_scale)]
+
     @classmethod
     def _reassemble(cls, k: Tensor, v: Tensor, scales: Tensor | None, shared: list[float]) -> "KVCache":
         """The cache whose parts passed through a custom op, without reading its scales back."""
@@ -101,6 +106,10 @@ class KVCache:
         dtypes = (self.dtype,) if self.scales is None else checks.FLOAT_DTYPES
         checks.tensor("k", k, ("tokens", self.num_kv_heads, self.head_dim), dtypes, self.device)
         checks.tensor("v", v, tuple(k.shape), (k.dtype,), self.device)
+        if torch.compiler.is_compiling():
+            given = (None, list(slots)) if isinstance(slots, Sequence) else (torch.as_tensor(slots), [])
+            _write(self.k, self.v, *self._scales_for_op(), k, v, *given)
+            return
         where = checks.integers("slots", slots)
         if len(where) != len(k):
             raise InvalidInputError(f"slots has {len(where)} entries, but k and v have {len(k)} rows")
@@ -138,6 +147,8 @@ class KVCache:
 
     def _scale(self, name: str, scale: float | Tensor) -> float | Tensor:
         """A float where all heads share the scale, or else a `[kv_heads]` tensor on the cache's device."""
+        if type(scale) is float and scale == 1:
+            return scale
         if isinstance(scale, Tensor) and (scale.dtype != torch.float32 or scale.numel() not in (1, self.num_kv_heads)):
             raise InvalidInputError(
                 f"{name} must be a float, or a float32 tensor with 1 or {self.num_kv_heads} values (one per KV head), "
@@ -151,6 +162,21 @@ class KVCache:
 
     def __repr__(self) -> str:
         return f"KVCache({list(self.k.shape)}, {checks.show(self.dtype)}, {self.layout}, {self.device})"
+
+
+@torch.library.custom_op("attnlib::write", mutates_args=("k_pages", "v_pages"), tags=(torch.Tag.cudagraph_unsafe,))
+def _write(
+    k_pages: Tensor,
+    v_pages: Tensor,
+    scales: Tensor | None,
+    shared_scales: list[float],
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor | None,
+    listed_slots: list[int],
+) -> None:
+    """What `torch.compile` sees of `KVCache.write`."""
+    KVCache._reassemble(k_pages, v_pages, scales, shared_scales).write(k, v, listed_slots if slots is None else slots)
 
 
 def _pages(name: str, pages: Tensor) -> Tensor:

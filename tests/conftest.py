@@ -4,6 +4,8 @@ import signal
 import pytest
 import torch
 
+from attnlib.runtime import kept_plans
+
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -18,6 +20,12 @@ def _private_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ATTNLIB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_kept_plans():
+    """A test that patches a backend must not be served a kernel that an earlier test built."""
+    kept_plans.forget()
 
 
 def pytest_collection_modifyitems(items):

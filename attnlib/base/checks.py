@@ -48,6 +48,8 @@ def dtype_name(name: str, text: str, allowed: Collection[torch.dtype] = FLOAT_DT
 
 def count(name: str, value: object, least: int = 1) -> int:
     """An integer that kernels can hold."""
+    if type(value) is int and least <= value <= INT32_MAX:
+        return value
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= INT32_MAX:
         raise InvalidInputError(f"{name} must be an integer from {least} to {INT32_MAX}, not {value!r}")
     return int(value)
@@ -116,6 +118,23 @@ def integers(name: str, values: Any, dims: int = 1) -> Tensor:
     return packed
 
 
+def lengths(name: str, values: Any) -> list[int] | Tensor:
+    """Host values as a new list, or a device tensor as it is."""
+    if not plain_integers(values) or max(values, default=0) > INT32_MAX:
+        values = integers(name, values)
+        if not values.is_cpu:
+            return values  # type: ignore[no-any-return]
+        values = values.tolist()
+    if min(values, default=0) < 0:
+        raise InvalidInputError(f"{name} must not be negative, but holds {min(values)}")
+    return list(values)
+
+
+def plain_integers(values: Any) -> bool:
+    """Whether it is a list of Python's own integers, which need no closer look."""
+    return type(values) is list and set(map(type, values)) <= {int}
+
+
 def tensor(
     name: str,
     value: object,
@@ -127,7 +146,8 @@ def tensor(
     x = instance(name, value, Tensor)
     if x.layout != torch.strided or x.is_nested:
         raise InvalidInputError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if x.dim() != len(shape) or [n for n, m in zip(x.shape, shape, strict=True) if n != m and not isinstance(m, str)]:
+    found = x.shape
+    if len(found) != len(shape) or [n for n, m in zip(found, shape, strict=True) if type(m) is not str and n != m]:
         raise InvalidInputError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(x.shape)}")
     if x.dtype not in dtypes:
         raise InvalidInputError(f"{name} must have dtype {' or '.join(map(show, dtypes))}, not {show(x.dtype)}")

@@ -1,37 +1,42 @@
-"""`Attention.run` as a custom op, so that `torch.compile` passes through it without tracing a backend."""
+"""`run`, `prefill` and `decode` as custom ops, so that `torch.compile` passes through them and traces no backend."""
 
-from itertools import count
+from collections.abc import Sequence
+from dataclasses import fields
+from itertools import count, islice
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.types import Number
 
+from attnlib.base import checks
+from attnlib.base.features import TENSORS
 from attnlib.cache import KVCache
 from attnlib.kernel import Call, Result
+from attnlib.spec import Spec
 
-# An op takes only tensors and numbers, so an `Attention` travels as a number. That class lies in a layer above.
-_attentions: WeakValueDictionary[int, Any] = WeakValueDictionary()
+# An op takes only tensors, numbers and text. So an `Attention` or a `Backend`, from the layers above, is a number.
+_objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _handles = count()
+_SPEC_FIELDS = tuple(field.name for field in fields(Spec))
+# The compiler's own CUDA graphs cannot follow a new plan.
+_OPAQUE: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe,)}
 
 
-def register(attention: object) -> int:
+def register(owner: object) -> int:
     handle = next(_handles)
-    _attentions[handle] = attention
+    _objects[handle] = owner
     return handle
 
 
-def trace(handle: int, call: Call) -> Result:
-    q, cache = call.q, call.cache
-    scales, shared = None, [1.0, 1.0]
-    if cache is not None:
-        scales = cache.scales
-        shared = [0.0 if isinstance(scale, Tensor) else scale for scale in (cache.k_scale, cache.v_scale)]
-    out, lse = _run(handle, q, call.k, call.v, scales, shared, call.alibi_slopes, call.sinks, call.return_lse)
+def trace_run(handle: int, call: Call) -> Result:
+    scales = (None, []) if call.cache is None else call.cache._scales_for_op()
+    out, lse = _run(handle, call.q, call.k, call.v, *scales, call.alibi_slopes, call.sinks, call.return_lse)
     return out if call.out is None else call.out.copy_(out), lse if call.return_lse else None
 
 
-@torch.library.custom_op("attnlib::run", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+@torch.library.custom_op("attnlib::run", **_OPAQUE)
 def _run(
     handle: int,
     q: Tensor,
@@ -43,14 +48,76 @@ def _run(
     sinks: Tensor | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`shared_scales` holds 0 for a scale that differs by head. The compiler's own graphs cannot follow a new plan."""
     cache = KVCache._reassemble(k, v, scales, shared_scales) if k.dim() == 4 else None
     if cache is not None:
         k, v = cache.k, cache.v
-    out, lse = _attentions[handle]._execute(Call(q, k, v, cache, alibi_slopes, sinks, None, return_lse))
-    return out.contiguous(), q.new_empty(0, dtype=torch.float32) if lse is None else lse.contiguous()
+    return _dense(*_objects[handle]._execute(Call(q, k, v, cache, alibi_slopes, sinks, None, return_lse)))
+
+
+def trace_single(
+    handle: int, q: Tensor, keys: dict[str, Any], batch: Sequence[Any], return_lse: bool, options: dict[str, Any]
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`batch` holds `query_lens`, `kv_lens` and `page_table` as they were given. The op validates them when it runs."""
+    cache, spec = keys.get("cache"), options.get("spec")
+    kv = (keys["k"], keys["v"], None, []) if cache is None else (cache.k, cache.v, *cache._scales_for_op())
+    # A whole spec travels as its fields, with a dot before each name. Values that are not numbers travel as text.
+    given = {name: value for name, value in options.items() if name != "spec" and name not in TENSORS}
+    if spec is not None:
+        given |= {f".{name}": getattr(checks.instance("spec", spec, Spec), name) for name in _SPEC_FIELDS}
+    numbers = {name: value for name, value in given.items() if isinstance(value, bool | int | float)}
+    texts = [f"{name}={checks.show(value)}" for name, value in given.items() if name not in numbers]
+
+    query_lens, kv_lens, table = batch
+    rows = list(table) if isinstance(table, Sequence) else []
+    if rows and isinstance(rows[0], Tensor):
+        table, rows = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), []
+    lists = [list(x) if isinstance(x, Sequence) else [] for x in (query_lens, kv_lens, *rows)]
+    tensors = [
+        None if x is None or isinstance(x, Sequence) else torch.as_tensor(x) for x in (query_lens, kv_lens, table)
+    ]
+    counts = [-1 if x is None else len(each) for x, each in zip((query_lens, kv_lens, *rows), lists, strict=True)]
+    out, lse = _single(
+        *(handle, q, *kv, [*tensors, *(options.get(name) for name in TENSORS)]),
+        *([n for each in lists for n in each], counts, " ".join([*numbers, *texts]), [*numbers.values()], return_lse),
+    )
+    return (out, lse) if return_lse else out
+
+
+@torch.library.custom_op("attnlib::attend", **_OPAQUE)
+def _single(
+    handle: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scales: Tensor | None,
+    shared_scales: list[float],
+    tensors: Sequence[Tensor | None],
+    integers: list[int],
+    counts: list[int],
+    words: str,
+    numbers: Sequence[Number],
+    return_lse: bool,
+) -> tuple[Tensor, Tensor]:
+    """`counts` cuts `integers` into the two lists of lengths and the table's rows. -1 stands for `None`."""
+    remaining = iter(integers)
+    query_lens, kv_lens, *rows = (None if n < 0 else list(islice(remaining, n)) for n in counts)
+    batch = [listed if x is None else x for x, listed in zip(tensors, (query_lens, kv_lens, rows), strict=False)]
+    names, values = words.split(), {**checks.DTYPE_NAMES, "None": None}
+    options: dict[str, Any] = dict(zip(names, numbers, strict=False))
+    options |= {name: values.get(text, text) for name, text in (word.split("=", 1) for word in names[len(numbers) :])}
+    if own := {name[1:]: options.pop(name) for name in list(options) if name.startswith(".")}:
+        options["spec"] = Spec(**own)
+    options |= dict(zip(TENSORS, tensors[3:], strict=True))
+    keys = {"cache": KVCache._reassemble(k, v, scales, shared_scales)} if shared_scales else {"k": k, "v": v}
+    result = _objects[handle]._once(q, keys, *batch[:2], batch[2] if shared_scales else None, return_lse, options)
+    return _dense(*result) if return_lse else _dense(result, None)
+
+
+def _dense(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    return out.contiguous(), out.new_empty(0, dtype=torch.float32) if lse is None else lse.contiguous()
 
 
 @_run.register_fake
+@_single.register_fake
 def _shapes(handle: int, q: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:2] if rest[-1] else 0, dtype=torch.float32)

@@ -60,12 +60,11 @@ def upload(checked: CheckedBatch, spec: Spec, limits: Limits, previous: Plan | N
         return _refresh(previous, checked.kv_lens, checked.page_table)
     host_kv_lens = None if isinstance(checked.kv_lens, Tensor) else checked.kv_lens
     kv_lens = host_kv_lens or [0] * seqs
-    rows = [*accumulate(checked.query_lens, initial=0)], kv_lens, [*accumulate(kv_lens, initial=0)]
     # One copy carries all three, each padded so that it starts 16-byte aligned.
-    width = seqs // 4 * 4 + 4
-    staged = memory.host_ints([n for row in rows for n in row + [0] * (width - len(row))])
-    lengths = memory.upload(staged.int(), spec.device).view(3, width)
-    tensors = [lengths[0, : seqs + 1], lengths[1, :seqs], lengths[2, : seqs + 1]]
+    gap = [0] * (3 - seqs % 4)
+    staged = [0, *accumulate(checked.query_lens), *gap, *kv_lens, 0, *gap, 0, *accumulate(kv_lens)]
+    lengths = memory.upload(memory.host_ints(staged).int(), spec.device)
+    tensors = list(lengths.split_with_sizes((seqs + 1, len(gap), seqs, len(gap) + 1, seqs + 1))[::2])
     if isinstance(checked.kv_lens, Tensor):
         tensors[1][: len(checked.kv_lens)] = checked.kv_lens
         torch.cumsum(tensors[1], 0, dtype=torch.int32, out=tensors[2][1:])
@@ -133,32 +132,45 @@ def _pad(query_lens: list[int], bucket: Bucket, support: GraphSupport) -> list[i
     return query_lens + [min(max(spare - i * each, 0), each) for i in range(seqs - len(query_lens))]
 
 
-def _reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Tensor, int | None]:
-    """The table with page 0 wherever no query reaches, since libraries read whole tiles, and the pages it needs."""
-    page_size = spec.page_size or 1
-    bounds = [batch.max_kv_len] * len(batch) if isinstance(batch.kv_lens, Tensor) else batch.kv_lens
+def _check_coverage(batch: Batch, table: Tensor, page_size: int) -> None:
     rows = batch.pages_per_row if isinstance(batch.kv_lens, list) else [table.shape[1]] * len(batch)
+    if batch.max_kv_len <= min(rows, default=0) * page_size:
+        return
+    bounds = [batch.max_kv_len] * len(batch) if isinstance(batch.kv_lens, Tensor) else batch.kv_lens
     for i, (length, pages) in enumerate(zip(bounds, rows, strict=True)):
         if length > pages * page_size:
             name = "max_kv_len" if isinstance(batch.kv_lens, Tensor) else f"kv_lens[{i}]"
             raise InvalidInputError(
                 f"{name} is {length}, but its row of page_table covers {pages * page_size} ({pages} x {page_size})"
             )
-    if not batch.max_kv_len or not len(batch):
-        return torch.zeros(len(batch), 1, dtype=torch.int32, device="cpu"), 0
 
+
+def _without_unreached(batch: Batch, table: Tensor, page_size: int, spec: Spec) -> Tensor:
     kv_lens = batch.kv_lens if isinstance(batch.kv_lens, Tensor) else memory.host_ints(batch.kv_lens)
     device = table.device if kv_lens.is_cpu else kv_lens.device
-    table = memory.upload(table[:, : -(-batch.max_kv_len // page_size)], device)
-    kv_lens = memory.upload(kv_lens, device)[:, None]
+    kv_lens = memory.upload(kv_lens, device).unsqueeze(1)
     first_keys = torch.arange(0, table.shape[1] * page_size, page_size, device=device)
     reached = first_keys < kv_lens
     if spec.mask.window_left is not None:
         query_lens: Tensor | int = batch.query_lens[0]
         if len(set(batch.query_lens)) > 1:  # a uniform batch stages nothing, so that its plan can be captured
-            query_lens = memory.upload(memory.host_ints(batch.query_lens), device)[:, None]
+            query_lens = memory.upload(memory.host_ints(batch.query_lens), device).unsqueeze(1)
         reached &= first_keys + page_size > spec.mask.first_key(kv_lens - query_lens)
-    table = torch.where(reached, table, 0)
+    return memory.upload(table, device) * reached
+
+
+def _reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Tensor, int | None]:
+    """The table with page 0 wherever no query reaches, since libraries read whole tiles, and the pages it needs."""
+    page_size = spec.page_size or 1
+    _check_coverage(batch, table, page_size)
+    if not batch.max_kv_len or not len(batch):
+        return torch.zeros(len(batch), 1, dtype=torch.int32, device="cpu"), 0
+
+    width = -(-batch.max_kv_len // page_size)
+    table = table if width == table.shape[1] else table[:, :width]
+    all_reached = isinstance(batch.kv_lens, list) and min(batch.kv_lens) > (width - 1) * page_size
+    if not (all_reached and table.is_cpu and spec.mask.window_left is None):
+        table = _without_unreached(batch, table, page_size, spec)
     if not table.is_cpu:
         return table.int().contiguous(), None
     lowest, highest = map(int, table.aminmax())

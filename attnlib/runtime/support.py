@@ -24,7 +24,7 @@ class Support(BackendHooks):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy finds its own build, and does not share this one's remembered refusals."""
-        return {name: value for name, value in self.__dict__.items() if name != "_builds"}
+        return {name: value for name, value in self.__dict__.items() if name not in ("_builds", "_handle")}
 
     @property
     def installed(self) -> Installed | None:
