@@ -191,8 +191,9 @@ def test_large_work_leaves_small_work_its_threads_and_ends_when_cancelled():
         large = [asyncio.create_task(pacer.run(endless, pacing.LARGE + 1)) for _ in range(64)]
         assert await pacer.run(lambda: started.acquire(timeout=PATIENCE), pacing.LARGE)
         assert not ended
-        for task in large:
+        for task in reversed(large):  # the running one last, or its thread could start one that still waits
             task.cancel()
+            await asyncio.wait([task])
         assert await pacer.run(lambda: len(ended), pacing.LARGE + 1) == 1
 
     asyncio.run(run())
