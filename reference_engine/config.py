@@ -13,7 +13,6 @@ from attnlib.reference_engine.validation import choice, flag, integer, number, o
 _DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize in (2, 4)}
 _KV_DTYPES = _DTYPES | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize == 1}
 _DUMMY_WEIGHTS = {"auto": False, "hf": False, "safetensors": False, "dummy": True}
-_VLLM_BACKENDS = {"FLASHINFER": "flashinfer", "TORCH_SDPA": "torch", "TRITON_ATTN": "triton", "XFORMERS": "xformers"}
 
 
 class EngineConfig:
@@ -28,7 +27,7 @@ class EngineConfig:
         if under_torchrun(self.tp_size) and str(device) in ("None", "cuda") and torch.cuda.is_available():
             device = f"cuda:{os.environ['LOCAL_RANK']}"
         self.device = Spec(1, 1, device=device, page_size=self.page_size).device
-        self.backend = _backend(arguments["backend"], self.device)
+        self.backend: str | Backend = arguments["backend"]
         default_tokens = 2048 if self.device.type == "cpu" else 8192
         self.max_tokens = optional_integer(*named("max_num_batched_tokens")) or default_tokens
         self.max_seqs = min(integer(*named("max_num_seqs")), self.max_tokens)
@@ -62,11 +61,3 @@ class EngineConfig:
             "token": token,
         }
         """What transformers takes wherever it may download."""
-
-
-def _backend(given: str | Backend, device: torch.device) -> str | Backend:
-    """vLLM's names stand for the backend with the same kernels."""
-    name = given.upper() if isinstance(given, str) else ""
-    if name == "FLASH_ATTN":
-        return "fa3" if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0) else "fa2"
-    return _VLLM_BACKENDS.get(name, given)

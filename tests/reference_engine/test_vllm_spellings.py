@@ -167,7 +167,7 @@ def test_llm_takes_other_names_and_a_template(chat_model):
     llm = models.load(chat_model, **options, skip_tokenizer_init=False, chat_template="Q: {{ messages[0].content }}")
     assert (llm.page_size, llm.num_pages, llm.explanations[0].chosen) == (4, 9, "torch")
     assert llm.chat([{"role": "user", "content": "Hi"}], models.greedy(1))[0].prompt == "Q: Hi"
-    with pytest.raises(AttnlibError, match="forced backend fa2"):
+    with pytest.raises(AttnlibError, match="forced backend fa3 or fa2 cannot"):
         models.load(chat_model, attention_backend="FLASH_ATTN")
     with refused("block_size is another name for page_size"):
         models.load(chat_model, block_size=4, page_size=8)
