@@ -123,9 +123,8 @@ class Attention:
         """Attend with `q`, `[tokens, heads, head_dim]`, over `cache`, or over packed `k` and `v`, with no sync."""
         compiling, signature = torch.compiler.is_compiling(), None
         if not compiling and out is None and (state := self._current):
-            given = Call(q, k, v, cache, alibi_slopes, sinks, None, return_lse)  # type: ignore[arg-type]
-            if isinstance(cache, KVCache) and k is None and v is None:
-                given = Call(q, cache.k, cache.v, cache, alibi_slopes, sinks, None, return_lse)
+            keys, values = (cache.k, cache.v) if isinstance(cache, KVCache) and k is None and v is None else (k, v)
+            given = Call(q, keys, values, cache, alibi_slopes, sinks, None, return_lse)  # type: ignore[arg-type]
             signature = _signature(given, k is None, self._backend.alignment)
             if signature and signature == state.passed:  # as for every layer but the first
                 with torch.accelerator.device_index(self._spec.device.index):

@@ -9,7 +9,6 @@ from starlette.types import Receive, Scope, Send
 from attnlib.reference_engine.server.pacing import CHARS_PER_VALUE
 from attnlib.reference_engine.server.protocol import MAX_BODY_BYTES, ApiError
 
-CLIENT_CLOSED = 499  # nginx's status for a client that left; only the metrics see it
 MAX_VALUES = 2**21
 MAX_CONTAINERS = 2**17
 MAX_STRINGS = 2**19
@@ -45,6 +44,11 @@ class ValueCounter:
         self._quotes += len(pieces) - 1
         self.commas += outside.count(b",")
         self.containers += outside.count(b"[") + outside.count(b"{")
+
+
+class ClientLeft(ApiError):
+    def __init__(self) -> None:
+        super().__init__(499, "the client disconnected")  # nginx's status for this; only the metrics see it
 
 
 class BodyTooLarge(ApiError):
@@ -91,7 +95,7 @@ class BodyReader:
         within(int(request.headers.get("content-length", 0)), MAX_BODY_BYTES, "bytes")
         while more:
             if (message := await request.receive())["type"] == "http.disconnect":
-                raise ApiError(CLIENT_CLOSED, "the client disconnected")
+                raise ClientLeft
             arrived, more = message.get("body", b""), message.get("more_body", False)
             self.received += len(arrived)
             within(len(body) + len(arrived), MAX_BODY_BYTES, "bytes")

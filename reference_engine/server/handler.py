@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from attnlib import InvalidInputError, UnsupportedError
 from attnlib.reference_engine.server.async_engine import AsyncEngine
-from attnlib.reference_engine.server.bodies import CLIENT_CLOSED
+from attnlib.reference_engine.server.bodies import ClientLeft
 from attnlib.reference_engine.server.engine_thread import GenerationJob, Progress
 from attnlib.reference_engine.server.pacing import LARGE
 from attnlib.reference_engine.server.preprocess import EngineInput
@@ -56,7 +56,7 @@ class GenerationResponse(Response):
     async def _watch(self, job: GenerationJob, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._engine.fail(job, _left())
+        self._engine.fail(job, ClientLeft())
 
     async def _stream(self, job: GenerationJob, progress: list[Progress], send: Send) -> int:
         """Returns a status for the metrics, since an error after the headers cannot change the one that was sent."""
@@ -89,12 +89,8 @@ async def _unless(client_left: asyncio.Task[None], work: Awaitable[T]) -> T:
     try:
         await asyncio.wait([task, client_left], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
-            raise _left()
+            raise ClientLeft
         return task.result()
     finally:
         task.cancel()
         del task  # its error's traceback holds this frame, and the cycle would keep the request's grammar alive
-
-
-def _left() -> ApiError:
-    return ApiError(CLIENT_CLOSED, "the client disconnected")
