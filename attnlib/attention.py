@@ -1,5 +1,6 @@
 """A backend bound to a spec: plan once per step, run once per layer."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from operator import is_
 from typing import Any, Literal, Self, overload
@@ -12,7 +13,7 @@ from attnlib.batch import Batch
 from attnlib.cache import KVCache
 from attnlib.errors import InvalidInputError, UnsupportedError
 from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
-from attnlib.runtime import custom_op, planning
+from attnlib.runtime import bias_shapes, custom_op, planning
 from attnlib.runtime.planning import Bucket, CheckedBatch
 from attnlib.runtime.support import Support
 from attnlib.spec import Phase, Spec
@@ -27,6 +28,7 @@ class _KernelState:
     plan: Plan
     captured_size: int | None = None
     """The pages, or packed keys, of the smallest input that a graph has captured."""
+    captured_biases: frozenset[torch.Size] = frozenset()
     passed: tuple[Any, ...] | None = None
     """The `_signature` of the last call under this plan that passed every check, and needed no copy or padding."""
 
@@ -39,6 +41,9 @@ class Attention:
         self.graph_support: GraphSupport = backend.graph_support(spec)
         self.workspace = _workspace(workspace, backend.workspace_bytes(spec, limits), spec.device)
         self._limits = limits
+        # Making a device the current one takes time on the host, and only one of several needs it.
+        several = spec.device.index is not None and torch.accelerator.device_count() > 1
+        self._on_device: Any = torch.accelerator.device_index if several else nullcontext
         self._states: dict[tuple[Phase, Bucket | None], _KernelState] = {}
         self._current: _KernelState | None = None
         self._handle = custom_op.register(self)
@@ -58,7 +63,8 @@ class Attention:
         if state := self._current:
             kv_lens = state.checked.kv_lens  # a device tensor may have changed since, and the plan holds its values
             kv_lens = state.plan.kv_lens[: len(kv_lens)] if isinstance(kv_lens, Tensor) else kv_lens
-            twin._load(state.checked._replace(kv_lens=kv_lens))
+            per_query = {name: getattr(state.plan, name)[: len(x)] for name, x in state.checked.per_query.items()}
+            twin._load(state.checked._replace(kv_lens=kv_lens, per_query=per_query))
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -85,6 +91,8 @@ class Attention:
             self._check_bucket(checked.bucket, checked.query_lens)
             if state is not None and state.captured_size is not None:
                 _check_enough_keys(checked, state.captured_size)
+                for shape in state.captured_biases:
+                    bias_shapes.check(shape, self._spec, checked)
         plan = planning.upload(checked, self._spec, self._limits, state.plan if state else None)
         if state is None:
             with torch.inference_mode(False):  # a later plan may update its buffers outside inference mode
@@ -92,7 +100,7 @@ class Attention:
             state = _KernelState(kernel, checked, plan)
         state.checked, state.plan, state.passed = checked, plan, None
         if plan.tokens:
-            with torch.accelerator.device_index(self._spec.device.index):
+            with self._on_device(self._spec.device.index):
                 state.kernel.prepare(plan)
         self._current = self._states[key] = state
 
@@ -117,6 +125,7 @@ class Attention:
         v: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         sinks: Tensor | None = None,
+        bias: Tensor | None = None,
         out: Tensor | None = None,
         return_lse: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
@@ -124,10 +133,10 @@ class Attention:
         compiling, signature = torch.compiler.is_compiling(), None
         if not compiling and out is None and (state := self._current):
             keys, values = (cache.k, cache.v) if isinstance(cache, KVCache) and k is None and v is None else (k, v)
-            given = Call(q, keys, values, cache, alibi_slopes, sinks, None, return_lse)  # type: ignore[arg-type]
+            given = Call(q, keys, values, cache, alibi_slopes, sinks, None, return_lse, bias)  # type: ignore[arg-type]
             signature = _signature(given, k is None, self._backend.alignment)
             if signature and signature == state.passed:  # as for every layer but the first
-                with torch.accelerator.device_index(self._spec.device.index):
+                with self._on_device(self._spec.device.index):
                     out, lse = state.kernel.run(state.plan, given)
                 return (out, lse) if return_lse and lse is not None else out
         spec = self._spec
@@ -137,7 +146,11 @@ class Attention:
         k, v = self._keys(cache, k, v)
         alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi)
         sinks = self._per_head("sinks", sinks, "sinks", spec.sinks)
-        call = Call(q, k, v, cache, alibi_slopes, sinks, out, checks.flag("return_lse", return_lse))
+        checks.goes_with("bias", bias, "bias", spec.bias)
+        if bias is not None:
+            dims = ("any",) * checks.instance("bias", bias, Tensor).dim()  # the plan decides its shape
+            checks.tensor("bias", bias, dims, (torch.bool, *checks.FLOAT_DTYPES), spec.device)
+        call = Call(q, k, v, cache, alibi_slopes, sinks, out, checks.flag("return_lse", return_lse), bias)
         if compiling:
             out, lse = custom_op.trace_run(self._handle, call)
         elif out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
@@ -164,10 +177,7 @@ class Attention:
         return cache.k, cache.v
 
     def _per_head(self, name: str, values: Tensor | None, field: str, declared: bool) -> Tensor | None:
-        if declared != (values is not None):
-            raise InvalidInputError(
-                f"{name} is {'missing' if declared else 'given'}, but the spec has {field}={declared}"
-            )
+        checks.goes_with(name, values, field, declared)
         if values is None:
             return None
         return checks.tensor(name, values, (self._spec.num_heads,), checks.FLOAT_DTYPES, self._spec.device)
@@ -189,8 +199,11 @@ class Attention:
             slopes, sinks = (x if x is None else x.float().contiguous() for x in (call.alibi_slopes, call.sinks))
             direct = target if target is not None and _writable(target, call, alignment) else None
             q = memory.aligned(q[:rows] if surplus else q, alignment)
-            ready = Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse)
-            with torch.accelerator.device_index(q.device.index):
+            bias = (
+                call.bias if call.bias is None or call.bias.dim() == 4 else call.bias[(None,) * (4 - call.bias.dim())]
+            )
+            ready = Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse, bias)
+            with self._on_device(q.device.index):
                 result, lse = state.kernel.run(state.plan, ready)
             if not state.plan.graph and all(map(is_, ready, call)):  # a capture must note the size of its cache
                 state.passed = signature
@@ -221,6 +234,8 @@ class Attention:
         if call.out is not None and memory.overlaps_itself(call.out):
             raise InvalidInputError(f"out must not overlap itself, but has strides {call.out.stride()}")
         spec, alignment = self._spec, self._backend.alignment
+        if call.bias is not None:
+            bias_shapes.check(call.bias.shape, spec, checked)
         if cache is not None:
             cache._check_pages()
             if alignment > 1 and not (memory.is_aligned(cache.k, alignment) and memory.is_aligned(cache.v, alignment)):
@@ -231,6 +246,8 @@ class Attention:
             self._backend.require(spec, checked.phase, return_lse=call.return_lse)
         if plan.graph and call.q.is_cuda and torch.cuda.is_current_stream_capturing():
             state.captured_size = min(len(call.k), state.captured_size or len(call.k))
+            if call.bias is not None:
+                state.captured_biases |= {call.bias.shape}
 
     def _check_bucket(self, bucket: Bucket, query_lens: list[int]) -> None:
         uniform = query_lens == [bucket.max_query_len] * bucket.seqs and bucket.tokens == sum(query_lens)
@@ -254,7 +271,7 @@ def _signature(call: Call, paged: bool, alignment: int) -> tuple[Any, ...] | Non
     try:
         return flags, [
             None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % alignment)
-            for x in (call.q, call.k, call.v, call.alibi_slopes, call.sinks)
+            for x in (call.q, call.k, call.v, call.alibi_slopes, call.sinks, call.bias)
         ]
     except (AttributeError, RuntimeError):
         return None
@@ -284,5 +301,5 @@ def _check_enough_keys(checked: CheckedBatch, available: int) -> None:
 
 def _writable(out: Tensor, call: Call, alignment: int) -> bool:
     """Whether a kernel may write straight into `out`: not if it could overwrite inputs that are still being read."""
-    inputs = [x.untyped_storage().data_ptr() for x in (call.q, call.k, call.v)]
+    inputs = [x.untyped_storage().data_ptr() for x in (call.q, call.k, call.v, call.bias) if x is not None]
     return out.untyped_storage().data_ptr() not in inputs and memory.is_aligned(out, alignment)

@@ -1,5 +1,6 @@
 """A backend as its users see it: build an `Attention`, or attend in one call."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal, Self, overload
@@ -10,7 +11,7 @@ from torch import Tensor
 from attnlib.attention import Attention
 from attnlib.base import checks
 from attnlib.base.checks import Ints
-from attnlib.base.features import OPTIONS, TENSORS
+from attnlib.base.features import INPUTS, OPTIONS, PER_QUERY, TENSORS
 from attnlib.batch import Batch, PageTable
 from attnlib.cache import KVCache
 from attnlib.errors import BackendUnavailableError, InvalidInputError
@@ -20,7 +21,7 @@ from attnlib.runtime import custom_op, kept_plans
 from attnlib.runtime.support import Support
 from attnlib.spec import Layout, Spec
 
-_KEYWORDS = (*OPTIONS, *TENSORS, "return_lse", "spec", "max_kv_len")
+_KEYWORDS = (*OPTIONS, *INPUTS, "return_lse", "spec", "max_kv_len")
 
 
 class Backend(Support):
@@ -75,7 +76,13 @@ class Backend(Support):
 
         A backend does not remember the spec that selected it, so pass `spec=`, or its fields as options.
         """
-        return self._once(q, {"k": k, "v": v}, query_lens, kv_lens, None, return_lse, options)
+        key = None
+        if not torch.compiler.is_compiling():
+            key = kept_plans.key_of(self._handle, q, k, query_lens, kv_lens, options)
+            attention: Attention | None = kept_plans.recall(key)
+            if attention:
+                return attention.run(q, k=k, v=v, return_lse=return_lse)
+        return self._once(q, {"k": k, "v": v}, query_lens, kv_lens, None, return_lse, options, key)
 
     @overload
     def decode(self, q: Tensor, cache: KVCache, page_table: PageTable, kv_lens: Ints, query_lens: Ints | None = None,
@@ -102,6 +109,7 @@ class Backend(Support):
         page_table: Any,
         return_lse: bool,
         options: dict[str, Any],
+        key: Hashable = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         checks.known_keywords(options, _KEYWORDS)
         _, heads, head_dim = checks.tensor("q", q, ("tokens", "heads", "head_dim"), checks.FLOAT_DTYPES).shape
@@ -118,11 +126,12 @@ class Backend(Support):
             return custom_op.trace_single(
                 self._handle, q, keys, lengths, checks.flag("return_lse", return_lse), options
             )
-        batch = _batch(query_lens, kv_lens, page_table, options.pop("max_kv_len", None))
+        per_query = {name: x for name in PER_QUERY if (x := options.pop(name, None)) is not None}
+        batch = _batch(query_lens, kv_lens, page_table, options.pop("max_kv_len", None), per_query)
         spec = options.pop("spec", None)
         tensors = {name: x for name in TENSORS if (x := options.pop(name, None)) is not None}
         if spec is None:
-            options |= {TENSORS[name]: True for name in tensors}
+            options |= {INPUTS[name]: True for name in (*tensors, *per_query)}
             hashable = all(isinstance(value, int | float | None) for value in options.values())
             spec = (_spec if hashable else _spec.__wrapped__)(heads, head_dim, q.dtype, q.device, *implied, **options)
         elif options:
@@ -132,20 +141,22 @@ class Backend(Support):
             spec = _for_cache(spec, spec.page_size or cache.page_size, cache.layout)
         self.require(spec, batch.phase)
         attention: Attention = kept_plans.planned(self._handle, self.build, spec, batch, q, k)
+        if key:
+            kept_plans.remember(key, attention)
         return attention.run(q, **keys, **tensors, return_lse=return_lse)
 
     def __repr__(self) -> str:
         return f"<attnlib backend {self.name}>"
 
 
-def _batch(query_lens: Any, kv_lens: Any, page_table: Any, max_kv_len: int | None) -> Batch:
+def _batch(query_lens: Any, kv_lens: Any, page_table: Any, max_kv_len: int | None, per_query: dict[str, Any]) -> Batch:
     """Without `max_kv_len`, lengths and pages are read back from the device, so that they too are validated."""
     if max_kv_len is None:
         kv_lens, page_table = _on_host(kv_lens), _on_host(page_table)
     if query_lens is None and page_table is not None:
         kv_lens = checks.lengths("kv_lens", kv_lens)
         query_lens = [1] * len(kv_lens)
-    return Batch(_on_host(query_lens), kv_lens, page_table, max_kv_len=max_kv_len)
+    return Batch(_on_host(query_lens), kv_lens, page_table, max_kv_len=max_kv_len, **per_query)
 
 
 def _on_host(values: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from attnlib.base import checks, memory
+from attnlib.base import checks, memory, per_query
 from attnlib.base.checks import Ints
 from attnlib.errors import InvalidInputError
 from attnlib.spec import Phase
@@ -20,6 +20,9 @@ class Batch:
 
     Host values are validated and copied. `kv_lens` and `page_table` may be device tensors, which are trusted and never
     read back; device `kv_lens` need `max_kv_len`, an upper bound. Rows of a listed page table may differ in length.
+
+    `key_ranges`, `[tokens, 2]`, and `parents`, `[tokens]`, are for specs with `key_ranges` and `tree`. Both count
+    within the query's own sequence, and may be device tensors too.
     """
 
     def __init__(
@@ -29,6 +32,8 @@ class Batch:
         page_table: PageTable | None = None,
         *,
         max_kv_len: int | None = None,
+        key_ranges: Sequence[Sequence[int]] | Tensor | None = None,
+        parents: Ints | None = None,
     ) -> None:
         queries = checks.lengths("query_lens", query_lens)
         if isinstance(queries, Tensor):
@@ -42,6 +47,12 @@ class Batch:
         for name, rows in (("kv_lens", self.kv_lens), ("page_table", self.page_table)):
             if rows is not None and len(rows) != len(queries):
                 raise InvalidInputError(f"{name} has {len(rows)} sequences, but query_lens has {len(queries)}")
+        self.key_ranges: Tensor | None = None
+        if key_ranges is not None:
+            bounds = [self.max_kv_len] * len(queries) if isinstance(self.kv_lens, Tensor) else self.kv_lens
+            self.key_ranges = per_query.key_ranges(key_ranges, queries, bounds)
+        self.parents = None if parents is None else per_query.parents(parents, queries)
+        self._given_max_kv_len = max_kv_len
         kv_lens = self.kv_lens if isinstance(self.kv_lens, Tensor) else self.kv_lens[:]
         self._validated = queries[:], kv_lens, self.page_table, self._extent(), self.max_kv_len
 
@@ -53,10 +64,14 @@ class Batch:
         query_lens, kv_lens, table, extent, longest = self._validated
         same_table = self.page_table is table and self._extent() == extent  # `plan` checks a host table's entries
         same_lengths = _same(self.query_lens, query_lens) and _same(self.kv_lens, kv_lens)
-        if same_table and same_lengths and self.max_kv_len == longest:
+        ranges, parents = self.key_ranges, self.parents  # an edit in place would not show
+        if same_table and same_lengths and self.max_kv_len == longest and ranges is None and parents is None:
             return self
         bound = self.max_kv_len if isinstance(self.kv_lens, Tensor) and not self.kv_lens.is_cpu else None
-        batch = Batch(self.query_lens, self.kv_lens, self.page_table, max_kv_len=bound)
+        batch = Batch(
+            self.query_lens, self.kv_lens, self.page_table, max_kv_len=bound, key_ranges=ranges, parents=parents
+        )
+        batch._given_max_kv_len = self._given_max_kv_len
         if same_table:
             batch.pages_per_row = self.pages_per_row
         return batch
@@ -94,7 +109,7 @@ def _table(page_table: PageTable) -> tuple[Tensor, list[int]]:
     """The table as one 2-D tensor, and how many entries each row was given."""
     if isinstance(page_table, Tensor):
         table = checks.integers("page_table", page_table, dims=2)
-        return table, [table.shape[1]] * len(table)
+        return table, [table.shape[1]] * table.shape[0]
     listed = checks.ordered("page_table", page_table, "a list of rows or a 2-D tensor")
     if listed and all(map(checks.plain_integers, listed)):
         counts = list(map(len, listed))

@@ -8,6 +8,8 @@ from importlib import import_module
 from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion
 from torch import Tensor
@@ -54,10 +56,16 @@ class Plan:
     host_query_lens: list[int]
     host_kv_lens: list[int] | None
     """`None` only for regions that declare `device_lengths`."""
+    host_page_table: NDArray[np.int32] | None = None
+    """The rows of the batch's own sequences, where the table and the lengths were both given on the host."""
+    key_ranges: Tensor | None = None
+    """`[tokens, 2]`. Ranges that were given on the device may reach outside their sequence."""
+    parents: Tensor | None = None
+    """`[tokens]`. Spare rows have -1."""
 
 
 class Call(NamedTuple):
-    """One layer's tensors. Each has a last stride of 1, and `q`, `k`, `v` and `out` have the backend's alignment."""
+    """One layer's tensors. `q`, `k`, `v` and `out` have a last stride of 1, and the backend's alignment."""
 
     q: Tensor
     """`[plan.tokens, heads, head_dim]`, never empty."""
@@ -71,6 +79,9 @@ class Call(NamedTuple):
     out: Tensor | None
     """Where the output is wanted. A kernel may return another tensor instead, and the core copies it."""
     return_lse: bool
+    bias: Tensor | None = None
+    """4-D, with any strides and any bool or float dtype. In a bucket it may be larger than the batch, and yet not
+    cover the spare sequences."""
 
 
 class Kernel(ABC):

@@ -45,6 +45,8 @@ class Spec(Features, _Layer):
     with `dataclasses.replace`, pass `scale=None` or `kv_dtype=None` too if they should follow.
     """
 
+    __slots__ = ("_hash",)
+
     def __init__(
         self,
         num_heads: int,
@@ -83,6 +85,18 @@ class Spec(Features, _Layer):
         if features:
             raise TypeError(f"Spec() got an unexpected keyword argument {next(iter(features))!r}")
         self.__dict__.update(values)
+
+    def __hash__(self) -> int:
+        """Kept, because a repeated call looks its spec up several times."""
+        try:
+            return self._hash  # type: ignore[attr-defined, no-any-return]
+        except AttributeError:
+            object.__setattr__(self, "_hash", hash(tuple(self.__dict__.values())))
+            return hash(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the hash, which differs from process to process."""
+        return self.__dict__
 
     @property
     def group_size(self) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnlib.backend import Backend
 from attnlib.base import checks
-from attnlib.base.features import DECLARED
+from attnlib.base.features import DECLARED, PER_QUERY
 from attnlib.capabilities import Region
 from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import resolve_device
@@ -84,13 +84,16 @@ class _Caller(Kernel):
         self.label, self.function = f"{backend.name}'s {phase}", backend.functions[phase]
         (region,) = backend.regions
         features = (
-            each.tensor or name for name, each in DECLARED.items() if each.changes_result and getattr(region, name)
+            each.tensor or each.per_query or name
+            for name, each in DECLARED.items()
+            if each.changes_result and getattr(region, name)
         )
         self.options = ["causal", "scale", *features, *["return_lse"] * region.return_lse]
 
     def run(self, plan: Plan, call: Call) -> Result:
         spec = self.spec
-        options = {name: getattr(call if name in Call._fields else spec, name) for name in self.options}
+        sources = {name: call if name in Call._fields else plan if name in PER_QUERY else spec for name in self.options}
+        options = {name: getattr(source, name) for name, source in sources.items()}
         query_lens, kv_lens = list(plan.host_query_lens), list(plan.host_kv_lens or ())
         if call.cache is None:
             keys = sum(kv_lens)

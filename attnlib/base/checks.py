@@ -84,6 +84,12 @@ def instance(name: str, value: object, kind: type[T]) -> T:
     return value
 
 
+def goes_with(name: str, value: object, field: str, declared: bool) -> None:
+    """An input that is given exactly if the spec has its feature."""
+    if declared != (value is not None):
+        raise InvalidInputError(f"{name} is {'missing' if declared else 'given'}, but the spec has {field}={declared}")
+
+
 def known_keywords(given: Collection[str], allowed: Collection[str]) -> None:
     if unknown := [name for name in given if name not in allowed]:
         raise InvalidInputError(f"unknown option {', '.join(unknown)}; the options are {', '.join(allowed)}")

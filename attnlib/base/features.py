@@ -27,7 +27,9 @@ class Feature:
     small: Any = True
     """A value that has an effect on a few dozen keys, for probes and conformance."""
     tensor: str | None = None
-    """The `[heads]` tensor that it brings: for speed, `Attention.run`, `Call` and the custom op each spell it out."""
+    """The tensor that it brings to each layer. For speed, `Attention.run`, `Call` and the custom op spell it out."""
+    per_query: str | None = None
+    """The integers that it brings to each step, as `Batch` and `Plan` name them."""
     changes_result: bool = True
     """False for a promise about how a kernel runs. Functions given to `wrap` are not told of those."""
     probed: bool = True
@@ -54,6 +56,9 @@ class Features:
     )
     alibi: bool = _field(help="With ALiBi.", row="ALiBi", tensor="alibi_slopes")
     sinks: bool = _field(help="With attention sinks.", row="sinks", tensor="sinks", probed=False)
+    key_ranges: bool = _field(help="With a run of keys for each query.", row="key ranges", per_query="key_ranges")
+    tree: bool = _field(help="With trees of draft tokens.", row="draft trees", per_query="parents")
+    bias: bool = _field(help="With a mask or a bias as a tensor.", row="bias", tensor="bias")
     batch_invariant: bool = _field(
         help="The same bits whatever shares the batch.", row="batch invariance", changes_result=False
     )
@@ -72,8 +77,11 @@ DECLARED = {name: feature for name, feature in FEATURES.items() if feature.row}
 """The features that a `Region` names."""
 TENSORS = {feature.tensor: name for name, feature in FEATURES.items() if feature.tensor}
 """The feature that each of `run`'s optional tensors belongs to."""
-OPTIONS = ("causal", "scale", *(name for name, each in FEATURES.items() if each.one_shot and not each.tensor))
-"""The fields of a `Spec` that `prefill` and `decode` take as keywords, besides `TENSORS`."""
+PER_QUERY = {feature.per_query: name for name, feature in FEATURES.items() if feature.per_query}
+"""Likewise for the optional values of a `Batch`."""
+INPUTS = TENSORS | PER_QUERY
+OPTIONS = ("causal", "scale", *(name for name, f in FEATURES.items() if f.one_shot and name not in INPUTS.values()))
+"""The fields of a `Spec` that `prefill` and `decode` take as keywords, besides `INPUTS`."""
 
 
 def features_on(holder: Features) -> dict[str, Any]:

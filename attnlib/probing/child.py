@@ -11,28 +11,39 @@ from typing import Any
 import torch
 
 from attnlib.base import discovery
-from attnlib.base.features import OPTIONS, TENSORS
+from attnlib.base.features import INPUTS, OPTIONS
 from attnlib.cache import KVCache
 from attnlib.errors import BackendUnavailableError, summarise
 from attnlib.libraries import Installed
 from attnlib.probing.probe import Probe
+from attnlib.spec import Spec
 
 _BATCHES = ([(37, 300), (1, 70), (20, 20)], [(1, 300), (1, 9)])  # libraries have other kernels for decode alone
 # Several tiles of queries, over enough keys to be split and to go round a pipeline, beside a decode step.
 _TUNED_BATCHES = ([(150, 2500), (1, 70), (40, 40)],)
 
 
+def _options(spec: Spec, batch: list[tuple[int, int]]) -> dict[str, Any]:
+    per_head = torch.full((spec.num_heads,), 0.1, device=spec.device)
+    inputs = {
+        "alibi_slopes": per_head,
+        "sinks": per_head,
+        "bias": torch.randn(spec.num_heads, *map(max, zip(*batch, strict=True)), dtype=spec.dtype, device=spec.device),
+        "key_ranges": [(i % 5, keys) for queries, keys in batch for i in range(queries)],
+        "parents": [i - 1 if i < queries - 8 else i // 2 - 1 for queries, _ in batch for i in range(queries)],
+    }
+    given = {name: inputs[name] for name, field in INPUTS.items() if getattr(spec, field)}
+    return {name: getattr(spec, name) for name in OPTIONS} | given
+
+
 def launch(backend: Any, oracle: Any, probe: Probe, tuned: bool = False) -> None:
     """Raise unless the backend comes near the oracle. Conformance judges accuracy; this finds what is plainly wrong."""
     spec, page_size = probe.spec, probe.spec.page_size or 1
     draw = partial(torch.randn, dtype=spec.dtype, device=spec.device)
-    per_head = torch.full((spec.num_heads,), 0.1, device=spec.device)
-    options = {name: getattr(spec, name) for name in OPTIONS}
-    options |= {tensor: per_head for tensor, name in TENSORS.items() if getattr(spec, name)}
     torch.manual_seed(0)
     for batch in _TUNED_BATCHES if tuned else _BATCHES:
         query_lens, kv_lens = [q for q, _ in batch], [n for _, n in batch]
-        q = draw(sum(query_lens), spec.num_heads, spec.head_dim)
+        q, options = draw(sum(query_lens), spec.num_heads, spec.head_dim), _options(spec, batch)
         if probe.phase == "prefill":
             k, v = draw(2, sum(kv_lens), spec.num_kv_heads, spec.head_dim)
             got, want = (each.prefill(q, k, v, query_lens, kv_lens, **options) for each in (backend, oracle))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.types import Number
 
 from attnlib.base import checks
-from attnlib.base.features import TENSORS
+from attnlib.base.features import INPUTS, PER_QUERY
 from attnlib.cache import KVCache
 from attnlib.kernel import Call, Result
 from attnlib.spec import Spec
@@ -32,7 +32,7 @@ def register(owner: object) -> int:
 
 def trace_run(handle: int, call: Call) -> Result:
     scales = (None, []) if call.cache is None else call.cache._scales_for_op()
-    out, lse = _run(handle, call.q, call.k, call.v, *scales, call.alibi_slopes, call.sinks, call.return_lse)
+    out, lse = _run(handle, call.q, call.k, call.v, *scales, call.alibi_slopes, call.sinks, call.bias, call.return_lse)
     return out if call.out is None else call.out.copy_(out), lse if call.return_lse else None
 
 
@@ -46,12 +46,13 @@ def _run(
     shared_scales: list[float],
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
+    bias: Tensor | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor]:
     cache = KVCache._reassemble(k, v, scales, shared_scales) if k.dim() == 4 else None
     if cache is not None:
         k, v = cache.k, cache.v
-    return _dense(*_objects[handle]._execute(Call(q, k, v, cache, alibi_slopes, sinks, None, return_lse)))
+    return _dense(*_objects[handle]._execute(Call(q, k, v, cache, alibi_slopes, sinks, None, return_lse, bias)))
 
 
 def trace_single(
@@ -61,7 +62,7 @@ def trace_single(
     cache, spec = keys.get("cache"), options.get("spec")
     kv = (keys["k"], keys["v"], None, []) if cache is None else (cache.k, cache.v, *cache._scales_for_op())
     # A whole spec travels as its fields, with a dot before each name. Values that are not numbers travel as text.
-    given = {name: value for name, value in options.items() if name != "spec" and name not in TENSORS}
+    given = {name: value for name, value in options.items() if name != "spec" and name not in INPUTS}
     if spec is not None:
         given |= {f".{name}": getattr(checks.instance("spec", spec, Spec), name) for name in _SPEC_FIELDS}
     numbers = {name: value for name, value in given.items() if isinstance(value, bool | int | float)}
@@ -76,8 +77,13 @@ def trace_single(
         None if x is None or isinstance(x, Sequence) else torch.as_tensor(x) for x in (query_lens, kv_lens, table)
     ]
     counts = [-1 if x is None else len(each) for x, each in zip((query_lens, kv_lens, *rows), lists, strict=True)]
+    for name in INPUTS:
+        x = options.get(name)
+        tensors.append(
+            torch.as_tensor(x, device="cpu") if name in PER_QUERY and not isinstance(x, Tensor | None) else x
+        )
     out, lse = _single(
-        *(handle, q, *kv, [*tensors, *(options.get(name) for name in TENSORS)]),
+        *(handle, q, *kv, tensors),
         *([n for each in lists for n in each], counts, " ".join([*numbers, *texts]), [*numbers.values()], return_lse),
     )
     return (out, lse) if return_lse else out
@@ -107,7 +113,7 @@ def _single(
     options |= {name: values.get(text, text) for name, text in (word.split("=", 1) for word in names[len(numbers) :])}
     if own := {name[1:]: options.pop(name) for name in list(options) if name.startswith(".")}:
         options["spec"] = Spec(**own)
-    options |= dict(zip(TENSORS, tensors[3:], strict=True))
+    options |= dict(zip(INPUTS, tensors[3:], strict=True))
     keys = {"cache": KVCache._reassemble(k, v, scales, shared_scales)} if shared_scales else {"k": k, "v": v}
     result = _objects[handle]._once(q, keys, *batch[:2], batch[2] if shared_scales else None, return_lse, options)
     return _dense(*result) if return_lse else _dense(result, None)

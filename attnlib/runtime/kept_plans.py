@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnlib.base import checks
+from attnlib.base.features import PER_QUERY
 from attnlib.batch import Batch
 from attnlib.errors import InvalidInputError
 from attnlib.kernel import Limits
@@ -15,6 +16,7 @@ from attnlib.spec import Spec
 
 # A model has few kinds of layer. Those of one kind may alternate between batches, as self- and cross-attention do.
 SPECS, BATCHES_PER_SPEC = 16, 4
+_PLAIN_OPTIONS = {bool, int, float, type(None), Spec}
 
 
 class _Planned(NamedTuple):
@@ -28,17 +30,46 @@ class _Kept(threading.local):
 
     def __init__(self) -> None:
         self.layers: dict[tuple[Hashable, Spec], list[_Planned]] = {}
+        self.calls: dict[Hashable, Any] = {}
+        """A short cut to some of those attentions, by `key_of`. Any new plan may replace one of theirs."""
 
 
 _kept = _Kept()
 
 
+def key_of(owner: int, q: Any, k: Any, query_lens: Any, kv_lens: Any, options: dict[str, Any]) -> Hashable:
+    """All that decides the spec and the plan of a `prefill`; `None` unless the arguments are of the plainest kind."""
+    kinds, kv_lens = (*map(type, options.values()),), query_lens if kv_lens is None else kv_lens
+    if not (type(q) is type(k) is Tensor and type(query_lens) is type(kv_lens) is list) or q.is_nested or k.is_nested:
+        return None
+    if {*map(type, query_lens), *map(type, kv_lens)} != {int} or not _PLAIN_OPTIONS.issuperset(kinds):
+        return None
+    place = _place(owner, q)
+    return place and (place, q.shape, k.shape, q.dtype, (*query_lens,), (*kv_lens,), kinds, *options.items())
+
+
+def recall(key: Hashable) -> Any:
+    return _kept.calls.get(key)
+
+
+def remember(key: Hashable, attention: Any) -> None:
+    if len(_kept.calls) >= SPECS * BATCHES_PER_SPEC:
+        _kept.calls.clear()
+    _kept.calls[key] = attention
+
+
+def _place(owner: int, q: Tensor) -> Hashable:
+    """A graph would go on reading a plan that later calls replace, so a captured call has no place to keep one."""
+    if q.is_cuda and not torch.cuda.is_current_stream_capturing():
+        device = q.get_device()
+        return owner, device, torch._C._cuda_getCurrentRawStream(device)  # the public call makes an object each time
+    return (owner,) if q.is_cpu else None
+
+
 def planned(owner: int, build: Callable[..., Any], spec: Spec, batch: Batch, q: Tensor, k: Tensor | None) -> Any:
     """An attention of the backend numbered `owner`, planned for `batch`, which nothing else may hold."""
-    # A graph would go on reading a plan that later calls replace, so a captured call has one of its own.
-    if not (q.is_cpu or (q.is_cuda and not torch.cuda.is_current_stream_capturing())):
+    if not (place := _place(owner, q)):
         return _plan(build, spec, batch, q, k, None).attention
-    place = owner, torch.accelerator.current_stream(q.device.index) if q.is_cuda else None
     layers = _kept.layers
     known = layers[place, spec] = layers.pop((place, spec), [])
     if len(layers) > SPECS:
@@ -47,6 +78,7 @@ def planned(owner: int, build: Callable[..., Any], spec: Spec, batch: Batch, q: 
         if _same(known[i].batch, batch):
             known.append(known.pop(i))
             return known[-1].attention
+    _kept.calls.clear()
     spare = known.pop(0) if len(known) == BATCHES_PER_SPEC else None
     others = [each.attention.workspace for (where, _), kept in layers.items() if where == place for each in kept]
     known.append(_plan(build, spec, batch, q, k, spare, max(others, key=len, default=None)))
@@ -56,6 +88,7 @@ def planned(owner: int, build: Callable[..., Any], spec: Spec, batch: Batch, q: 
 def forget() -> None:
     """Free what this thread has kept."""
     _kept.layers.clear()
+    _kept.calls.clear()
 
 
 def _plan(
@@ -90,6 +123,7 @@ def _same(a: Batch, b: Batch) -> bool:
         return False
     if (a.query_lens, a.kv_lens, a.pages_per_row) != (b.query_lens, b.kv_lens, b.pages_per_row):
         return False
-    if a.page_table is None or b.page_table is None:
-        return a.page_table is b.page_table
-    return a.page_table.is_cpu and b.page_table.is_cpu and a.page_table.equal(b.page_table)
+    tensors = ((getattr(a, name), getattr(b, name)) for name in ("page_table", *PER_QUERY))
+    return a._given_max_kv_len == b._given_max_kv_len and all(
+        x is y if x is None or y is None else x.is_cpu and y.is_cpu and x.equal(y) for x, y in tensors
+    )
