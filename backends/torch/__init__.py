@@ -20,6 +20,9 @@ _EVERYTHING = Region(
     sliding_window=True,
     alibi=True,
     sinks=True,
+    key_ranges=True,
+    tree=True,
+    bias=True,
     return_lse=True,
 )
 

@@ -5,14 +5,16 @@ For blocks, like sequences are padded into one call, and long ones are cut by qu
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnlib.backends.torch import sdpa
+from attnlib.backends.torch import masks, sdpa
 from attnlib.base import memory
+from attnlib.base.mask import Mask
+from attnlib.base.per_query import TREE_NODES
 from attnlib.kernel import Call, Kernel, Plan, Result
 from attnlib.spec import Spec
 
@@ -25,6 +27,9 @@ class _Keys(NamedTuple):
 
     places: tuple[Tensor, ...]  # each [seqs, width]: rows of packed keys, or pages and offsets
     counts: Tensor  # [seqs, 1, 1]: how many are real
+    skipped: Tensor  # [seqs, 1, 1]: how many of each sequence's keys come before them
+    ranges: Tensor | None  # [seqs, query_len, 2], counted among them
+    trees: masks.Trees | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class _Group:
     rows: Tensor  # [seqs, query_len], into q
     width: int
     fewest_keys: int  # a lower bound
+    whole: bool  # whether the host knows that no key is left out
 
 
 class TorchKernel(Kernel):
@@ -51,17 +57,25 @@ class TorchKernel(Kernel):
             min(keys, spec.mask.max_keys(queries) or keys)
             for queries, keys in zip(plan.host_query_lens, exact or [plan.max_kv_len] * len(starts), strict=False)
         ]
+        if exact and plan.key_ranges is not None and plan.key_ranges.is_cpu:
+            firsts = plan.key_ranges[:, 0].tolist()
+            for seq, (start, stop) in enumerate(pairwise(starts)):
+                widths[seq] = min(widths[seq], exact[seq] - min(firsts[start:stop], default=0))
         groups = []
         for seqs in _like_sequences(spec, plan.host_query_lens, widths):
             first_rows = torch.tensor([starts[seq] for seq in seqs], device="cpu")
             rows = first_rows[:, None] + torch.arange(plan.host_query_lens[seqs[0]], device="cpu")
             indices = (memory.upload(x, spec.device) for x in (torch.tensor(seqs, device="cpu"), rows))
-            groups.append(_Group(next(indices), next(indices), widths[seqs[0]], widths[seqs[-1]] if exact else 0))
+            width, fewest = widths[seqs[0]], widths[seqs[-1]] if exact else 0
+            whole = spec.bias and exact is not None and all(exact[seq] <= width for seq in seqs)
+            groups.append(_Group(next(indices), next(indices), width, fewest, whole))
         self.groups = tuple(groups)
         self.keys = [None if plan.graph else _locate(spec, plan, group) for group in self.groups]
 
     def run(self, plan: Plan, call: Call) -> Result:
         q = call.q
+        if call.bias is not None:
+            call = call._replace(bias=masks.unexpanded(call.bias))
         with torch.autocast(q.device.type, enabled=False):
             if (out := self._whole_batch(plan, call)) is not None:
                 return out, None
@@ -77,48 +91,83 @@ class TorchKernel(Kernel):
     def _whole_batch(self, plan: Plan, call: Call) -> Tensor | None:
         """Packed sequences that are all alike are a dense batch, which SDPA reads in place."""
         spec, seqs = self.spec, len(plan.host_query_lens)
-        if call.cache or plan.graph or spec.batch_invariant or not _fusable(spec, call):
+        if call.cache or plan.graph or spec.batch_invariant or spec.key_ranges or spec.tree:
             return None
-        if len(set(plan.host_query_lens)) != 1 or len(set(plan.host_kv_lens or ())) != 1:
+        if not _fusable(spec, call) or len(set(plan.host_query_lens)) != 1 or len(set(plan.host_kv_lens or ())) != 1:
             return None
         lengths = plan.max_query_len, plan.max_kv_len, plan.max_kv_len
         tensors = zip((call.q, call.k, call.v), lengths, strict=True)
-        out = sdpa.dense(spec, *(x[: seqs * n].unflatten(0, (seqs, n)).transpose(1, 2) for x, n in tensors))
+        q, k, v = (x[: seqs * n].unflatten(0, (seqs, n)).transpose(1, 2) for x, n in tensors)
+        out = sdpa.dense(spec, q, k, v) if call.bias is None else sdpa.biased(spec, q, k, v, call.bias)
         return None if out is None else out.transpose(1, 2).contiguous().flatten(0, 1)
 
     def _blocks(self, call: Call, group: _Group, found: _Keys) -> Iterator[tuple[Tensor, Result]]:
         spec, (seqs, query_len) = self.spec, group.rows.shape
         fused, dequantised = _fusable(spec, call), call.cache is not None and spec.fp8_kv
-        dtype = spec.dtype if fused and not dequantised else torch.promote_types(spec.dtype, torch.float32)
+        narrow = fused and not dequantised and (call.bias is None or sdpa.takes(call.bias, spec.dtype))
+        dtype = spec.dtype if narrow else torch.promote_types(spec.dtype, torch.float32)
         (k, v), kv_lens = _gather(call, found.places, dtype), found.counts
-        if query_len == 1 and fused and group.fewest_keys:  # a lone query sees every real key that was gathered
+        unmasked = fused and not (spec.key_ranges or spec.bias or (spec.tree and query_len > 1))
+        if query_len == 1 and unmasked and group.fewest_keys:  # a lone query sees every real key that was gathered
             q = call.q[group.rows].to(dtype).reshape(seqs, spec.num_kv_heads, spec.group_size, -1)
             out = sdpa.masked(q, k, v, (torch.arange(group.width, device=k.device) < kv_lens)[:, None], spec.scale)
             yield group.rows, (out.reshape(seqs, 1, spec.num_heads, -1), None)
             return
-        if fused and group.fewest_keys == group.width:
+        if unmasked and group.fewest_keys == group.width:
             whole = sdpa.dense(spec, call.q[group.rows].to(dtype).transpose(1, 2), k, v)
             if whole is not None:
                 yield group.rows, (whole.transpose(1, 2), None)
                 return
-        mask = spec.mask
-        left, right = (group.width + query_len if n is None else n for n in (mask.window_left, mask.window_right))
         step = max(_block_size(spec) // (seqs * spec.num_heads * max(group.width, 1)), 1)
         for first in range(0, query_len, step):
-            rows = group.rows[:, first : first + step]
-            last = first + rows.shape[1]
-            # Query i sits on key i + kv_len - query_len. Skip the keys that no query of the block can see.
-            start = mask.first_key(first + group.fewest_keys - query_len)
-            stop = max(mask.key_range(last - 1 + group.width - query_len, group.width)[1], start)
-            keys = torch.arange(start, stop, device=k.device)
-            distance = torch.arange(first, last, device=k.device)[:, None] + (kv_lens - query_len) - keys
-            visible = (keys < kv_lens) & (distance >= -right) & (distance <= left)
+            queries = slice(first, min(first + step, query_len))
+            rows, keys = group.rows[:, queries], _reach(spec, group, found, queries)
+            distance, visible, added = _mask(spec, call.bias, group, found, queries, keys)
             # A KV head's query heads become rows of one matrix: [seqs, kv_heads, group_size, queries, head_dim].
             q = call.q[rows].to(dtype).unflatten(2, (spec.num_kv_heads, -1)).permute(0, 2, 3, 1, 4)
-            block = q, k[:, :, start:stop], v[:, :, start:stop], visible[:, None, None]
-            out, lse = _sdpa(spec, *block) if fused and stop > start else _explicit(spec, call, *block, distance)
-            out = out.masked_fill(~visible.any(-1)[:, None, None, :, None], 0)
+            block = q, k[:, :, keys], v[:, :, keys], visible, added
+            out, lse = _sdpa(spec, *block) if fused and visible.numel() else _explicit(spec, call, *block, distance)
+            out = out.masked_fill(~visible.any(-1, keepdim=True), 0)
             yield rows, (out.flatten(1, 2).transpose(1, 2), None if lse is None else lse.flatten(1, 2).transpose(1, 2))
+
+
+def _reach(spec: Spec, group: _Group, found: _Keys, queries: slice) -> slice:
+    """The gathered keys that a block of queries may see. Query i sits on key i + kv_len - query_len."""
+    query_len, mask = group.rows.shape[1], Mask(spec.causal or spec.tree, spec.sliding_window)
+    branches = spec.tree and queries.stop > query_len - TREE_NODES  # such a node may be a root
+    start = mask.first_key((0 if branches else queries.start) + group.fewest_keys - query_len)
+    stop = mask.key_range(queries.stop - 1 + group.width - query_len, group.width)[1]
+    if found.ranges is not None and found.ranges.is_cpu:
+        ranges = found.ranges[:, queries]
+        start, stop = max(start, int(ranges[..., 0].min())), min(stop, int(ranges[..., 1].max()))
+    return slice(start, max(stop, start))
+
+
+def _mask(
+    spec: Spec, bias: Tensor | None, group: _Group, found: _Keys, queries: slice, reach: slice
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A block's distances, what it sees and what a float bias adds. The last two broadcast to its scores."""
+    query_len, kv_lens = group.rows.shape[1], found.counts
+    keys = torch.arange(reach.start, reach.stop, device=kv_lens.device)
+    nodes, visible = keys - (kv_lens - query_len), keys < kv_lens
+    if found.trees is None:
+        distance = torch.arange(queries.start, queries.stop, device=keys.device)[:, None] - nodes
+    else:
+        distance, ancestors = found.trees.block(queries, nodes)
+        visible = visible & ancestors
+    left, right = (group.width + query_len if n is None else n for n in (spec.mask.window_left, spec.mask.window_right))
+    visible = visible & (distance >= -right) & (distance <= left)
+    if found.ranges is not None:
+        visible &= (keys >= found.ranges[:, queries, :1]) & (keys < found.ranges[:, queries, 1:])
+    visible = visible[:, None, None]
+    if bias is None or not bias.numel() or not len(keys):
+        return distance, visible, None
+    part = masks.bias_block(bias, group.seqs, queries, reach if group.whole else keys + found.skipped)
+    part = part.unflatten(1, (min(part.shape[1], spec.num_kv_heads), -1))
+    if part.dtype == torch.bool:
+        return distance, visible & part, None
+    part = part.float() if part.dtype == torch.float64 != spec.dtype else part  # which may overflow to -inf
+    return distance, visible & (part != -torch.inf), part
 
 
 def _fusable(spec: Spec, call: Call) -> bool:
@@ -150,12 +199,16 @@ def _locate(spec: Spec, plan: Plan, group: _Group) -> _Keys:
     ends = plan.kv_lens[group.seqs, None].long()
     counts = ends.clamp(max=group.width)
     # Padding repeats the last real key, so that no unused slot is read: NaN there would survive a weight of zero.
-    positions = ends - counts + torch.arange(group.width, device=ends.device)
+    skipped = ends - counts
+    positions = skipped + torch.arange(group.width, device=ends.device)
     positions = torch.minimum(positions, ends - 1).clamp(min=0)
     if plan.page_table is None or spec.page_size is None:
-        return _Keys((plan.kv_starts[group.seqs, None] + positions,), counts[:, :, None])
-    pages = plan.page_table[group.seqs[:, None], positions // spec.page_size]
-    return _Keys((pages.long(), positions % spec.page_size), counts[:, :, None])
+        places: tuple[Tensor, ...] = (plan.kv_starts[group.seqs, None] + positions,)
+    else:
+        places = plan.page_table[group.seqs[:, None], positions // spec.page_size].long(), positions % spec.page_size
+    ranges = None if plan.key_ranges is None else plan.key_ranges[group.rows] - skipped[:, :, None]
+    trees = None if plan.parents is None else masks.Trees.of(plan.parents[group.rows])
+    return _Keys(places, counts[:, :, None], skipped[:, :, None], ranges, trees)
 
 
 def _gather(call: Call, places: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -178,12 +231,15 @@ def _rows(x: Tensor, index: tuple[Tensor, ...]) -> Tensor:
     return x.flatten(0, -3).index_select(0, slots.flatten()).view(*slots.shape, *x.shape[-2:])
 
 
-def _sdpa(spec: Spec, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Result:
-    out = sdpa.masked(q.flatten(2, 3), k, v, visible.expand(-1, -1, spec.group_size, -1, -1).flatten(2, 3), spec.scale)
+def _sdpa(spec: Spec, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, added: Tensor | None) -> Result:
+    mask = visible if added is None else added.where(visible, -torch.inf)
+    out = sdpa.masked(q.flatten(2, 3), k, v, mask.expand(-1, -1, spec.group_size, -1, -1).flatten(2, 3), spec.scale)
     return out.unflatten(2, (spec.group_size, -1)), None
 
 
-def _explicit(spec: Spec, call: Call, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, distance: Tensor) -> Result:
+def _explicit(
+    spec: Spec, call: Call, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, added: Tensor | None, distance: Tensor
+) -> Result:
     """What SDPA has no argument for. Scores are `[seqs, kv_heads, group_size, queries, keys]`."""
     per_head = (spec.num_kv_heads, spec.group_size, 1, 1)
     scores = (q.flatten(2, 3) @ k.mT).unflatten(2, q.shape[2:4]).mul_(spec.scale)
@@ -191,6 +247,8 @@ def _explicit(spec: Spec, call: Call, q: Tensor, k: Tensor, v: Tensor, visible: 
         scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
     if call.alibi_slopes is not None:
         scores.addcmul_(call.alibi_slopes.view(per_head), distance.abs()[:, None, None].to(scores.dtype), value=-1)
+    if added is not None:
+        scores.add_(added)
     scores.masked_fill_(~visible, -torch.inf)
     sinks = scores.new_full(per_head, -torch.inf) if call.sinks is None else call.sinks.view(per_head)
     row_max = torch.maximum(scores.amax(-1, keepdim=True), sinks) if k.shape[2] else sinks.expand(*q.shape[:-1], 1)

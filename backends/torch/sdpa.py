@@ -42,15 +42,44 @@ def dense(spec: Spec, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
     return out
 
 
-def masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
-    """`visible` is `[seqs, 1, queries, keys]`. Blocks come in every length, so cuDNN is left out."""
-    if q.is_cuda and q.shape[3] % 8 == 0:
-        keys = k.shape[2]
-        bias = q.new_zeros(*visible.shape[:3], -(-keys // 16) * 16)[..., :keys].masked_fill_(~visible, -torch.inf)
-        q, k, v = (memory.aligned(x, 16) for x in (q, k, v))
-        if (out := _efficient(q, k, v, bias.expand(*q.shape[:3], keys), False, scale)) is not None:
-            return out
-    return scaled_dot_product_attention(q, k, v, visible, scale=scale)
+def takes(mask: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a mask loses no precision beside queries of this dtype. Only the CPU's kernel takes a wider one."""
+    return mask.is_cpu or mask.dtype in (torch.bool, dtype)
+
+
+def biased(spec: Spec, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor | None:
+    """As `dense`, or `None` unless the bias alone decides what is seen, and SDPA can broadcast it."""
+    queries, keys = q.shape[2], k.shape[2]
+    sees_all = spec.mask.key_range(keys - 1, keys) == spec.mask.key_range(keys - queries, keys) == (0, keys)
+    if not keys or not sees_all or bias.shape[3] < keys or not takes(bias, q.dtype):
+        return None
+    if q.is_cpu:
+        mask = _in_known_dtype(bias[..., :keys], q.dtype)
+        return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale, enable_gqa=spec.group_size > 1)
+    k, v = (x.repeat_interleave(spec.group_size, 1) if spec.group_size > 1 else x for x in (k, v))
+    return _efficient_masked(q, k, v, bias[..., :keys], spec.scale)
+
+
+def masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """`mask`, bool or added, is `[seqs, 1 or heads, queries, keys]`. Blocks have any length, so cuDNN is left out."""
+    out = _efficient_masked(q, k, v, mask, scale)
+    return scaled_dot_product_attention(q, k, v, _in_known_dtype(mask, q.dtype), scale=scale) if out is None else out
+
+
+def _in_known_dtype(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return mask if mask.dtype in (torch.bool, dtype) else mask.to(torch.promote_types(dtype, torch.float32))
+
+
+def _efficient_masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor | None:
+    """It takes a mask in the queries' dtype, with aligned rows, and reads it through the other strides."""
+    if not q.is_cuda or q.shape[3] % 8:
+        return None
+    keys, mask = k.shape[2], memory.plain_strides(mask)
+    if mask.dtype != q.dtype or not memory.is_aligned(mask, 16 * mask.element_size()):
+        rows = q.new_zeros(*mask.shape[:3], -(-keys // 16) * 16)[..., :keys]
+        mask = rows.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else rows.copy_(mask)
+    q, k, v = (memory.aligned(x, 16) for x in (q, k, v))
+    return _efficient(q, k, v, mask.expand(*q.shape[:3], keys), False, scale)
 
 
 def _efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor | None:
