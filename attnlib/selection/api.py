@@ -1,6 +1,7 @@
 """Choosing a backend, and saying why."""
 
 import logging
+import os
 from dataclasses import fields, replace
 from functools import lru_cache
 from typing import Any
@@ -24,6 +25,9 @@ from attnlib.spec import PHASES, Phase, Spec
 _log = logging.getLogger("attnlib")
 _reported: set[str] = set()
 """The faults that have been warned of. A model selects for several specs, and its user needs to hear once."""
+# `os.environ.get` raises and catches twice for a variable that is not set, which takes as long as the rest of `select`.
+_getenv = os.environ._data.get  # type: ignore[attr-defined]
+_FORCE, _CACHE_DIR = map(os.environ.encodekey, (discovery.FORCE, "ATTNLIB_CACHE_DIR"))
 
 
 def select(
@@ -40,8 +44,13 @@ def select(
     `ATTNLIB_BACKEND` does. `gpu` names a card to judge by declared support alone, whatever is installed here.
     The backend does not remember the request: pass the spec on to `build`, `prefill` or `decode`.
     """
-    request = _request(spec, phase, backend, gpu, fields)
-    return _select(request, profiles.timings(request.hardware), tuple(registry.backend_names()))
+    state = _getenv(_FORCE), _getenv(_CACHE_DIR), profiles.revision()
+    current = resolve_device(fields.get("device")) if spec is None else None  # "cuda" is whichever card is current
+    try:
+        return _select(spec, phase, backend, gpu, state, current, **fields)
+    except TypeError:
+        pass  # an argument cannot be hashed, and the checks will name it
+    return _select.__wrapped__(spec, phase, backend, gpu, state, current, **fields)
 
 
 def explain(
@@ -56,20 +65,29 @@ def explain(
     return _explain(_request(spec, phase, backend, gpu, fields))
 
 
-@lru_cache(maxsize=1024)
-def _select(request: Request, _: profiles.Profile, names: tuple[str, ...]) -> Backend:
+@lru_cache(maxsize=1024, typed=True)
+def _select(
+    spec: Spec | None, phase: Phase | None, backend: str | None, gpu: str | None, /, *_state: object, **given: Any
+) -> Backend:
+    request, names = _request(spec, phase, backend, gpu, given), registry.backend_names()
     selector = Selector(request)
     routes = _routes(selector)
     if not routes:
         subject = f"the forced backend {' or '.join(request.forced)} cannot" if request.forced else "no backend can"
         raise NoBackendError(f"{subject} run {_explain(request)}")
-    members = [registry.declared(name) for name in dict.fromkeys(routes.values())]
-    chosen = members[0] if len(members) == 1 else Routed(members)
+    members = tuple(registry.declared(name) for name in dict.fromkeys(routes.values()))
+    chosen = members[0] if len(members) == 1 else _routed(members, profiles.timings(request.hardware))
     faults = [] if request.named_card or request.forced else [f"{n}: {f}" for n in names if (f := _fault(n, selector))]
     message = f"attnlib chose {chosen.name} for {request.spec}" + "".join(f"; passed over {each}" for each in faults)
     _log.log(logging.INFO if _reported.issuperset(faults) else logging.WARNING, "%s", message)
     _reported.update(faults)
     return chosen
+
+
+@lru_cache(maxsize=64)
+def _routed(members: tuple[Backend, ...], _: profiles.Profile) -> Routed:
+    """One object, so that its routes and kept plans serve every way to spell a request."""
+    return Routed(members)
 
 
 def _fault(name: str, selector: Selector) -> str | None:
@@ -90,6 +108,8 @@ def _routes(selector: Selector) -> dict[Kind, str]:
     kinds = [kind for phase, each in ranking.KINDS.items() if phase in request.phases for kind in each]
     # Two kernels round differently, so under invariance one serves every kind.
     routes = [tuple(kinds)] if request.spec.batch_invariant else [(kind,) for kind in kinds]
+    if not (request.spec.batch_invariant or request.forced):
+        routes += [(kind,) for phase, kind in ranking.HOST_BOUND.items() if phase in request.phases]
     winners = selector.winners(request.forced or registry.backend_names(), routes)
     return {kind: name for route, name in winners.items() for kind in route}
 

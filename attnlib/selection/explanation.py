@@ -6,7 +6,7 @@ from typing import Literal
 from attnlib import registry
 from attnlib.selection import ranking
 from attnlib.selection.ranking import Estimate, Kind
-from attnlib.selection.selector import Selector
+from attnlib.selection.selector import OWN_KERNELS, Selector
 from attnlib.spec import Phase, Spec
 
 
@@ -50,8 +50,9 @@ class Explanation:
             head = f"  {verdict.backend:<{width}}  {verdict.status:<9}  "
             lines.append(head + ("\n" + " " * len(head)).join(verdict.reasons))
         if self.routes:
+            kinds = max(len(route.batches) for route in self.routes)
             lines.append("routes, with each backend's expected time over the fastest's:")
-            lines += [f"  {route.batches:<14}  {route.backend:<{width}}  {route.figures}" for route in self.routes]
+            lines += [f"  {each.batches:<{kinds}}  {each.backend:<{width}}  {each.figures}" for each in self.routes]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -78,12 +79,14 @@ def explain_choice(selector: Selector, winners: dict[Kind, str]) -> Explanation:
             why = f"{_share(name, winners)}; it cannot use this card's tensor cores, so {ahead[0]} takes prefill"
         elif won and len(set(winners.values())) > 1:
             why = f"{_share(name, winners)}; it uses this card's tensor cores"
+        elif won and name == OWN_KERNELS and ranking.has_own_mask(request.spec):
+            why = "it comes first for key ranges, trees and biases; no profile compares the backends that can run it"
         elif won:
             why = "the first in the default order that can run it; no profile compares the backends that can"
         else:
             why = f"could run it, but comes after {next(iter(winners.values()))} in the default order"
         verdicts.append(Verdict(name, "chosen" if won else "outranked", (why,)))
-    routes = tuple(Route(kind, name, _figures(estimates[kind], name)) for kind, name in winners.items() if measured)
+    routes = tuple(Route(kind, x, _figures(kind, estimates[kind], x)) for kind, x in winners.items() if measured)
     return Explanation(request.spec, str(request.hardware), request.phases, tuple(verdicts), routes)
 
 
@@ -105,9 +108,11 @@ def _standing(selector: Selector, name: str, winners: dict[Kind, str], estimates
     return text
 
 
-def _figures(estimates: dict[str, Estimate | None], winner: str) -> str:
+def _figures(kind: Kind, estimates: dict[str, Estimate | None], winner: str) -> str:
     measured = {name: each for name in ranking.rank(estimates) if (each := estimates[name])}
     best = min((each.slowdown for each in measured.values()), default=1.0)
     text = ", ".join(f"{name} {each.slowdown / best:.2f}" for name, each in measured.items())
     row = measured[winner].nearest if winner in measured else None
+    if row and kind in ranking.HOST_BOUND.values():
+        return f"{text} ({row.host_us:,.1f} µs of host time on {row.workload})"
     return f"{text} ({row.us:,.1f} µs on {row.workload})" if row else f"not measured; {text}"

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -28,7 +28,7 @@ from attnlib.base.features import FEATURES, Features, features_on
 from attnlib.base.version import __version__
 from attnlib.errors import AttnlibError
 from attnlib.hardware import Hardware, hardware_of
-from attnlib.probing.tuning import PORTABLE, TUNED
+from attnlib.probing.tuning import PORTABLE, TUNED, Trial
 from attnlib.runtime.support import builds_of
 
 VERSION = 1
@@ -41,8 +41,14 @@ DAMAGE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionErro
 _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
 _PLAIN_NAMES = {"h100-80gb-hbm3": "h100"}  # the SXM card; the PCIe and NVL ones are slower, and keep their names
 _DTYPES = tuple(checks.show(dtype) for dtype in checks.FLOAT_DTYPES + checks.FP8_DTYPES)
-_ROW_FIELDS = ("backend", "build", "version", "kernel", "us")
+_ROW_FIELDS = ("backend", "build", "version", "kernel", "us", "host_us", "plan_us")
 _NOT_SHAPE = (*_ROW_FIELDS, "source", "workload")
+_OPTIONAL = {"kernel": None, "host_us": 0.0, "plan_us": 0.0, "causal": True, "span": 0, "shared": 0}
+"""Fields that a file leaves out when they have these values."""
+
+_saves = 0
+_trials: list[Trial] = []
+"""Those whose outcome decides which rows count."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +70,20 @@ class Timing(Features):
     """`None` for packed keys."""
     sequences: tuple[tuple[int, int, int], ...]
     """Each is `(query_len, kv_len, count)`."""
+    causal: bool = True
+    span: int = 0
+    shared: int = 0
+    """How many leading keys all sequences have in the same pages."""
     us: float
+    host_us: float = 0.0
+    """What an eager `run` took on the host. It is 0 where the profile did not keep it, as is `plan_us`."""
+    plan_us: float = 0.0
     source: str = field(default="", compare=False)
     """Where the row was read, in words for `explain`. It is not stored."""
 
 
 class Profile(dict[str, tuple[Timing, ...]]):
-    """A GPU's rows, by backend. `select` keys its cache on this object's identity, which a `save` changes."""
+    """A GPU's rows, by backend. Caches are keyed on this object's identity, which a `save` changes."""
 
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
@@ -79,6 +92,12 @@ def timings(hardware: Hardware) -> Profile:
     """The rows that count here: of a backend with two kinds of kernel, those that timed the kind that serves."""
     where = hardware.name, os.environ.get("ATTNLIB_CACHE_DIR")
     return _timings(*where, tuple((name, _serving(name, hardware)) for name in _tunable(*where)))
+
+
+def revision() -> Hashable:
+    """It changes with whatever in this process changes `timings`: a save, or a tuned kernel that falls back."""
+    faulty = [trial for trial in _trials if trial.fault] if _trials else None
+    return (_saves, *faulty) if faulty else _saves
 
 
 def identify(backend: Backend) -> tuple[str | None, str | None]:
@@ -132,8 +151,10 @@ def save(gpu: str, rows: Iterable[Timing]) -> Path:
 
 def forget() -> None:
     """Read the files again on the next `timings`."""
+    global _saves
     for each in (_timings, _tunable, _load):
         each.cache_clear()
+    _saves += 1
 
 
 def parse(document: Any, source: str = "") -> list[Timing]:
@@ -147,19 +168,20 @@ def parse(document: Any, source: str = "") -> list[Timing]:
         for row in checks.instance("rows", entry["rows"], list):
             if checks.instance("each row", row, dict).get("status", "ok") != "ok":
                 continue
-            backend, us = backend_of(row), row["us"]
-            if type(us) not in (int, float) or not 0 < float(us) < math.inf:
-                raise ValueError(f"us must be a positive, finite number, not {us!r}")
+            backend = backend_of(row)
+            given = ["us", *(name for name in ("host_us", "plan_us") if row.get(name, 0) != 0)]
+            times: dict[str, Any] = {name: _time(name, row[name]) for name in given}
             code = {key: row.get(key) for key in ("build", "version", "kernel")}
             code |= {key: checks.instance(key, value, str) for key, value in code.items() if value is not None}
             if backend != AUTO and not entry.get("held_out"):
-                found.append(Timing(backend=backend, **code, **shape, us=float(us), source=source))
+                found.append(Timing(backend=backend, **code, **shape, **times, source=source))
     return found
 
 
 def stored_fields(holder: Features) -> dict[str, Any]:
     """A row's or a workload's fields. Features that are off are left out, except those that version 1 always has."""
     own = {name: value for name, value in vars(holder).items() if name not in FEATURES}
+    own = {name: value for name, value in own.items() if (name, value) not in _OPTIONAL.items()}
     return own | {name: getattr(holder, name) for name in ("soft_cap", "sliding_window", "sinks")} | features_on(holder)
 
 
@@ -175,6 +197,12 @@ def describe(error: Exception) -> str:
     return f"it lacks the field {error}" if isinstance(error, KeyError) else str(error)
 
 
+def _time(name: str, us: Any) -> float:
+    if type(us) not in (int, float) or not 0 < float(us) < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number, not {us!r}")
+    return float(us)
+
+
 def _shape(entry: dict[str, Any]) -> dict[str, Any]:
     shape: dict[str, Any] = {"workload": checks.instance("name", entry["name"], str)}
     for name in ("num_heads", "num_kv_heads", "head_dim"):
@@ -186,6 +214,9 @@ def _shape(entry: dict[str, Any]) -> dict[str, Any]:
         value = entry.get(name, feature.default)  # a feature that is left out is off
         as_switch = name == "soft_cap" and isinstance(value, bool)
         shape[name] = (value or None) if as_switch else feature.checked(name, value)
+    shape["causal"] = checks.flag("causal", entry.get("causal", True))
+    for name in ("span", "shared"):
+        shape[name] = checks.count(name, entry.get(name, 0), least=0)
     shape["sequences"] = tuple(tuple(checks.count("a length", n) for n in each) for each in entry["sequences"])
     if {len(each) for each in shape["sequences"]} != {3}:
         raise ValueError("sequences must be a list of [query_len, kv_len, count]")
@@ -197,9 +228,10 @@ def _shape(entry: dict[str, Any]) -> dict[str, Any]:
 def _document(gpu: str, rows: Iterable[Timing]) -> dict[str, Any]:
     entries: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in rows:
-        shape = {name: value for name, value in stored_fields(row).items() if name not in _NOT_SHAPE}
+        stored = stored_fields(row)
+        shape = {name: value for name, value in stored.items() if name not in _NOT_SHAPE}
         entry = entries.setdefault((row.workload, *shape.items()), {"name": row.workload, **shape, "rows": []})
-        entry["rows"].append({name: getattr(row, name) for name in _ROW_FIELDS if name != "kernel" or row.kernel})
+        entry["rows"].append({name: stored[name] for name in _ROW_FIELDS if name in stored})
     return {"version": VERSION, "gpu": gpu, "workloads": list(entries.values())}
 
 
@@ -252,7 +284,10 @@ def _tunable(gpu: str, _cache_dir: str | None) -> list[str]:
 def _serving(name: str, hardware: Hardware) -> str | None:
     with suppress(AttnlibError):  # a profile may name a plug-in that is broken, or gone
         if name in registry.backend_names():
-            return builds_of(registry.declared(name)).kernel_name(hardware)
+            builds = builds_of(registry.declared(name))
+            if (trial := builds.trial(hardware)) and trial not in _trials:
+                _trials.append(trial)
+            return builds.kernel_name(hardware)
     return None
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
-from math import exp, log, log2
+from math import exp, inf, log, log2
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from attnlib.backend import Backend
@@ -17,20 +17,40 @@ from attnlib.selection.profiles import Timing
 from attnlib.spec import Phase, Spec
 
 Kind: TypeAlias = Literal[
-    "packed prefill", "paged prefill", "mixed", "decode", "skewed decode", "long decode", "small decode", "verification"
+    "packed prefill",
+    "paged prefill",
+    "mixed",
+    "decode",
+    "skewed decode",
+    "long decode",
+    "small decode",
+    "verification",
+    "host-bound paged",
+    "host-bound packed",
 ]
 KINDS: dict[Phase, tuple[Kind, ...]] = {
     "decode": ("decode", "paged prefill", "mixed", "skewed decode", "long decode", "small decode", "verification"),
     "prefill": ("packed prefill",),
 }
+HOST_BOUND: dict[Phase, Kind] = {"decode": "host-bound paged", "prefill": "host-bound packed"}
+"""A plain plan whose kernels take less time than the host takes to launch them."""
 FEW_QUERIES = 16
 COMPUTE_BOUND = ("packed prefill", "paged prefill")
+_OWN_MASKS = frozenset({"key_ranges", "tree", "bias"})
+_RUNS_PER_PLAN = 32  # a model's layers
 
 
 class Estimate(NamedTuple):
     slowdown: float
-    """The time expected, over that of the fastest backend that was measured."""
+    """The time expected, over that of the fastest backend that was measured. Host-bound: the host's µs."""
     nearest: Timing
+
+
+class Work(NamedTuple):
+    """What a batch asks of the device, for each head."""
+
+    keys: float
+    pairs: float
 
 
 def kind_of(query_lens: Sequence[int], kv_lens: Sequence[int], mask: Mask) -> Kind:
@@ -59,6 +79,24 @@ def possible_kinds(seqs: int, max_query_len: int) -> tuple[Kind, ...]:
     return "verification" if max_query_len > 1 else "decode", "skewed decode"
 
 
+def has_own_mask(spec: Spec) -> bool:
+    """Libraries serve these through a dense mask, so their times without one say nothing."""
+    return bool(_OWN_MASKS & features_on(spec).keys())
+
+
+def work_in(us: float, spec: Spec, hardware: Hardware) -> Work:
+    """The most that the card does in this time, at the best rates in its profile."""
+    key_us = pair_us = inf
+    for row in (row for rows in profiles.timings(hardware).values() for row in rows):
+        if _same_width(row, spec, spec.fp8_kv) and row.causal and not row.shared:
+            seen = [(q, min(n, row.sliding_window or n), count) for q, n, count in row.sequences]
+            keys = sum(n * count for _, n, count in seen)
+            pairs = sum(q * (n - min(q, n) // 2) * count for q, n, count in seen)
+            key_us = min(key_us, row.us / (keys * row.num_kv_heads * row.head_dim))
+            pair_us = min(pair_us, row.us / (pairs * row.num_heads * row.head_dim))
+    return Work(us / (key_us * spec.num_kv_heads * spec.head_dim), us / (pair_us * spec.num_heads * spec.head_dim))
+
+
 def estimate(
     backend: Backend, installed: Installed | None, spec: Spec, hardware: Hardware, kinds: Sequence[Kind]
 ) -> Estimate | None:
@@ -70,6 +108,8 @@ def estimate(
     fastest, extra = _fastest(timings), backend.sinks_cost_us * spec.sinks
     rows = [row for row in timings.get(backend.name, ()) if _workload(row) in fastest and _fits(row, spec, kinds[0])]
     rows = [row for row in rows if installed and row.build == installed.library.build] or rows
+    if kinds[0] in HOST_BOUND.values():
+        return _host_time(rows, packed=kinds[0] == HOST_BOUND["prefill"])
     if not rows:
         return None
     logs = [log((row.us + (0 if row.sinks else extra)) / fastest[_workload(row)]) for row in rows]
@@ -88,10 +128,24 @@ def rank(estimates: Mapping[str, Estimate | None]) -> list[str]:
     return [next(fastest_first) if name in measured else name for name in estimates]
 
 
+def _host_time(rows: list[Timing], packed: bool) -> Estimate | None:
+    """It hardly depends on the batch, and noise only adds to it, so the least that was measured counts."""
+    timed = [row for row in rows if row.host_us]
+    timed = [row for row in timed if (row.page_size is None) == packed] or timed
+    costs = (Estimate(row.host_us + row.plan_us / _RUNS_PER_PLAN, row) for row in timed)
+    return min(costs, key=lambda each: each.slowdown, default=None)
+
+
 def _fits(row: Timing, spec: Spec, kind: Kind) -> bool:
+    masks, wanted = (_OWN_MASKS & features_on(each).keys() for each in (row, spec))
+    if row.shared or not masks <= wanted or (wanted and not masks):
+        return False
+    return _same_width(row, spec, spec.fp8_kv and kind not in ("packed prefill", HOST_BOUND["prefill"]))
+
+
+def _same_width(row: Timing, spec: Spec, fp8: bool) -> bool:
     half = ("float16", "bfloat16")
     dtype = checks.show(spec.dtype)
-    fp8 = spec.fp8_kv and kind != "packed prefill"
     return (row.dtype == dtype or (row.dtype in half and dtype in half)) and (row.kv_dtype != row.dtype) == fp8
 
 

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import get_args
+from math import inf
+from operator import mul
+from typing import NamedTuple, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from attnlib import registry
@@ -18,9 +22,25 @@ from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
 from attnlib.libraries import Installed
 from attnlib.selection import ranking
 from attnlib.selection.profiles import AUTO
-from attnlib.selection.ranking import Kind
-from attnlib.selection.selector import Request, Selector
+from attnlib.selection.ranking import Kind, Work
+from attnlib.selection.selector import OWN_KERNELS, Request, Selector
 from attnlib.spec import PHASES, Phase, Spec
+
+_LONG_PREFIX = 1024  # keys
+_SHARING_BUCKET, _SHARING_MARGIN = 16, 1.05
+"""A bucket of so many sequences may come to share prefixes, which is worth this much time while it does not."""
+
+
+class _Detours(NamedTuple):
+    """The members that take some batches from the one that is fastest on their kind."""
+
+    quickest: Backend | None = None
+    """On the host."""
+    hidden: Work = Work(0, 0)
+    """What `quickest` does on the device in the time that the usual member takes to launch."""
+    sharing: Backend | None = None
+    near: bool = False
+    """Whether `sharing` is nearly as fast as the usual member where nothing is shared."""
 
 
 class Routed(Backend):
@@ -65,18 +85,42 @@ class Routed(Backend):
     def route(
         self, spec: Spec, phase: Phase, kinds: tuple[Kind, ...], graph: bool = False, device_lengths: bool = False
     ) -> Backend:
-        """The member for batches of these kinds."""
+        """The member that is fastest on the device for batches of these kinds."""
+        selector, names = self._entrants(spec, phase, graph, device_lengths)
+        if winners := selector.winners(names, [kinds]):
+            return registry.declared(winners[kinds])
+        reasons = "; ".join(f"{name}: {reason}" for name in names for reason in selector.reasons(name))
+        raise BackendUnavailableError(f"no route of {self.name} can run {phase} for {selector.request.spec}: {reasons}")
+
+    @lru_cache(maxsize=1024)  # noqa: B019
+    def _detours(
+        self, usual: Backend, spec: Spec, phase: Phase, kinds: tuple[Kind, ...], graph: bool, device_lengths: bool
+    ) -> _Detours:
+        selector, names = self._entrants(spec, phase, graph, device_lengths)
+        on_device, on_host = (
+            {name: each.slowdown for name, each in selector.estimates(names, wanted).items() if each}
+            for wanted in (kinds, (ranking.HOST_BOUND[phase],))
+        )
+        found = _Detours()
+        if usual.name in on_host and not graph:
+            name = min(on_host, key=on_host.__getitem__)
+            if on_host[name] < on_host[usual.name] and selector.winners([name], [kinds]):
+                work = ranking.work_in(on_host[usual.name] / on_device[name], spec, selector.request.hardware)
+                found = _Detours(registry.declared(name), work)
+        if OWN_KERNELS in names and not (spec.alibi or spec.key_ranges or spec.bias):
+            near = on_device.get(OWN_KERNELS, inf) <= on_device.get(usual.name, 0) * _SHARING_MARGIN
+            sharing = registry.declared(OWN_KERNELS)
+            found = found if sharing is usual else found._replace(sharing=sharing, near=near)
+        return found
+
+    def _entrants(self, spec: Spec, phase: Phase, graph: bool, device_lengths: bool) -> tuple[Selector, list[str]]:
         able = self._able(spec, phase)
         if graph:  # later plans of the bucket may use all that was promised
             promised = _level(self.graph_support(spec))
             able = [member for member in able if _level(member.graph_support(spec)) >= promised]
         spec = replace(spec, device_lengths=spec.device_lengths or device_lengths)
-        selector = Selector(Request(spec, hardware_of(spec.device), (phase,)))
         names = [name for name in registry.backend_names() if any(member.name == name for member in able)]
-        if winners := selector.winners(names, [kinds]):
-            return registry.declared(winners[kinds])
-        reasons = "; ".join(f"{name}: {reason}" for name in names for reason in selector.reasons(name))
-        raise BackendUnavailableError(f"no route of {self.name} can run {phase} for {spec}: {reasons}")
+        return Selector(Request(spec, hardware_of(spec.device), (phase,))), names
 
     def _able(self, spec: Spec, phase: Phase) -> list[Backend]:
         able = [member for member in self.members if member.supports(spec, phase)]
@@ -88,17 +132,20 @@ class Routed(Backend):
 
 
 class _Router(Kernel):
+    member: Backend
+
     def __init__(self, spec: Spec, limits: Limits, workspace: Tensor, backend: Routed, phase: Phase) -> None:
         super().__init__(spec, limits, workspace)
-        self.backend, self.phase = backend, phase
+        self.backend, self.phase, self.mask = backend, phase, spec.mask
         self.kernels: dict[Backend, Kernel] = {}
 
     def prepare(self, plan: Plan) -> None:
         if not (plan.graph and self.kernels):  # a bucket keeps its first route
-            member = self.backend.route(self.spec, self.phase, self._kinds(plan), plan.graph, plan.host_kv_lens is None)
+            member = self._member(plan)
             if member not in self.kernels:
                 self.kernels[member] = member.kernel(self.spec, self.phase, self.limits, self.workspace)
             self.member = member
+            self.__dict__["run"] = self.kernels[member].run  # so that a layer's call does not pass through here
         elif plan.host_kv_lens is None:
             self.member.require(self.spec, self.phase, device_lengths=True)
         self.kernels[self.member].prepare(plan)
@@ -106,12 +153,43 @@ class _Router(Kernel):
     def run(self, plan: Plan, call: Call) -> Result:
         return self.kernels[self.member].run(plan, call)
 
+    def _member(self, plan: Plan) -> Backend:
+        case = self.spec, self.phase, self._kinds(plan), plan.graph, plan.host_kv_lens is None
+        usual = self.backend.route(*case)
+        quickest, hidden, sharing, near = self.backend._detours(usual, *case)
+        if sharing and (table := plan.host_page_table) is not None:
+            large_bucket = plan.graph and len(plan.host_query_lens) >= _SHARING_BUCKET
+            if (near and large_bucket) or self._shares_prefixes(plan, table):
+                return sharing
+        return quickest if quickest and self._is_within(plan, hidden) else usual
+
     def _kinds(self, plan: Plan) -> tuple[Kind, ...]:
         if plan.page_table is None:
             return ranking.KINDS["prefill"]
         if plan.graph or plan.host_kv_lens is None:
             return ranking.possible_kinds(len(plan.host_query_lens), plan.max_query_len)
-        return (ranking.kind_of(plan.host_query_lens, plan.host_kv_lens, self.spec.mask),)
+        return (ranking.kind_of(plan.host_query_lens, plan.host_kv_lens, self.mask),)
+
+    def _is_within(self, plan: Plan, work: Work) -> bool:
+        keys = plan.host_kv_lens or [plan.max_kv_len] * len(plan.host_query_lens)
+        if most := self.mask.max_keys(plan.max_query_len):
+            keys = [min(n, most) for n in keys]
+        return sum(keys) <= work.keys and sum(map(mul, plan.host_query_lens, keys)) <= work.pairs
+
+    def _shares_prefixes(self, plan: Plan, table: NDArray[np.int32]) -> bool:
+        """Whether a quarter of the sequences, with few queries each, have key 1,024 in the same page as another."""
+        column = (_LONG_PREFIX - 1) // (self.spec.page_size or 1)
+        if column >= table.shape[1] or plan.host_kv_lens is None:
+            return False
+        pages = table[:, column].tolist()
+        least = max(len(pages) // 4, 2)
+        if len(pages) - len(set(pages)) < least:
+            return False
+        # Entries that no query reaches, past a sequence's end or behind its window, are all page 0.
+        longest = _LONG_PREFIX + (self.mask.max_keys(0) or plan.max_kv_len)
+        rows = zip(pages, plan.host_query_lens, plan.host_kv_lens, strict=False)
+        pages = [page for page, q, n in rows if q <= ranking.FEW_QUERIES and _LONG_PREFIX <= n < longest]
+        return len(pages) - len(set(pages)) >= least
 
 
 def _level(support: GraphSupport) -> int:

@@ -19,6 +19,9 @@ from attnlib.spec import Phase, Spec
 
 # Add another backend, with its import and compilation, only if it is 1.5% faster.
 _MIN_SPEEDUP = 1.015
+_MIN_HOST_SPEEDUP = 1.1  # host times are that much noisier
+OWN_KERNELS = "triton"
+"""The backend that skips what a caller's mask hides, and reads a shared prefix once."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,10 @@ class Selector:
         self._obstacles: dict[str, str | None] = {}
 
     def winners(self, names: Sequence[str], routes: Iterable[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
-        """The backend for each route, which is the kinds of batch that it must serve. Empty if none can."""
+        """The backend for each route, which is the kinds of batch that it must serve. Empty if none can.
+
+        Host-bound routes come last, and are left out where the profile lacks the host times to decide them.
+        """
         routes = list(routes)
         while candidates := [name for name in names if next(self.reasons(name), None) is None]:
             chosen = self._assign(candidates, routes)
@@ -111,31 +117,41 @@ class Selector:
         return ranking.estimate(backend, installed, spec, hardware, kinds)
 
     def _assign(self, candidates: list[str], routes: list[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
-        best = self._first(candidates, tuple(kind for kinds in routes for kind in kinds), [])
+        on_device = [kinds for kinds in routes if kinds[0] not in ranking.HOST_BOUND.values()]
+        best = self._first(candidates, tuple(kind for kinds in on_device for kind in kinds), [])
         in_use: list[str] = []
-        for kinds in routes:
+        for kinds in on_device:
             in_use.append(self._first(candidates, kinds, [best, *in_use]))
+        contenders = dict.fromkeys(on_device, candidates)
+        for kinds in routes[len(on_device) :]:
+            timed = [name for name, each in self.estimates(candidates, kinds).items() if each]
+            if len(timed) > 1 and set(in_use) <= set(timed):
+                contenders[kinds] = timed
+                in_use.append(self._first(timed, kinds, in_use, _MIN_HOST_SPEEDUP))
         members = [name for name in candidates if name in in_use]
         lacking = [name for name in members if self._declared_reasons(registry.declared(name), self.build(name), True)]
         if 0 < len(lacking) < len(members):  # a plan is routed before `run` says whether it wants the LSE
             return self._assign([best] if best in lacking else [x for x in candidates if x not in lacking], routes)
         # A backend that is in use costs nothing more, so each route takes the best of those, as `Routed` will.
-        return {kinds: self._first(members, kinds, []) for kinds in routes}
+        return {kinds: self._first([x for x in members if x in able], kinds, []) for kinds, able in contenders.items()}
 
-    def _first(self, candidates: list[str], kinds: tuple[Kind, ...], in_use: list[str]) -> str:
+    def _first(
+        self, candidates: list[str], kinds: tuple[Kind, ...], in_use: list[str], margin: float = _MIN_SPEEDUP
+    ) -> str:
         if self.request.forced:
             return candidates[0]
         estimates = self.estimates(self._default_order(candidates, kinds), kinds)
         order = ranking.rank(estimates)
         if best := estimates[order[0]]:
             for name in order:
-                if name in in_use and (each := estimates[name]) and each.slowdown <= best.slowdown * _MIN_SPEEDUP:
+                if name in in_use and (each := estimates[name]) and each.slowdown <= best.slowdown * margin:
                     return name
         return order[0]
 
     def _default_order(self, candidates: list[str], kinds: tuple[Kind, ...]) -> list[str]:
         """Tensor cores decide only batches that are bound by arithmetic. Reading pages in place decides the others."""
-        order = list(candidates)
+        own_mask = ranking.has_own_mask(self.request.spec)
+        order = sorted(candidates, key=lambda name: not (own_mask and name == OWN_KERNELS))
         if set(kinds) <= set(ranking.COMPUTE_BOUND):
             for name in candidates:
                 if ahead := self.yields_to(name, order):

@@ -6,7 +6,7 @@ The parent holds a `BackendWorker`. In the child, a `Measurer` runs, checks and 
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from threading import Event
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from attnlib.benchmarks.kernels.timing import time_eager, time_graph, time_host
 from attnlib.benchmarks.reporting.report import BenchRow, Status
 from attnlib.benchmarks.workloads import Workload
 from attnlib.errors import summarise
-from attnlib.selection import profiles, ranking
+from attnlib.selection import profiles
 from attnlib.selection.profiles import AUTO
 from attnlib.selection.router import Routed
 
@@ -154,7 +154,7 @@ class Measurer:
         fields: dict[str, Any] = {"repeats": timed.repeats, "eager": eager, "error": float(f"{error:.2g}")}
         if self.blank.backend == AUTO:
             times["select_us"] = time_host(lambda: attnlib.select(inputs.spec, phase=workload.phase), self.device)
-            fields["detail"] = _routed_backend(attention, inputs).name
+            fields["detail"] = _routed_backend(attention).name
         fields.update((name, round(us, 2)) for name, us in times.items())
         return replace(self.blank, **fields)
 
@@ -170,14 +170,10 @@ class Measurer:
             return False
 
 
-def _routed_backend(attention: Attention, inputs: Inputs) -> Backend:
+def _routed_backend(attention: Attention) -> Backend:
     """The backend whose kernel ran."""
     backend: Backend = attention.backend
-    spec, phase = attention.spec, inputs.workload.phase
-    if not isinstance(backend, Routed):
-        return backend
-    paged = (ranking.kind_of(inputs.query_lens, inputs.kv_lens, spec.mask),)
-    return backend.route(spec, phase, paged if phase == "decode" else ranking.KINDS[phase])
+    return cast(Any, attention)._current.kernel.member if isinstance(backend, Routed) else backend
 
 
 def _status(error: Exception) -> Status:

@@ -63,11 +63,11 @@ def machine_in(folder):
 
 
 def report_of(times, *, gpu="CPU", **row):
-    """`times` maps each workload to each backend's µs."""
+    """`times` maps each workload to each backend's µs, or to its row's figures."""
     report = BenchReport(gpu=gpu, date="2020-01-01", software="made up", budget_ms=1, peak_tflops=2, peak_gbs=50)
     for workload, each in times.items():
         for backend, us in each.items():
-            report.add(workload, BenchRow(backend=backend, us=us, **row))
+            report.add(workload, BenchRow(backend=backend, **(us if isinstance(us, dict) else {"us": us}), **row))
     return report
 
 

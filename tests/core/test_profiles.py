@@ -26,6 +26,7 @@ DAMAGED = {
     "no workloads": (edited(GOOD, ["workloads"], ...), "lacks the field 'workloads'"),
     "no time": (edited(GOOD, [*ROW, "us"], ...), "lacks the field 'us'"),
     **{f"us={us!r}": (edited(GOOD, [*ROW, "us"], us), "us must be") for us in (0, -1, float("nan"), "7", True)},
+    "negative host time": (edited(GOOD, [*ROW, "host_us"], -1), "host_us must be"),
     "huge time": (edited(GOOD, [*ROW, "us"], 10**400), "too large"),
     "no heads": (edited(GOOD, ["workloads", 0, "num_kv_heads"], 0), "num_kv_heads"),
     "no sequences": (edited(GOOD, ["workloads", 0, "sequences"], []), "sequences"),
@@ -69,6 +70,21 @@ def test_saving_replaces_only_the_same_backend_on_the_same_workload():
     save({ONE: {"alpha": 1, "beta": 2}, OTHER: {"alpha": 3}})
     save({ONE: {"alpha": 4}})
     assert times() == {("alpha", "mixed"): 4, ("beta", "mixed"): 2, ("alpha", "decode-1x1k"): 3}
+
+
+def test_a_profile_keeps_host_times():
+    save({ONE: {"alpha": {"us": 1, "host_us": 2, "plan_us": 3}, "beta": 4}})
+    save({OTHER: {"alpha": 5}})
+    kept = [(row.us, row.host_us, row.plan_us) for rows in profiles.timings(CPU).values() for row in rows]
+    assert sorted(kept) == [(1, 2, 3), (4, 0, 0), (5, 0, 0)]
+
+
+def test_a_repeated_select_follows_the_cache_folder(monkeypatch, tmp_path):
+    save(by_kind({"alpha": 200, "beta": 100}))
+    spec = attnlib.Spec(**FIELDS)
+    assert attnlib.select(spec).name == attnlib.select(**FIELDS).name == "beta"
+    monkeypatch.setenv("ATTNLIB_CACHE_DIR", str(tmp_path / "another"))
+    assert attnlib.select(spec).name == attnlib.select(**FIELDS).name == "alpha"
 
 
 def test_the_users_rows_lie_over_the_shipped_ones(machine):

@@ -9,7 +9,8 @@ import torch
 import attnlib
 from attnlib import Mask, registry
 from attnlib.benchmarks.workloads import FP8, Workload
-from attnlib.selection import ranking
+from attnlib.hardware import hardware_of
+from attnlib.selection import profiles, ranking
 from tests.benchmarks import plugins
 from tests.benchmarks.support import BATCHES, FIELDS, LAYER, by_kind, machine_in, report_of, save
 
@@ -129,6 +130,20 @@ def test_rows_of_another_element_width_do_not_count():
     assert chosen(**request) == "alpha"
     save(by_kind({"alpha": 200, "beta": 100}, layer=replace(LAYER, name="fp8", dtype="bfloat16", kv_dtype=FP8)))
     assert chosen(**request) == "beta"
+
+
+def test_a_callers_mask_is_ranked_by_its_own_rows_alone_and_shared_pages_rank_nothing():
+    def slowdown(**fields):
+        spec = attnlib.Spec(**FIELDS | fields)
+        found = ranking.estimate(plugins.beta, None, spec, hardware_of(spec.device), ["decode"])
+        return found and round(found.slowdown, 6)
+
+    save(by_kind({"alpha": 100, "beta": 200}))
+    save(by_kind({"alpha": 100, "beta": 900}, layer=replace(LAYER, name="ranges", key_ranges=True)))
+    profile = report_of(by_kind({"alpha": 700, "beta": 100})).timings()
+    profiles.save("CPU", [replace(row, workload=f"shared-{row.workload}", shared=512) for row in profile])
+    assert [slowdown(), slowdown(key_ranges=True), slowdown(key_ranges=True, bias=True)] == [2, 9, 9]
+    assert slowdown(tree=True) is None
 
 
 def test_the_fastest_cannot_win_what_it_does_not_support():

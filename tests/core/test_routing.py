@@ -75,6 +75,77 @@ def test_a_slight_gain_brings_in_no_second_backend_but_is_taken_from_one_in_use(
     assert ran(attnlib.select(case.spec).build(case.spec), case) == shown["mixed"] == "beta"
 
 
+def launch_in(alpha, beta, plan_us=0):
+    """A profile with these host times. On the device alpha is a little faster, and reads 100 keys in a µs."""
+    times = {}
+    for workload in by_kind({}):
+        us = sum(n * count * max(q / 50, 1) for q, n, count in workload.sequences) / 100
+        times[workload] = {
+            "alpha": {"us": us, "host_us": alpha},
+            "beta": {"us": us * 1.1, "host_us": beta, "plan_us": plan_us},
+        }
+    save(times)
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode", None])
+def test_a_plan_that_the_host_bounds_goes_to_the_backend_with_the_least_host_time(phase):
+    launch_in(alpha=40, beta=15)
+    backend, shown = attnlib.select(**FIELDS, phase=phase), attnlib.explain(**FIELDS, phase=phase)
+    assert backend.name == shown.chosen == "alpha+beta"
+    assert all((route.backend == "beta") == route.batches.startswith("host-bound") for route in shown.routes)
+    assert "beta 1.00, alpha 2.67 (15.0 µs of host time" in str(shown)
+    for each in [phase] if phase else ["prefill", "decode"]:
+        members = []
+        for lengths in ([(128, 128)], [(1, 1000)] * 3, [(1, 1000)] * 5, [(700, 700)]):
+            case_of(lengths).check(backend, each)
+            members.append(plugins.RAN[-1])
+        assert members == ["beta", "beta", "alpha", "alpha"]
+
+
+def test_host_time_does_not_count_in_a_graph_bucket():
+    launch_in(alpha=40, beta=15)
+    case = case_of(LENGTHS["small decode"])
+    attention = attnlib.select(case.spec).build(case.spec)
+    assert (ran(attention, case), ran(attention, case, graph=(2, 2, 1))) == ("beta", "alpha")
+
+
+@pytest.mark.parametrize("times", [(40, 38), (40, 15, 1000), (0, 15), (40, 0)], ids=str)
+def test_a_gain_that_is_slight_or_lost_in_planning_or_unknown_brings_in_no_backend(times):
+    launch_in(*times)
+    assert attnlib.select(**FIELDS) is plugins.alpha
+
+
+def prefixed(count, shared, queries=1, **fields):
+    """Eight sequences, of which the first `count` have their first `shared` keys in the same pages."""
+    case = case_of([(queries, 1100)] * 8, **fields)
+    table = torch.randperm(8 * 69, generator=torch.Generator().manual_seed(0)).view(8, 69)
+    table[:count, : shared // 16] = table[0, : shared // 16].clone()
+    return case.spec, Batch([queries] * 8, [1100] * 8, table)
+
+
+def member_for(spec, batch, graph=None):
+    attention = attnlib.select(**FIELDS).build(spec)
+    attention.plan(batch, graph=graph)
+    return attention._current.kernel.member.name
+
+
+def test_long_shared_prefixes_go_to_the_member_that_reads_them_once(monkeypatch):
+    monkeypatch.setattr(router, "OWN_KERNELS", "beta")
+    favour("beta", "packed prefill")
+    assert member_for(*prefixed(8, 1024)) == member_for(*prefixed(3, 1088, queries=4)) == "beta"
+    unshared = [prefixed(1, 1024), prefixed(8, 1008), prefixed(8, 1024, queries=40), prefixed(8, 1024, alibi=True)]
+    unshared.append(prefixed(1, 0, sliding_window=20))
+    unshared.append((unshared[0][0], Batch([1] * 8, [1100] + [9] * 7, unshared[0][1].page_table)))
+    assert [member_for(*each) for each in unshared] == ["alpha"] * 6
+
+
+@pytest.mark.parametrize(("us", "seqs", "member"), [(103, 16, "beta"), (103, 8, "alpha"), (120, 16, "alpha")])
+def test_a_large_bucket_goes_to_that_member_if_it_is_nearly_as_fast(us, seqs, member, monkeypatch):
+    monkeypatch.setattr(router, "OWN_KERNELS", "beta")
+    save(by_kind({"alpha": 100, "beta": us}, {"packed prefill": {"beta": 10}}))
+    assert member_for(*prefixed(1, 0), graph=(seqs, seqs, 1)) == member
+
+
 def test_a_graph_bucket_keeps_one_route():
     favour("beta", "skewed decode", "decode")
     skewed, small = case_of(LENGTHS["skewed decode"]), case_of([(1, 30)] * 8)

@@ -98,6 +98,8 @@ def test_a_device_that_is_not_there():
     [
         ("unknown option softcap", {"softcap": True}),
         ("head_dim", {"head_dim": "80"}),
+        ("head_dim", {"head_dim": [80]}),
+        ("head_dim", {"head_dim": ([80],)}),
         ("num_kv_heads", {"num_kv_heads": 0}),
         ("phase", {"phase": "both"}),
         ("unknown gpu 'H1000'.*H100", {"gpu": "H1000"}),
@@ -151,6 +153,15 @@ def test_a_forced_backend_never_falls_back(monkeypatch):
     with pytest.raises(NoBackendError, match=r"(?s)triton.*head_dim 20"):
         attnlib.select(head_dim=20)
     assert attnlib.explain(head_dim=20).chosen is None
+
+
+def test_a_repeated_select_follows_the_variable_and_tells_true_from_one(monkeypatch):
+    spec = Spec(4, 64, device="cpu")
+    assert attnlib.select(spec).name == "torch"
+    monkeypatch.setenv("ATTNLIB_BACKEND", "reference")
+    assert attnlib.select(spec).name == attnlib.select(num_heads=1).name == "reference"
+    with pytest.raises(InvalidInputError, match="num_heads"):
+        attnlib.select(num_heads=True)
 
 
 def test_a_misspelt_variable_is_named(monkeypatch):
