@@ -1,7 +1,8 @@
-"""What is measured: a layer's shape with one batch of lengths, and the named suites of them. All are causal."""
+"""What is measured: a layer's shape with one batch of lengths, and the named suites of them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from math import comb
 from typing import Any, TypeAlias
 
 import torch
@@ -14,11 +15,16 @@ Sequences: TypeAlias = tuple[tuple[int, int, int], ...]
 """Each is `(query_len, kv_len, count)`."""
 
 FP8 = "float8_e4m3fn"
+_LENGTHS = "sliding_window", "span", "shared"
 
 
 @dataclass(frozen=True)
 class Workload(Features):
-    """Without `sequences` it stands for a layer, and its name is a prefix for those of its batches."""
+    """Without `sequences` it stands for a layer, and its name is a prefix for those of its batches.
+
+    With `tree`, each sequence's queries are a binary tree, level by level. A `bias` is one matrix for each head, as
+    T5's is. The counts of work leave a window out of trees, spans and layers that are not causal.
+    """
 
     name: str = ""
     sequences: Sequences = ()
@@ -31,6 +37,11 @@ class Workload(Features):
     """`None` for packed keys."""
     held_out: bool = False
     """Kept out of every profile, so that it can test the ranking."""
+    causal: bool = True
+    span: int = 0
+    """With `key_ranges`: a query sees the keys up to its own, and every second run of so many sees itself whole."""
+    shared: int = 0
+    """How many leading keys all sequences have in the same pages."""
 
     @property
     def phase(self) -> Phase:
@@ -49,24 +60,38 @@ class Workload(Features):
         return [keys for _, keys, count in self.sequences for _ in range(count)]
 
     @property
+    def shared_pages(self) -> int:
+        return self.shared // self.page_size if self.page_size else 0
+
+    @property
     def operations(self) -> int:
         """Multiplications and additions in the two products, for the visible pairs alone."""
-
-        def pairs(keys: int) -> int:  # of a whole prefill of this length
-            seen = min(keys, Mask(sliding_window=self.sliding_window).max_keys(1) or keys)
-            return seen * (seen + 1) // 2 + (keys - seen) * seen
-
-        visible = sum(count * (pairs(keys) - pairs(max(keys - queries, 0))) for queries, keys, count in self.sequences)
+        visible = sum(count * self._pairs(queries, keys) for queries, keys, count in self.sequences)
         return 4 * visible * self.num_heads * self.head_dim
 
     @property
     def bytes_moved(self) -> int:
-        """The least traffic: each visible key, value and query read once, and each output written once."""
+        """The least traffic: each visible key, value, query and bias read once, and each output written once."""
         mask = Mask(sliding_window=self.sliding_window)
         keys = sum(count * min(n, mask.max_keys(queries) or n) for queries, n, count in self.sequences)
+        keys -= self.shared_pages * (self.page_size or 0) * (sum(count for *_, count in self.sequences) - 1)
         tokens = sum(queries * count for queries, _, count in self.sequences)
         size, kv_size = (int(getattr(torch, name).itemsize) for name in (self.dtype, self.kv_dtype))
-        return 2 * self.head_dim * (keys * self.num_kv_heads * kv_size + tokens * self.num_heads * size)
+        bias = self.bias * self.num_heads * max(x[0] for x in self.sequences) * max(x[1] for x in self.sequences) * size
+        return 2 * self.head_dim * (keys * self.num_kv_heads * kv_size + tokens * self.num_heads * size) + bias
+
+    def _pairs(self, queries: int, keys: int) -> int:
+        """Those that one sequence's mask shows."""
+
+        def prefill(length: int) -> int:
+            seen = min(length, self.sliding_window or length)
+            runs, rest = divmod(length, self.span) if self.span else (0, 0)
+            ahead = runs // 2 * comb(self.span, 2) + runs % 2 * comb(rest, 2)
+            return comb(seen + 1, 2) + (length - seen) * seen + ahead
+
+        if self.tree:  # a node sees one node of each level down to its own
+            return queries * (keys - queries) + sum(queries + 1 - 2**level for level in range(queries.bit_length()))
+        return prefill(keys) - prefill(max(keys - queries, 0)) if self.causal or self.key_ranges else queries * keys
 
     def spec(self, device: torch.device | str | None = None, **fields: Any) -> Spec:
         return Spec(
@@ -77,6 +102,7 @@ class Workload(Features):
             kv_dtype=getattr(torch, self.kv_dtype),
             page_size=self.page_size,
             device=device,
+            causal=self.causal,
             **features_on(self) | fields,
         )
 
@@ -95,11 +121,12 @@ class Workload(Features):
             return max(length // 16, min(length, 8))
 
         sequences = tuple((shorter(queries), shorter(keys), -(-count // 8)) for queries, keys, count in self.sequences)
-        window = self.sliding_window and shorter(self.sliding_window)
-        return replace(self, name=f"{self.name}-small", sequences=sequences, sliding_window=window)
+        lengths: dict[str, Any] = {name: shorter(n) for name in _LENGTHS if (n := getattr(self, name))}
+        return replace(self, name=f"{self.name}-small", sequences=sequences, **lengths)
 
     def __str__(self) -> str:
         batch = " + ".join(f"{count} x ({queries} of {keys})" for queries, keys, count in self.sequences)
+        batch += f", sharing {self.shared}" * bool(self.shared) + f", in spans of {self.span}" * bool(self.span)
         return f"{batch}; {self.spec('cpu')}".replace("page_size any", "packed")
 
 
@@ -154,6 +181,14 @@ BASELINE = (
     *batches(_D80, "prefill-4x2k decode-64x2k"),
 )
 
+_T5 = Workload("bias", num_heads=16, num_kv_heads=16, head_dim=64, page_size=None, causal=False, bias=True)
+VARIANTS = (
+    Workload("spans", causal=False, key_ranges=True, span=256).with_batch("prefill-8k"),
+    Workload("tree", tree=True).with_batch("32x16", ((16, 4096, 32),)),
+    Workload("shared", shared=8192).with_batch("256x8k", ((1, 8192 + 256, 256),)),
+    _T5.with_batch("32x512", ((512, 512, 32),)),
+)
+
 # A kernel is compiled for each layer, so there are few layers with many batches each.
 _MORE = {
     Workload(): "prefill-64x128 chunk-256-of-4k decode-8x2k",
@@ -171,7 +206,7 @@ _MORE = {
     Workload("group8", num_heads=64): "chunk-2k-of-16k verify-32x4 decode-1x32k decode-256x1k",
     Workload("group1", num_kv_heads=32): "prefill-16x1k verify-32x4 decode-1x1k decode-64x2k",
 }
-PROFILE = (*BASELINE, *(each for layer, names in _MORE.items() for each in batches(layer, names)))
+PROFILE = (*BASELINE, *(each for layer, names in _MORE.items() for each in batches(layer, names)), *VARIANTS)
 
 _UNSEEN = {
     Workload("h28", num_heads=28, num_kv_heads=4): "prefill-3571 mixed-ragged verify-11x3 decode-3x700 decode-tail",
@@ -189,7 +224,7 @@ _UNSEEN = {
 }
 HELD_OUT = tuple(replace(each, held_out=True) for layer, names in _UNSEEN.items() for each in batches(layer, names))
 
-SUITES = {"baseline": BASELINE, "profile": PROFILE, "held-out": HELD_OUT}
+SUITES = {"baseline": BASELINE, "profile": PROFILE, "variants": VARIANTS, "held-out": HELD_OUT}
 
 
 def named(name: str) -> tuple[Workload, ...]:

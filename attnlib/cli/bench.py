@@ -31,7 +31,7 @@ Outputs = Annotated[
 ]
 Names = Annotated[
     list[str] | None,
-    Option("--workload", "-w", help="Workloads, or the suites baseline (the default), profile and held-out."),
+    Option("--workload", "-w", help="Workloads, or the suites baseline (the default), variants, profile and held-out."),
 ]
 Brief = Annotated[bool, Option("--brief", help="One line per workload.")]
 SaveProfile = Annotated[bool, Option("--save-profile", help="Merge the times into this GPU's profile, for select.")]
@@ -156,7 +156,7 @@ def engine(
         Option("--backend", "-b", help="Backends (auto by default), and the peers vllm and transformers."),
     ] = None,
     workload: Annotated[
-        list[str] | None, Option("--workload", "-w", help="batch_1, batch_32, batch_256 or batch_2560.")
+        list[str] | None, Option("--workload", "-w", help="batch_1, batch_32, batch_256, batch_2560 or shared_128.")
     ] = None,
     repeats: Annotated[int, Option(min=1, max=100, help="Runs of each workload, on different requests.")] = 2,
     dtype: Dtype = "auto",

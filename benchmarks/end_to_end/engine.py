@@ -33,6 +33,8 @@ class Traffic(NamedTuple):
     requests: int
     prompts: tuple[int, int]
     outputs: tuple[int, int]
+    shared: int = 0
+    """How many tokens come before each prompt: the same ones in every request of a draw."""
 
     @property
     def warm_up(self) -> "Traffic":
@@ -41,7 +43,9 @@ class Traffic(NamedTuple):
     def draw(self, seed: int, vocab_size: int) -> tuple[list[list[int]], list[int]]:
         random, top = Random(seed), min(10_000, vocab_size - 1)
         prompts = [[random.randint(0, top) for _ in range(random.randint(*self.prompts))] for _ in range(self.requests)]
-        return prompts, [random.randint(*self.outputs) for _ in prompts]
+        lengths = [random.randint(*self.outputs) for _ in prompts]
+        prefix = [random.randint(0, top) for _ in range(self.shared)]
+        return [prefix + prompt for prompt in prompts], lengths
 
 
 TRAFFIC = {
@@ -49,6 +53,7 @@ TRAFFIC = {
     "batch_32": Traffic(32, (12, 128), (12, 128)),
     "batch_256": Traffic(256, (100, 1024), (100, 1024)),
     "batch_2560": Traffic(2560, (100, 1024), (100, 1024)),
+    "shared_128": Traffic(128, (20, 60), (128, 128), shared=3000),
 }
 
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
@@ -166,7 +171,7 @@ def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats
 def _ours(backend: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
     from attnlib.reference_engine import LLM, SamplingParams
 
-    llm = LLM(**options, backend=backend, skip_tokenizer_init=True)
+    llm = LLM(**options, backend=backend, skip_tokenizer_init=True, enable_prefix_caching=True)
 
     def generate(prompts: list[list[int]], lengths: list[int]) -> Latencies:
         start, firsts, gaps = monotonic(), dict[str, float](), []
@@ -190,7 +195,7 @@ def _ours(backend: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
 
 def _vllm(_: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
     vllm = import_module("vllm")
-    llm = vllm.LLM(**options, skip_tokenizer_init=True)
+    llm = vllm.LLM(**options, skip_tokenizer_init=True, enable_prefix_caching=True)
     return vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), partial(_generate_in_vllm, llm)
 
 

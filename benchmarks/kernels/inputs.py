@@ -29,18 +29,26 @@ class Inputs:
             self.q[-1] *= 4  # ordinary scores are too small to tell whether the cap was applied
         page_size = spec.page_size or 1  # packed keys are pages of one, in order
         counts = [-(-length // page_size) for length in self.kv_lens]
-        self._k, self._v = (normal(sum(counts), page_size, spec.num_kv_heads).to(spec.kv_dtype) for _ in "kv")
+        shared = workload.shared_pages
+        own = [count - shared for count in counts]
+        total = shared + sum(own)
+        self._k, self._v = (normal(total, page_size, spec.num_kv_heads).to(spec.kv_dtype) for _ in "kv")
         self.keys: dict[str, Any]
         """What `Attention.run` takes beside `q`."""
         if spec.page_size is None:
-            self._pages = torch.arange(sum(counts)).split(counts)
-            self.batch = Batch(self.query_lens, self.kv_lens)
+            self._pages, table = list(torch.arange(total).split(counts)), None
             self.keys = {"k": self._k[:, 0], "v": self._v[:, 0]}
         else:
-            self._pages = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).split(counts)
-            table = torch.nn.utils.rnn.pad_sequence(list(self._pages), batch_first=True)
-            self.batch = Batch(self.query_lens, self.kv_lens, table)
+            prefix, *rests = torch.randperm(total, generator=torch.Generator().manual_seed(0)).split([shared, *own])
+            self._pages = [torch.cat([prefix, rest]) for rest in rests]
+            table = torch.nn.utils.rnn.pad_sequence(self._pages, batch_first=True)
             self.keys = {"cache": KVCache(self._k, self._v)}
+        parents = [(node - 1) // 2 for count in self.query_lens for node in range(count)] if spec.tree else None
+        ranges = self._key_ranges() if spec.key_ranges else None
+        self.batch = Batch(self.query_lens, self.kv_lens, table, key_ranges=ranges, parents=parents)
+        if spec.bias:
+            shape = 1, spec.num_heads, max(self.query_lens), max(self.kv_lens)
+            self.keys["bias"] = torch.randn(shape, dtype=spec.dtype, device=spec.device, generator=generator)
         if spec.sinks:
             self.keys["sinks"] = torch.linspace(0, 8, spec.num_heads, device=spec.device)
 
@@ -69,6 +77,14 @@ class Inputs:
         rows, expected = self._sample
         return float(((out[rows].float() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)).max())
 
+    def _key_ranges(self) -> Tensor:
+        span, ends = self.workload.span or 1, []
+        for queries, keys in zip(self.query_lens, self.kv_lens, strict=True):
+            positions = torch.arange(keys - queries, keys)
+            run = positions // span
+            ends.append(torch.where(run % 2 == 1, (run + 1) * span, positions + 1).clamp(max=keys))
+        return torch.nn.functional.pad(torch.cat(ends)[:, None], (1, 0))
+
     @cached_property
     def _sample(self) -> tuple[list[int], Tensor]:
         """The first, last and two random rows of the first, last, longest and one random sequence."""
@@ -77,7 +93,8 @@ class Inputs:
         rows, expected = [], []
         for seq in sorted({0, seqs - 1, self.kv_lens.index(max(self.kv_lens)), chance.randrange(seqs)}):
             length = self.query_lens[seq]
-            queries = sorted({0, length - 1, chance.randrange(length), chance.randrange(length)})
+            whole = min(self.workload.span, length - 1)  # the first row that sees keys after its own
+            queries = sorted({0, whole, length - 1, chance.randrange(length), chance.randrange(length)})
             rows += [starts[seq] + query for query in queries]
             expected.append(self._attend(seq, queries, self.q[rows[-len(queries) :]].float()))
         return rows, torch.cat(expected)
@@ -90,10 +107,24 @@ class Inputs:
         scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (spec.num_kv_heads, -1)), k) * spec.scale
         if spec.soft_cap:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
-        positions = torch.tensor(queries, device=spec.device) + length - self.query_lens[seq]
-        (start, end), keys = spec.mask.key_range(positions[:, None], length), torch.arange(length, device=spec.device)
-        scores = scores.masked_fill((keys < start) | (keys >= end), -torch.inf)
+        if spec.bias:
+            scores = scores + self.keys["bias"][0, :, queries, :length].unflatten(0, (spec.num_kv_heads, -1))
+        scores = scores.masked_fill(~self._seen(seq, queries).to(spec.device), -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if spec.sinks:
             total = torch.logaddexp(total, self.keys["sinks"].view(spec.num_kv_heads, -1, 1, 1))
         return torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), v).flatten(1, 2)
+
+    def _seen(self, seq: int, queries: list[int]) -> Tensor:
+        """`[queries, keys]`, from the workload's description and not from what the batch was given."""
+        spec, length, span = self.spec, self.kv_lens[seq], self.workload.span or 1
+        prefix = length - self.query_lens[seq]
+        keys, positions = torch.arange(length), torch.tensor(queries)[:, None] + prefix
+        start, end = spec.mask.key_range(positions, length)
+        seen = (start <= keys) & (keys < end)
+        if spec.key_ranges:
+            seen &= (keys <= positions) | ((keys // span == positions // span) & (keys // span % 2 == 1))
+        if spec.tree:  # numbered from 1, a node's ancestors are its leading bits
+            ancestors = (positions - prefix + 1)[..., None] >> torch.arange(32)
+            seen[:, prefix:] &= (ancestors == (keys[prefix:] - prefix + 1)[:, None]).any(-1)
+        return seen

@@ -30,6 +30,13 @@ def test_the_table_names_what_did_not_run():
     assert notes[1] == "fa3: did not run (not installed)"
 
 
+def test_each_draw_of_shared_traffic_has_one_new_prefix():
+    (first, lengths), (second, _) = (engine.TRAFFIC["shared_128"].draw(seed, 50_000) for seed in (0, 1))
+    assert (len({tuple(each[:3000]) for each in first}), len({tuple(each[3000:3020]) for each in first})) == (1, 128)
+    assert first[0][:16] != second[0][:16]
+    assert (lengths, {len(each) for each in first} <= set(range(3020, 3061))) == ([128] * 128, True)
+
+
 def test_an_unknown_workload_is_refused():
     assert "unknown workload batch_3;" in commands.run("bench", "engine", "llama-8b", "-w", "batch_3").err
 

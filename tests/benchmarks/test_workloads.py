@@ -11,8 +11,9 @@ from attnlib import InvalidInputError
 from attnlib.benchmarks.kernels import timing
 from attnlib.benchmarks.kernels.choosing import choose
 from attnlib.benchmarks.kernels.inputs import Inputs
-from attnlib.benchmarks.workloads import BASELINE, FP8, HELD_OUT, PROFILE
-from tests.benchmarks.support import LAYER
+from attnlib.benchmarks.reporting.report import load
+from attnlib.benchmarks.workloads import BASELINE, FP8, HELD_OUT, PROFILE, VARIANTS
+from tests.benchmarks.support import LAYER, report_of
 
 CPU = torch.device("cpu")
 RAGGED = LAYER.with_batch("ragged", ((1, 70, 2), (9, 33, 1), (20, 20, 3)))
@@ -23,6 +24,10 @@ VARIED = {
     "cap": replace(RAGGED, soft_cap=30.0),
     "sinks": replace(RAGGED, sinks=True),
     "fp8": replace(RAGGED, dtype="bfloat16", kv_dtype=FP8),
+    "spans": replace(LAYER, causal=False, key_ranges=True, span=8).with_batch("", ((29, 29, 2), (20, 20, 1))),
+    "tree": replace(RAGGED, tree=True),
+    "shared": replace(RAGGED, shared=16),
+    "bias": replace(RAGGED, page_size=None, causal=False, bias=True),
 }
 
 
@@ -61,6 +66,37 @@ def test_the_check_notices_a_dropped_feature(dropped):
     lacking = Inputs(replace(inputs.workload, **dropped), CPU)
     lacking.q = inputs.q
     assert inputs.error(lacking.run(lacking.plan(attnlib.get_backend("reference")))) > inputs.tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"),
+    [("spans", {"span": 0}), ("tree", {"tree": False}), ("shared", {"shared": 0}), ("bias", {"bias": False})],
+)
+def test_the_check_notices_a_dropped_variant(name, dropped):
+    inputs, _ = output(VARIED[name])
+    assert inputs.error(output(replace(inputs.workload, **dropped))[1]) > inputs.tolerance
+
+
+@pytest.mark.parametrize("name", ["spans", "tree", "shared", "bias"])
+def test_the_work_of_a_variant_is_what_is_seen(name):
+    inputs = Inputs(workload := VARIED[name], CPU)
+    seen = [inputs._seen(seq, list(range(count))) for seq, count in enumerate(inputs.query_lens)]
+    assert workload.operations == sum(int(each.sum()) for each in seen) * 4 * 4 * 32
+    size = workload.page_size or 1
+    slots = {
+        (int(row[j // size]), j % size) for row, n in zip(inputs._pages, inputs.kv_lens, strict=True) for j in range(n)
+    }
+    assert (
+        workload.bytes_moved == (2 * len(slots) * 2 + 2 * len(inputs.q) * 4) * 32 * 4 + workload.bias * 4 * 20 * 70 * 4
+    )
+
+
+def test_the_variants_survive_a_report_and_a_profile(tmp_path):
+    report = report_of({each: {"a": 100} for each in VARIANTS + BASELINE[:1]})
+    (path := tmp_path / "run.json").write_text(report.to_json())
+    assert load(path) == report
+    kept = [(row.causal, row.span, row.shared) for row in report.timings()]
+    assert kept == [(False, 256, 0), (True, 0, 0), (True, 0, 8192), (False, 0, 0), (True, 0, 0)]
 
 
 def test_the_check_notices_nan_in_any_row():
