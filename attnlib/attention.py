@@ -14,7 +14,7 @@ from attnlib.cache import KVCache
 from attnlib.errors import InvalidInputError, UnsupportedError
 from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
 from attnlib.runtime import bias_shapes, custom_op, planning
-from attnlib.runtime.planning import Bucket, CheckedBatch
+from attnlib.runtime.planning import Bucket, CheckedBatch, Uploader
 from attnlib.runtime.support import Support
 from attnlib.spec import Phase, Spec
 
@@ -24,6 +24,7 @@ class _KernelState:
     """The kernel and latest plan of one graph bucket, or of the plain plans of one phase."""
 
     kernel: Kernel
+    uploader: Uploader
     checked: CheckedBatch
     plan: Plan
     captured_size: int | None = None
@@ -93,11 +94,12 @@ class Attention:
                 _check_enough_keys(checked, state.captured_size)
                 for shape in state.captured_biases:
                     bias_shapes.check(shape, self._spec, checked)
-        plan = planning.upload(checked, self._spec, self._limits, state.plan if state else None)
+        uploader = state.uploader if state else Uploader(self._spec, self._limits)
+        plan = uploader.upload(checked)
         if state is None:
             with torch.inference_mode(False):  # a later plan may update its buffers outside inference mode
                 kernel = self._backend.kernel(self._spec, checked.phase, self._limits, self.workspace)
-            state = _KernelState(kernel, checked, plan)
+            state = _KernelState(kernel, uploader, checked, plan)
         state.checked, state.plan, state.passed = checked, plan, None
         if plan.tokens:
             with self._on_device(self._spec.device.index):

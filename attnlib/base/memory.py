@@ -2,13 +2,9 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import accumulate
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -82,19 +78,6 @@ def host_ints(values: list[int]) -> Tensor:
     if not values:
         return torch.empty(0, dtype=torch.int64, device="cpu")
     return torch.frombuffer(array("q", values), dtype=torch.int64)
-
-
-def upload_ints(parts: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
-    """Arrays of one or two dimensions as int32 tensors, each 16-byte aligned, in one copy that does not wait."""
-    *starts, size = accumulate((-(-part.size // 4) * 4 for part in parts), initial=0)
-    staged = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-    flat = staged.numpy()
-    for part, start in zip(parts, starts, strict=True):
-        flat[start : start + part.size] = part.ravel()
-    whole = staged.to(device, non_blocking=device.type == "cuda")
-    return [
-        whole.as_strided(part.shape, (*part.shape[1:], 1), start) for part, start in zip(parts, starts, strict=True)
-    ]
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:

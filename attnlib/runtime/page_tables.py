@@ -32,7 +32,7 @@ def reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Table, int
         if mask.window_left is not None:
             positions = torch.from_numpy(keys - np.array(batch.query_lens)[:, None])
             pages *= first_keys + page_size > mask.first_key(positions).numpy()
-    highest = int(pages.view(np.uint64).max())  # in which a negative page is the highest
+    highest = int(pages.view(np.uint64).max())  # read so, a negative page is the highest
     if highest > checks.INT32_MAX:
         raise InvalidInputError(f"page_table holds page {min(pages.min(), 0) or highest}, which is out of range")
     return pages.astype(np.int32), highest + 1

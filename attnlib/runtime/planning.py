@@ -1,7 +1,8 @@
 """From a `Batch` to a `Plan`: validation against the limits, padding to a bucket, and the upload."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from itertools import accumulate
+from operator import le
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from attnlib.batch import Batch
 from attnlib.errors import InvalidInputError
 from attnlib.kernel import GraphSupport, Limits, Plan
 from attnlib.runtime import page_tables
+from attnlib.runtime.buffers import Buffers
 from attnlib.runtime.page_tables import Table
 from attnlib.spec import Phase, Spec
 
@@ -55,7 +57,8 @@ def check(
     for name, values in (("kv_lens", batch.kv_lens), ("page_table", batch.page_table), *per_query.items()):
         if isinstance(values, Tensor) and not values.is_cpu:
             checks.on_device(name, values, spec.device)
-    _within("the batch", (len(batch), sum(batch.query_lens), batch.max_kv_len), limits)
+    extent = len(batch.query_lens), max(batch.query_lens, default=0), batch.max_kv_len
+    _within("the batch", (extent[0], sum(batch.query_lens), extent[2]), limits)
     bucket = None if graph is None else _bucket(graph, limits)
     query_lens = batch.query_lens[:] if bucket is None else _pad(batch.query_lens, bucket, support)
     kv_lens, table, needed = batch.kv_lens, None, None
@@ -65,82 +68,83 @@ def check(
         needed = checks.count("sum(kv_lens)", sum(kv_lens), least=0)
     if isinstance(kv_lens, list):
         kv_lens = kv_lens + [0] * (len(query_lens) - len(kv_lens))
-    extent = len(batch), max(batch.query_lens, default=0), batch.max_kv_len
     return CheckedBatch(
         batch.phase, kv_lens, bucket, query_lens, table, needed, per_query, extent, batch._given_max_kv_len
     )
 
 
-def upload(checked: CheckedBatch, spec: Spec, limits: Limits, previous: Plan | None) -> Plan:
-    """The batch on the device. The tensors of a bucket's `previous` plan are refilled in place."""
-    bucket, kv_lens, table = checked.bucket, checked.kv_lens, checked.page_table
-    host_kv_lens = kv_lens if isinstance(kv_lens, list) else None
-    if bucket and previous and host_kv_lens is None and previous.host_query_lens == checked.query_lens:
-        return _refresh(previous, checked)
-    lengths = np.zeros((2, len(checked.query_lens) + 1), np.int64)
-    lengths[0, 1:], lengths[1, 1:] = checked.query_lens, host_kv_lens or 0
-    starts, host_table = lengths.cumsum(1), None if isinstance(table, Tensor) else table
-    tokens = int(starts[0, -1])
-    host = {"query_starts": starts[0], "kv_lens": lengths[1, 1:], "kv_starts": starts[1]}
-    for name, values in checked.per_query.items():
-        host[name] = np.full((tokens, *values.shape[1:]), _SPARE[name])
-        if values.is_cpu:
-            host[name][: len(values)] = values.numpy()
-    if host_table is not None:
-        host["page_table"] = host_table
-    tensors: dict[str, Any] = {"page_table": table}
-    tensors.update(zip(host, memory.upload_ints([*host.values()], spec.device), strict=True))
-    if bucket is None:
-        sizes = tokens, *checked.extent[1:]
-    else:
-        sizes = bucket.tokens, bucket.max_query_len, limits.max_kv_len
-        # FlashAttention discards a window as wide as the table, so the table spans the queries too.
-        keys = max(limits.max_kv_len, bucket.max_query_len)
-        tensors = _refill(tensors, previous, -(-keys // (spec.page_size or 1)))
-    lists = {"host_query_lens": checked.query_lens, "host_kv_lens": host_kv_lens, "host_page_table": host_table}
-    plan = Plan(bucket is not None, *sizes, **tensors, **lists)  # type: ignore[arg-type]
-    if isinstance(kv_lens, Tensor):
-        _set_lengths(plan, kv_lens)
-    for name, values in checked.per_query.items():
-        if not values.is_cpu:
-            getattr(plan, name)[: len(values)] = values
-    return plan
+class Uploader:
+    """Puts one kernel's batches on the device. A bucket's shapes never change, so its tensors keep their addresses."""
 
+    def __init__(self, spec: Spec, limits: Limits) -> None:
+        self._spec, self._limits = spec, limits
+        self._buffers: Buffers | None = None
+        self._query_lens: list[int] | None = None
+        self._bucket_table: Tensor | None = None
 
-def _set_lengths(plan: Plan, kv_lens: Tensor) -> None:
-    plan.kv_lens[: len(kv_lens)] = kv_lens
-    torch.cumsum(plan.kv_lens, 0, dtype=torch.int32, out=plan.kv_starts[1:])
+    def upload(self, checked: CheckedBatch) -> Plan:
+        _, kv_lens, bucket, query_lens, table, _, per_query, (_, *longest), _ = checked
+        seqs, tokens, host_kv_lens = len(query_lens), sum(query_lens), kv_lens if isinstance(kv_lens, list) else None
+        host_table = None if isinstance(table, Tensor) else table
+        shapes: dict[str, tuple[int, ...]] = {"query_starts": (seqs + 1,), "kv_lens": (seqs,), "kv_starts": (seqs + 1,)}
+        for name, values in per_query.items():
+            shapes[name] = tokens, *values.shape[1:]
+        if host_table is not None and bucket is None:
+            shapes["page_table"] = host_table.shape
+        if self._buffers is None or self._buffers.shapes != shapes:
+            self._buffers, self._query_lens = Buffers(shapes, self._spec.device), None
+        self._fill(self._buffers, checked)
+        tensors = self._buffers.tensors
+        if bucket is not None:
+            longest = [bucket.max_query_len, self._limits.max_kv_len]
+            table = None if table is None else self._widened(table, seqs, max(longest))
+        return Plan(
+            *(bucket is not None, tokens, longest[0], longest[1]),
+            *(tensors["query_starts"], tensors["kv_lens"], tensors["kv_starts"]),
+            tensors.get("page_table", table),  # type: ignore[arg-type]
+            *(query_lens, host_kv_lens, host_table, tensors.get("key_ranges"), tensors.get("parents")),
+        )
 
+    def _fill(self, buffers: Buffers, checked: CheckedBatch) -> None:
+        """Where only device values have changed, nothing is staged, so that a graph can capture the plan."""
+        arrays, tensors, kv_lens = buffers.arrays, buffers.tensors, checked.kv_lens
+        new_queries = checked.query_lens != self._query_lens
+        if new_queries:
+            arrays["query_starts"][1:] = [*accumulate(checked.query_lens)]
+        if isinstance(kv_lens, list):
+            arrays["kv_lens"][:] = kv_lens
+            np.add.accumulate(arrays["kv_lens"], dtype=np.int32, out=arrays["kv_starts"][1:])
+        if "page_table" in arrays:
+            arrays["page_table"][:] = checked.page_table
+        if new_queries or isinstance(kv_lens, list):
+            buffers.upload()
+            self._query_lens = checked.query_lens
+        if isinstance(kv_lens, Tensor):
+            self._put(tensors["kv_lens"], kv_lens, 0)
+            torch.cumsum(tensors["kv_lens"], 0, dtype=torch.int32, out=tensors["kv_starts"][1:])
+        for name, values in checked.per_query.items():
+            self._put(tensors[name], values, _SPARE[name])
 
-def _refresh(plan: Plan, checked: CheckedBatch) -> Plan:
-    """A bucket's next plan, for the same queries. Device values are not staged, so a graph can capture this."""
-    kv_lens, table = checked.kv_lens, checked.page_table
-    assert isinstance(kv_lens, Tensor)
-    plan.kv_lens[len(kv_lens) :].zero_()
-    _set_lengths(plan, kv_lens)
-    if table is not None and plan.page_table is not None:
-        plan.page_table[: table.shape[0], : table.shape[1]] = memory.upload(torch.as_tensor(table), kv_lens.device)
-    for name, values in checked.per_query.items():
-        getattr(plan, name)[: len(values)] = memory.upload(values, kv_lens.device)
-        getattr(plan, name)[len(values) :].fill_(_SPARE[name])
-    return replace(plan, host_kv_lens=None, host_page_table=None)
+    def _put(self, target: Tensor, values: Tensor, spare: int) -> None:
+        target[: len(values)] = memory.upload(values, target.device)
+        if len(values) < len(target):
+            target[len(values) :].fill_(spare)
 
-
-def _refill(tensors: dict[str, Any], previous: Plan | None, width: int) -> dict[str, Any]:
-    table = tensors.pop("page_table")
-    if previous is None:
-        with torch.inference_mode(False):  # a later plan may run outside inference mode
-            kept = {name: torch.empty_like(x) for name, x in tensors.items()}
-            kept_table = None if table is None else table.new_zeros(len(tensors["kv_lens"]), width)
-    else:
-        kept, kept_table = {name: getattr(previous, name) for name in tensors}, previous.page_table
-    torch._foreach_copy_([*kept.values()], [*tensors.values()])
-    if table is not None and kept_table is not None:
-        kept_table[: table.shape[0], : table.shape[1]] = table
-    return kept | {"page_table": kept_table}
+    def _widened(self, table: Table, seqs: int, keys: int) -> Tensor:
+        """FlashAttention discards a window as wide as the table, so a bucket's spans its queries too."""
+        device = self._spec.device
+        if self._bucket_table is None:
+            with torch.inference_mode(False):
+                width = -(-keys // (self._spec.page_size or 1))
+                self._bucket_table = torch.zeros(seqs, width, dtype=torch.int32, device=device)
+        given = table if isinstance(table, Tensor) else memory.upload(torch.from_numpy(table), device)
+        self._bucket_table[: table.shape[0], : table.shape[1]] = given
+        return self._bucket_table
 
 
 def _within(subject: str, sizes: tuple[int, ...], limits: Limits) -> None:
+    if all(map(le, sizes, limits)):
+        return
     for size, noun, name, limit in zip(sizes, ("sequences", "tokens", "keys"), limits._fields, limits, strict=False):
         if size > limit:
             raise InvalidInputError(f"{subject} has {size} {noun}, but this Attention was built with {name}={limit}")
