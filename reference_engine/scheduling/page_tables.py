@@ -3,6 +3,8 @@
 from array import array
 from bisect import bisect_right
 from hashlib import sha256
+from itertools import repeat
+from typing import Any
 
 from attnlib import Mask
 from attnlib.reference_engine.scheduling.page_pool import PagePool
@@ -10,6 +12,8 @@ from attnlib.reference_engine.scheduling.sequence import Sequence
 
 NO_PAGE = -1
 """A table's entry for a page that was freed behind the window."""
+WORTH_A_STEP = 256
+"""A sequence waits one step for this many tokens of its prompt that another is computing."""
 
 
 class PageTables:
@@ -20,11 +24,23 @@ class PageTables:
         self.capacity = bisect_right(range(2**40), pool.num_pages, key=self._peak_pages) - 1
         """The most tokens that a sequence can reach if it has the whole pool."""
 
-    def admit(self, sequence: Sequence) -> bool:
-        """Start a sequence on its longest cached prefix, if the pool has room for the rest."""
+    def admit(self, sequence: Sequence, last: Sequence | None, writing: list[tuple[Sequence, int]]) -> bool:
+        """Start a sequence on its longest cached prefix, if the pool has room for the rest.
+
+        `last` was admitted before it. `writing` has this step's prompts, and where their chunks end. If one of those
+        will lengthen the cached prefix, the sequence waits for that, and so shares its pages.
+        """
+        if last and self.prefix_caching:
+            self._copy_hashes(last, sequence)
         pool, tables = self.pool, self._cached_prefix(sequence)
+        wanted = (len(tables[0]) + -(-WORTH_A_STEP // pool.page_size)) * pool.page_size
+        if wanted <= self._reusable(sequence) and any(
+            other.computed < wanted <= end and other.tokens[:wanted] == sequence.tokens[:wanted]
+            for other, end in writing
+        ):
+            return False
         hits = [page for table in tables for page in table if page != NO_PAGE]
-        if self._peak_pages(len(sequence.tokens)) - sum(page in pool.ref_counts for page in hits) > pool.free:
+        if self._peak_pages(len(sequence.tokens)) - sum(map(pool.ref_counts.__contains__, hits)) > pool.free:
             return False
         for page in hits:
             pool.share(page)
@@ -67,11 +83,14 @@ class PageTables:
 
     def _cached_prefix(self, sequence: Sequence) -> list["array[int]"]:
         """Tables for the longest reusable prefix. With a window, only the pages inside it have to be cached."""
-        size, tables = self.pool.page_size, [array("i") for _ in self.masks]
-        # Positions whose logits are needed must be recomputed: the last one, and any that are still to be scored.
-        reusable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
-        longest, gaps = 0, [-1] * len(tables)
-        for index in range(reusable // size if self.prefix_caching else 0):
+        size = self.pool.page_size
+        pages = self._reusable(sequence) // size
+        # The hashes that it has already are looked up in bulk, as far as every table has the page.
+        known = sequence.page_hashes[:pages]
+        found: list[list[Any]] = [[*map(self.pool.find, zip(repeat(i), known)), None] for i in range(len(self.masks))]
+        longest, gaps = min(each.index(None) for each in found), [-1] * len(found)
+        tables = [array("i", each[:longest]) for each in found]
+        for index in range(longest, pages):
             for group, table in enumerate(tables):
                 page = self.pool.find((group, self._page_hash(sequence, index)))
                 table.append(NO_PAGE if page is None else page)
@@ -84,6 +103,21 @@ class PageTables:
             longest = longest if lost else index + 1
         skipped = (self._first_seen(mask, longest * size) for mask in self.masks)
         return [array("i", [NO_PAGE] * n) + table[n:longest] for n, table in zip(skipped, tables, strict=True)]
+
+    def _reusable(self, sequence: Sequence) -> int:
+        """Positions whose logits are needed must be recomputed: the last one, and any that are still to be scored."""
+        return self.prefix_caching * (sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1)
+
+    def _copy_hashes(self, source: Sequence, sequence: Sequence) -> None:
+        """Those of the pages that both begin with. Comparing tokens is many times quicker than hashing them."""
+        size = self.pool.page_size
+
+        def differ(pages: int) -> bool:
+            return source.tokens[: pages * size] != sequence.tokens[: pages * size]
+
+        if not (sequence.page_hashes or differ(1)):
+            same = bisect_right(range(1, len(source.page_hashes) + 1), False, key=differ)
+            sequence.page_hashes = source.page_hashes[:same]
 
     def _page_hash(self, sequence: Sequence, index: int) -> bytes:
         """Hashes all tokens up to the page's end. A collision would be a wrong answer, so the hash is strong."""

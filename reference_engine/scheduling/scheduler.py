@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from attnlib.reference_engine.scheduling.page_tables import PageTables
+from attnlib.reference_engine.scheduling.page_tables import WORTH_A_STEP, PageTables
 from attnlib.reference_engine.scheduling.sequence import Sequence
 
 MAX_SCORED = 256
@@ -36,9 +36,10 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step. Only its last chunk can be partial, so a long prompt never delays a running decode."""
         chunks: list[Chunk] = []
+        writing: list[tuple[Sequence, int]] = []
         token_budget, score_budget, stalled = self.max_tokens, MAX_SCORED, 0
         while token_budget and score_budget and len(chunks) < self.max_seqs:
-            if len(chunks) + stalled == len(self.running) and not self._admit():
+            if len(chunks) + stalled == len(self.running) and not self._admit(writing):
                 break
             sequence = self.running[len(chunks) + stalled]
             if sequence.stalled:
@@ -52,6 +53,8 @@ class Scheduler:
                 scored = range(scored.start, min(scored.stop, end))
             if self.tables.grow(sequence, end):
                 chunks.append(Chunk(sequence, start, end, scored, end == length))
+                if end - start >= WORTH_A_STEP:
+                    writing.append((sequence, end))
                 token_budget, score_budget = token_budget - (end - start), score_budget - len(scored)
             elif self.preempt() is sequence:
                 break
@@ -84,12 +87,12 @@ class Scheduler:
         self.running.clear()
         self.pool.reset()
 
-    def _admit(self) -> bool:
+    def _admit(self, writing: list[tuple[Sequence, int]]) -> bool:
         if not self.waiting or len(self.running) == self.max_seqs + MAX_STALLED:
             return False
-        sequence = self.waiting[0]
-        if sequence.pending_row is not None or not self.tables.admit(sequence):  # just preempted, or too large for now
-            return False
+        sequence, last = self.waiting[0], self.running[-1] if self.running else None
+        if sequence.pending_row is not None or not self.tables.admit(sequence, last, writing):
+            return False  # it was just preempted, is too large for now, or waits for its prefix
         if sequence.request.num_cached_tokens is None:
             sequence.request.num_cached_tokens = sequence.computed
         self.running.append(self.waiting.popleft())

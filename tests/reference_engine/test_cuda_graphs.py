@@ -26,6 +26,8 @@ def test_padded_steps_give_the_tokens_of_transformers(checkpoint, monkeypatch, f
 
     def recording(step):
         rows = run(step)
+        if rows is not None:  # which lets the backend find shared prefixes
+            assert all(each._current.plan.host_page_table is not None for each in runner.attention.attentions.values())
         kinds.add((step.inputs.shape[1], max(step.query_lens) > 1, rows is not None))
         return rows
 

@@ -5,6 +5,7 @@ from collections.abc import Sized
 from weakref import ref
 from zlib import crc32
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from attnlib import Mask
 from attnlib.reference_engine.engine import Engine
 from attnlib.reference_engine.execution.step import StepInput
 from attnlib.reference_engine.kernels import Kernels
+from attnlib.reference_engine.scheduling import page_tables, scheduler
 from attnlib.reference_engine.scheduling.admission import Admission
 from attnlib.reference_engine.scheduling.page_pool import PagePool
 from attnlib.reference_engine.scheduling.page_tables import NO_PAGE, PageTables
@@ -86,8 +88,12 @@ class Machine(RuleBasedStateMachine):
         max_tokens=st.integers(1, 16),
         windows=st.sampled_from([(None,), (1,), (5,), (4, None), (None, 3, 8)]),
         overlap=st.booleans(),
+        patience=st.sampled_from([2, 256]),
     )
-    def start(self, page_size, tokens, **options):
+    def start(self, page_size, tokens, patience, **options):
+        self.patch = pytest.MonkeyPatch()
+        for module in (page_tables, scheduler):
+            self.patch.setattr(module, "WORTH_A_STEP", patience)
         self.engine = engine_of(tokens // page_size * len(options["windows"]), page_size, **options)
         self.scheduler, self.requests = self.engine.scheduler, []
 
@@ -133,7 +139,10 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "engine"):
             return
-        drain(self.engine)
+        try:
+            drain(self.engine)
+        finally:
+            self.patch.undo()
         pool = self.scheduler.pool
         assert sorted(pool.allocate() for _ in range(pool.free)) == list(range(pool.num_pages))
         for request, params in self.requests:
@@ -179,6 +188,19 @@ def test_whole_pages_are_reused_but_for_positions_whose_logits_are_wanted():
     assert [cached(engine, [1] * n) for n in (12, 12, 13, 7)] == [0, 8, 12, 4]
     assert cached(engine, [2] * 4 + [1] * 9) == 0
     assert cached(engine, [1] * 13, prompt_logprobs=0) == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_requests_that_arrive_together_share_the_first_ones_pages(overlap):
+    engine = engine_of(pages=128, page_size=16, max_seqs=8, max_tokens=2048, overlap=overlap)
+    prompts = [[1] * 300 + [i] * 20 for i in range(3)] + [[2] * 300, [1] * 100 + [0] * 200]
+    requests = [engine.add(prompt, greedy(4)) for prompt in prompts]
+    for _ in range(2):
+        engine.step()
+    assert [each.num_cached_tokens for each in requests] == [0, 288, 288, 0, 96]
+    assert len({each.tables[0][:18].tobytes() for each in engine.scheduler.running[:3]}) == 1
+    drain(engine)
+    assert [each.outputs[0].token_ids[0] for each in requests] == [following(prompt) for prompt in prompts]
 
 
 def test_pages_are_not_published_before_they_are_written():
