@@ -20,6 +20,11 @@ SCORES = ("flat", "normal", "sharp", "graded", "needle", "tail", "low", "high", 
 LEVELS = (30, 300, 20_000, 100_000)
 KV_SCALES = ("one", "powers", "tensor", "heads", "small")
 PAGES = ("ordered", "shuffled", "shared")
+RANGES = ("whole", "spans", "chunks", "documents", "prefix", "uneven", "edges", "random")
+TREES = ("chain", "star", "binary", "forest", "deep", "random")
+BIAS_DTYPES = ("float32", "bool", "bfloat16", "float16", "float64")
+BIAS_STRIDES = ("dense", "odd", "expanded", "transposed")
+BIAS_VALUES = ("normal", "holes", "mask", "padding", "large")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +55,18 @@ class Case(Features):
     pages: str = "ordered"
     unused: str = "zero"
     """What the cache holds in the slots that no query sees: `"zero"`, `"junk"` or `"nan"`."""
+    prefixes: tuple[int, ...] = ()
+    """Sequences fall into groups that share this many keys, and each group into smaller ones that share the next."""
+    ranges: str = "whole"
+    """One of `RANGES`, or `"mixed"`: a different one for each sequence. Likewise `trees`."""
+    trees: str = "chain"
+    masks_on_device: bool = False
+    """Whether key ranges and parents are given as device tensors."""
+    bias_dtype: str = "float32"
+    bias_strides: str = "dense"
+    bias_dims: str = "shqk"
+    """Which of sequences, heads, queries and keys the bias varies along."""
+    bias_values: str = "normal"
     check: str = "bound"
     seed: int = 0
 
@@ -68,6 +85,11 @@ class Case(Features):
     def work(self) -> int:
         """Scores and key elements, to which the time of a case is roughly proportional."""
         return sum(keys * (queries * self.heads + self.kv_heads * self.head_dim) for queries, keys in self.lengths)
+
+    @property
+    def bias_shape(self) -> list[int]:
+        full = len(self.lengths), self.heads, *map(max, zip(*self.lengths, strict=True))
+        return [size if dim in self.bias_dims else 1 for dim, size in zip("shqk", full, strict=True)]
 
     def coordinates(self) -> dict[str, Any]:
         """Where the case lies, by the field names of a `Region`."""

@@ -229,8 +229,9 @@ def _attribute(case: Case, symptom: str, failures: list[Failure]) -> bool:
 def _needs(case: Case) -> dict[str, Any]:
     """The features of a case, without its sizes. A later failure with all of a shrunk case's is the same fault."""
     sizes = "dtype", "head_dim", "heads", "kv_heads", "lengths", "page_size", "scores", "values", "level", "seed"
-    needs = {name: value for name, value in case.changes().items() if name not in sizes}
-    needs |= {name: True for name in VALUED if name in needs}
+    kinds = "ranges", "trees", "bias_dims", "bias_values"
+    needs = {name: value for name, value in case.changes().items() if name not in (*sizes, *kinds)}
+    needs |= {name: True for name in (*VALUED, "prefixes") if name in needs}
     needs |= {f"{size} keys": True for size in (64, 1024) if any(keys > size for _, keys in case.lengths)}
     return needs | ({"level": True} if case.level > 1000 else {})
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from operator import itemgetter
 from time import monotonic
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from attnlib.conformance.checking.compare import Violation, assert_within_bound
 from attnlib.conformance.checking.oracle import expect
+from attnlib.conformance.generation.layout import page_table
 from attnlib.conformance.generation.values import Problem, SequenceValues
 from attnlib.kernel import Result
 
@@ -21,7 +23,7 @@ def diagnose(problem: Problem, result: Result, until: float, among: Collection[s
     # A wrong output is matched without its LSE, which the fault may not have affected.
     shown = result if _fits(problem, (out, None)) else (out, None)
     guesses = [(name, problem, repaired) for name, repaired in _repairs(*shown)]
-    guesses += [(name, other, shown) for name, other in _mistakes(problem)]
+    guesses += [(name, other, shown) for name, other in (*_mask_mistakes(problem), *_mistakes(problem))]
     wanted = [guess for guess in guesses if among is None or guess[0] in among]
     return [name for name, other, seen in wanted if monotonic() < until and _fits(other, seen)]
 
@@ -43,6 +45,49 @@ def _fits(problem: Problem, result: Result) -> bool:
     return True
 
 
+def _mask_mistakes(problem: Problem) -> Iterator[tuple[str, Problem]]:
+    spec = problem.spec
+
+    def changed(name: str, change: Callable[[Any], Any]) -> Problem:
+        sequences = [replace(each, **{name: change(getattr(each, name))}) for each in problem.sequences]
+        return replace(problem, sequences=sequences)
+
+    if spec.key_ranges:
+        for end, verb in enumerate(("starts", "ends")):
+            for step, when in ((-1, "early"), (1, "late")):
+                moved = torch.tensor([(1 - end) * step, end * step])
+                yield f"a key range that {verb} one key too {when}", changed("ranges", moved.add)
+        yield "key ranges that are ignored", changed("ranges", lambda _: None)
+    if spec.tree:
+        yield "a node that sees its siblings", changed("sees_siblings", lambda _: True)
+        yield "a node placed by its index, not its depth", changed("depth_is_index", lambda _: True)
+        yield "a tree read as a chain", changed("parents", lambda parents: list(range(-1, len(parents) - 1)))
+    if spec.bias:
+        heads = torch.arange(spec.num_heads)
+        for order in (heads * 0, heads // spec.group_size, heads % spec.group_size, heads.roll(1), heads.roll(-1)):
+            yield "a bias on the wrong head", changed("bias", itemgetter(order))
+        yield "a bias that is ignored", changed("bias", lambda _: None)
+        if problem.case.bias_dtype != "bool":
+            yield "a bias multiplied by the scale", changed("bias", lambda bias: bias.double() * spec.scale)
+    if problem.case.phase == "decode" and any(each.shared for each in problem.sequences):
+        yield "a prefix shared one page too far", _shared_too_far(problem)
+
+
+def _shared_too_far(problem: Problem) -> Problem:
+    """Sequences that begin alike take the first page on which any differ from the first of them, if it is full."""
+    size, sequences = problem.case.page_size, list(problem.sequences)
+    rows = [row[: len(each.k) // size] for row, each in zip(page_table(problem)[0], sequences, strict=True)]
+    for page in {row[0] for row in rows if row}:
+        first, *others = group = [seq for seq, row in enumerate(rows) if row[:1] == [page]]
+        columns = enumerate(zip(*(rows[seq] for seq in group), strict=False))
+        start = next((index * size for index, pages in columns if len(set(pages)) > 1), None)
+        for seq in others if start is not None else ():
+            k, v, keys = sequences[seq].k.clone(), sequences[seq].v.clone(), slice(start, (start or 0) + size)
+            k[keys], v[keys] = sequences[first].k[keys], sequences[first].v[keys]
+            sequences[seq] = replace(sequences[seq], k=k, v=v)
+    return replace(problem, sequences=sequences)
+
+
 def _mistakes(problem: Problem) -> Iterator[tuple[str, Problem]]:
     spec, scales = problem.spec, problem.scales
 
@@ -59,8 +104,8 @@ def _mistakes(problem: Problem) -> Iterator[tuple[str, Problem]]:
         yield "a window that is ignored", with_spec(sliding_window=None)
     yield f"a causal mask that is {'ignored' if spec.causal else 'always applied'}", with_spec(causal=not spec.causal)
     yield "a mask anchored top-left", with_each(lambda s: replace(s, shift=len(s.q) - len(s.k)))
-    yield "a dropped last key", with_each(lambda s: replace(s, k=s.k[:-1], v=s.v[:-1], shift=min(len(s.k), 1)))
-    yield "a dropped first key", with_each(lambda s: replace(s, k=s.k[1:], v=s.v[1:]))
+    yield "a dropped last key", with_each(lambda s: replace(s.part(keys=slice(-1)), shift=min(len(s.k), 1)))
+    yield "a dropped first key", with_each(lambda s: s.part(keys=slice(1, None)))
     yield "queries placed one key too late", with_each(lambda s: replace(s, shift=1))
     yield "queries placed one key too early", with_each(lambda s: replace(s, shift=-1))
     if spec.soft_cap:

@@ -17,6 +17,8 @@ from attnlib.conformance.generation.values import Problem, SequenceValues
 # A long sequence is compared on a sample of its queries that has about this many scores.
 _SCORES = {"cpu": 2**16}
 _SCORES_ELSEWHERE = 2**18
+# A batch behind long shared prefixes is compared on a sample of its sequences, with about this many key elements.
+_ELEMENTS, _FEWEST_SEQUENCES = 2**24, 6
 
 
 class Expected(NamedTuple):
@@ -51,9 +53,13 @@ class Roundoff:
 
 def expect(problem: Problem) -> Expected:
     parts, start, unit = [], 0, Roundoff.of(problem)
-    for sequence in problem.sequences:
-        rows = _sample(problem, sequence)
-        parts.append((rows + start, *_attend(problem, sequence, rows, unit)))
+    count = len(problem.sequences)
+    most = max(_ELEMENTS // max(1, *(each.k.numel() for each in problem.sequences)), _FEWEST_SEQUENCES)
+    compared = set(Random(problem.case.seed).sample(range(count), min(most, count) if problem.case.prefixes else count))
+    for index, sequence in enumerate(problem.sequences):
+        if index in compared:
+            rows = _sample(problem, sequence)
+            parts.append((rows + start, *_attend(problem, sequence, rows, unit)))
         start += len(sequence.q)
     return Expected(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
@@ -64,8 +70,36 @@ def _sample(problem: Problem, sequence: SequenceValues) -> Tensor:
     if queries <= max_rows:
         return torch.arange(queries)
     tiles = [2**power - before for power in range(queries.bit_length(), 3, -1) for before in (0, 1)]
-    edges = [row for row in dict.fromkeys([queries - 1, 0, *tiles]) if row < queries][: max_rows // 2]
+    tail = [
+        queries - back for back in (2, 64, 33, 65, 32) if sequence.parents and back <= queries
+    ]  # where trees branch
+    edges = [row for row in dict.fromkeys([queries - 1, 0, *tail, *tiles]) if row < queries][: max_rows // 2]
     return torch.tensor(sorted({*edges, *Random(problem.case.seed).sample(range(queries), max_rows - len(edges))}))
+
+
+def _geometry(problem: Problem, sequence: SequenceValues, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """`[rows, keys]`: how far each key is behind each query, and whether a rule other than the bias hides it."""
+    spec, key = problem.spec, torch.arange(len(sequence.k))
+    node = key - (len(sequence.k) - len(sequence.q) + sequence.shift)  # negative in the prefix
+    distance, masked = rows[:, None] - node, torch.zeros(len(rows), len(key), dtype=torch.bool)
+    if parents := sequence.parents:
+        depths: list[int] = []
+        for parent in parents:
+            depths.append(len(depths) if sequence.depth_is_index else 0 if parent < 0 else depths[parent] + 1)
+        depth = torch.tensor(depths)
+        distance = depth[rows, None] - torch.where(node < 0, node, depth[node.clamp(0, len(depths) - 1)])
+        for i, row in enumerate(rows.tolist()):
+            path = [n for n in range(row) if parents[n] == parents[row]] if sequence.sees_siblings else []
+            while row >= 0:
+                path.append(row)
+                row = parents[row]
+            masked[i] = (node >= 0) & ~torch.isin(node, torch.tensor(path))
+    masked |= distance.abs() >= (spec.sliding_window or 2**62)
+    if spec.causal:
+        masked |= distance < 0
+    if sequence.ranges is not None:
+        masked |= (key < sequence.ranges[rows, :1]) | (key >= sequence.ranges[rows, 1:])
+    return distance, masked
 
 
 def _attend(problem: Problem, sequence: SequenceValues, rows: Tensor, unit: Roundoff) -> list[Tensor]:
@@ -81,11 +115,12 @@ def _attend(problem: Problem, sequence: SequenceValues, rows: Tensor, unit: Roun
     k, v = (x.transpose(0, 1).to(torch.float64, copy=True) for x in (sequence.k, sequence.v))
     if spec.fp8_kv:
         k, v = k.mul_(problem.scales[0, :, None, None]), v.mul_(problem.scales[1, :, None, None])
-    position = rows.repeat_interleave(group) + keys - len(sequence.q) + sequence.shift
-    distance = position[:, None] - torch.arange(keys)
-    masked = distance.abs() >= (spec.sliding_window or 2**62)
-    if spec.causal:
-        masked |= distance < 0
+    distance, masked = (x.repeat_interleave(group, 0) for x in _geometry(problem, sequence, rows))
+    bias = None
+    if sequence.bias is not None:
+        bias = sequence.bias[:, rows].unflatten(0, (heads, group)).transpose(1, 2).flatten(1, 2).double()
+        masked = masked | (bias == (0 if sequence.bias.dtype == torch.bool else -math.inf))
+        bias = None if sequence.bias.dtype == torch.bool else bias.masked_fill(masked, 0)
     num_visible = (~masked).sum(-1, keepdim=True).double()
 
     scores = q @ k.mT
@@ -99,6 +134,8 @@ def _attend(problem: Problem, sequence: SequenceValues, rows: Tensor, unit: Roun
     if problem.slopes is not None:
         scores -= per_head(problem.slopes, 0) * distance.abs()
     flat = ~q.any(-1, keepdim=True) & (problem.slopes is None and problem.sinks is None)
+    if bias is not None:  # it is rounded to float32 and scaled, at its own size even where a score cancels it
+        scores, error, flat = scores + bias, error + 4 * u_sum * bias.abs(), flat & ~bias.any(-1, keepdim=True)
 
     # The sink is one more key, with no value. Shifting all the other scores equals shifting the sink's alone.
     sink = per_head(problem.sinks, -math.inf)

@@ -45,16 +45,16 @@ def pages(run: CaseRun) -> None:
 
 def chunked(run: CaseRun) -> None:
     """Chunked equals whole: later queries see earlier ones as a cached prefix."""
-    require(run.case.causal and any(queries > 1 for queries, _ in run.case.lengths))
+    require(run.case.causal and not run.case.tree and any(queries > 1 for queries, _ in run.case.lengths))
     chunks, random = [], Random(run.case.seed)
     for each in run.problem.sequences:
         if len(each.q) > 1:
             cut = random.randrange(1, len(each.q))
             keys = max(len(each.k) - len(each.q) + cut, 0)
-            chunks.append(SequenceValues(each.q[:cut], each.k[:keys], each.v[:keys], min(each.shared, keys)))
-            each = replace(each, q=each.q[cut:])
+            chunks.append(each.part(slice(cut), slice(keys)))
+            each = each.part(slice(cut, None))
         chunks.append(each)
-    in_chunks = run.variant(chunks)
+    in_chunks = _cut(run, chunks)
     bound(run)
     run.verify(run.call(in_chunks), " in chunks")
 
@@ -79,18 +79,25 @@ def merge(run: CaseRun) -> None:
     sees_all = not case.causal or all(queries <= 1 for queries, _ in case.lengths)
     # Splitting the keys moves their positions, so only features that ignore positions may be on.
     in_effect = {name for name in features_on(case) if FEATURES[name].changes_result}
-    require(case.return_lse and sees_all and in_effect <= {"soft_cap", "sinks"})
+    require(case.return_lse and sees_all and in_effect <= {"soft_cap", "sinks", "key_ranges", "bias"})
     cuts = [Random(case.seed + i).randint(0, len(each.k)) for i, each in enumerate(problem.sequences)]
     pairs = list(zip(problem.sequences, cuts, strict=True))
     halves = [
-        run.variant([SequenceValues(each.q, each.k[:cut], each.v[:cut]) for each, cut in pairs]),
-        run.variant([SequenceValues(each.q, each.k[cut:], each.v[cut:]) for each, cut in pairs]),
+        _cut(run, [each.part(keys=slice(cut)) for each, cut in pairs]),
+        _cut(run, [each.part(keys=slice(cut, None)) for each, cut in pairs]),
     ]
     bound(run)
     # Each half takes half of the sink's weight, so both keep the same spec.
     sinks = None if problem.sinks is None else problem.sinks - math.log(2)
     parts: list[Any] = [x for half in halves for x in run.call(replace(half, sinks=sinks))]
     run.verify(attnlib.merge(*parts), " of merged halves")
+
+
+def _cut(run: CaseRun, parts: list[SequenceValues]) -> Problem:
+    """Parts that begin at different queries or keys cannot share one bias."""
+    problem = run.variant(parts, bias_dims="s" + run.case.bias_dims.lstrip("s"))
+    require(not run.case.bias or math.prod(problem.case.bias_shape) <= 2**26)
+    return problem
 
 
 def out(run: CaseRun) -> None:
@@ -121,10 +128,10 @@ def repeat(run: CaseRun) -> None:
         for _ in range(2):
             run.assert_identical(kept, inputs.run(attention), "not repeatable", "when the same call is repeated")
     # The next layer: the same plan and addresses, and other values.
-    fresh = generate(replace(run.case, seed=run.case.seed + 1), run.tested.device, run.problem.scales)
-    fresh = replace(fresh, case=run.case)
+    fresh = generate(run.case, run.tested.device, run.problem.scales)
     for name, x in run.place(fresh).tensors().items():
-        bits(inputs.tensors()[name]).copy_(bits(x))
+        once = tuple(slice(None if step else 1) for step in x.stride())  # torch refuses to write an expanded bias
+        bits(inputs.tensors()[name])[once] = bits(x)[once]
     run.verify(inputs.run(attention), " after new values at the same addresses", fresh)
     run.assert_identical(kept, first, "result overwritten", "after a later call: the backend reuses its memory")
     for change, problem in _similar_problems(run):

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -42,7 +43,10 @@ def graph(run: CaseRun) -> None:
     short = tuple((queries, min(keys, max(queries, 16))) for queries, keys in case.lengths[::-1])
     require(run.tested.admits(replace(case, lengths=short)))
     table = None if inputs.table is None else [[0] * len(row) for row in inputs.table]
-    early = Batch([queries for queries, _ in short], [keys for _, keys in short], table)
+    per_query: dict[str, Any] = {"key_ranges": [(0, keys // 2) for queries, keys in short for _ in range(queries)]}
+    per_query["parents"] = [node - 1 for queries, _ in short for node in range(queries)]
+    per_query = {name: per_query[name] for name in inputs.per_query}
+    early = Batch([queries for queries, _ in short], [keys for _, keys in short], table, **per_query)
     q = strided(torch.cat([inputs.q, inputs.q.new_ones(spare * longest, *inputs.q.shape[1:])]), case.strides)
     target = q.new_empty(q.shape)
     with _may_decline():

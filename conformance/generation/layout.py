@@ -1,6 +1,8 @@
 """A problem laid out in device memory: packed or in pages, dense or strided."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from random import Random
 from typing import Any
 
@@ -23,11 +25,12 @@ class DeviceInputs:
     v: Tensor
     cache: KVCache | None
     table: list[list[int]] | None
-    per_head: dict[str, Any]
+    per_layer: dict[str, Any]
+    per_query: dict[str, Any]
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a backend is given and must not change."""
-        found = {"q": self.q, "k": self.k, "v": self.v, **self.per_head}
+        found = {"q": self.q, "k": self.k, "v": self.v, **self.per_layer, **self.per_query}
         if self.cache is not None:
             found |= {"scales": self.cache.scales, "k_scale": self.cache.k_scale, "v_scale": self.cache.v_scale}
         return {name: x for name, x in found.items() if isinstance(x, Tensor)}
@@ -35,10 +38,11 @@ class DeviceInputs:
     def batch(self) -> Batch:
         query_lens, kv_lens = map(list, zip(*self.problem.lengths, strict=True))
         if not self.problem.case.device_lengths:
-            return Batch(query_lens, kv_lens, self.table)
+            return Batch(query_lens, kv_lens, self.table, **self.per_query)
         on_device: dict[str, Any] = {"dtype": torch.int32, "device": self.q.device}
         table = None if self.table is None else torch.tensor(self.table, **on_device)
-        return Batch(query_lens, torch.tensor(kv_lens, **on_device), table, max_kv_len=max(kv_lens) + 1)
+        lengths = torch.tensor(kv_lens, **on_device)
+        return Batch(query_lens, lengths, table, max_kv_len=max(kv_lens) + 1, **self.per_query)
 
     def build(self, backend: Backend, spare_seqs: int = 0, spare_tokens: int = 0) -> Attention:
         """An `Attention` whose limits this batch meets exactly, with a workspace that holds NaN."""
@@ -55,7 +59,7 @@ class DeviceInputs:
     def run(self, attention: Attention, q: Tensor | None = None, out: Tensor | None = None) -> Result:
         keys = {} if self.cache else {"k": self.k, "v": self.v}
         q, lse = self.q if q is None else q, self.problem.case.return_lse
-        return _pair(attention.run(q, self.cache, out=out, return_lse=lse, **keys, **self.per_head))
+        return _pair(attention.run(q, self.cache, out=out, return_lse=lse, **keys, **self.per_layer))
 
     def call(self, backend: Backend) -> Result:
         """One call, through `prefill` or `decode` where they can express it."""
@@ -64,7 +68,7 @@ class DeviceInputs:
             attention = self.build(backend)
             attention.plan(self.batch())
             return self.run(attention)
-        options = {name: getattr(case, name) for name in (*OPTIONS, "return_lse")} | self.per_head
+        options = {name: getattr(case, name) for name in (*OPTIONS, "return_lse")} | self.per_layer | self.per_query
         query_lens, kv_lens = zip(*self.problem.lengths, strict=True)
         if self.cache is None or self.table is None:
             return _pair(backend.prefill(self.q, self.k, self.v, query_lens, kv_lens, **options))
@@ -73,14 +77,17 @@ class DeviceInputs:
 
 def place(problem: Problem, alignment: int) -> DeviceInputs:
     case, device = problem.case, problem.spec.device
-    per_head = {"alibi_slopes": problem.slopes, "sinks": problem.sinks}
-    per_head = {name: None if x is None else x.to(device, copy=True) for name, x in per_head.items()}
-    q, k, v = (torch.cat([getattr(each, name) for each in problem.sequences]) for name in "qkv")
+    per_layer = {"alibi_slopes": problem.slopes, "sinks": problem.sinks}
+    per_layer = {name: None if x is None else x.to(device, copy=True) for name, x in per_layer.items()}
+    extras = per_layer | ({"bias": _bias(problem)} if case.bias else {}), _per_query(problem)
+    q = strided(torch.cat([each.q for each in problem.sequences]).to(device), case.strides)
     if case.phase == "prefill":
-        q, k, v = (strided(x.to(device), case.strides, i) for i, x in enumerate((q, k, v)))
-        return DeviceInputs(problem, q, k, v, None, None, per_head)
-    table, pages = _page_table(problem)
-    position = [torch.arange(keys) for _, keys in problem.lengths]
+        k, v = (torch.cat([getattr(each, name) for each in problem.sequences]).to(device) for name in "kv")
+        return DeviceInputs(problem, q, strided(k, case.strides, 1), strided(v, case.strides, 2), None, None, *extras)
+    table, pages = page_table(problem)
+    firsts = list(_already_stored(problem, table))
+    k, v = (torch.cat([getattr(s, name)[n:] for s, n in zip(problem.sequences, firsts, strict=True)]) for name in "kv")
+    position = [torch.arange(first, keys) for first, (_, keys) in zip(firsts, problem.lengths, strict=True)]
     page = torch.cat([torch.tensor(row)[at // case.page_size] for row, at in zip(table, position, strict=True)])
     slots = page.to(device), (torch.cat(position) % case.page_size).to(device)
     k_pages, v_pages = _pool(problem, pages, alignment)
@@ -92,7 +99,48 @@ def place(problem: Problem, alignment: int) -> DeviceInputs:
             row[:freed] = _NO_PAGE[:1] * freed
     scales = [row.clone() if case.kv_scales == "heads" else float(row[0]) for row in problem.scales]
     cache = KVCache(k_pages, v_pages, *scales)
-    return DeviceInputs(problem, strided(q.to(device), case.strides), cache.k, cache.v, cache, table, per_head)
+    return DeviceInputs(problem, q, cache.k, cache.v, cache, table, *extras)
+
+
+def _already_stored(problem: Problem, table: list[list[int]]) -> Iterator[int]:
+    """How many of each sequence's first keys lie on pages that an earlier one has filled."""
+    size, filled = problem.case.page_size, set[int]()
+    for row, (_, keys) in zip(table, problem.lengths, strict=True):
+        yield size * len(list(takewhile(filled.__contains__, row[: keys // size])))
+        filled.update(row[: keys // size])
+
+
+def _per_query(problem: Problem) -> dict[str, Any]:
+    case, device, found = problem.case, problem.spec.device, {}
+    if case.key_ranges:
+        found["key_ranges"] = ranges = torch.cat([each.ranges for each in problem.sequences if each.ranges is not None])
+        if case.masks_on_device and device.type != "cpu" and case.seed % 2:  # device ranges may overshoot
+            keys = torch.tensor([keys for queries, keys in problem.lengths for _ in range(queries)])
+            ranges += torch.stack([(ranges[:, 0] == 0) * -70, (ranges[:, 1] == keys) * 300], 1)
+    if case.tree:
+        found["parents"] = torch.tensor([parent for each in problem.sequences for parent in each.parents or ()])
+    return {name: x.to(device, torch.int32) if case.masks_on_device else x.tolist() for name, x in found.items()}
+
+
+def _bias(problem: Problem) -> Tensor:
+    """The sequences' biases in one tensor. What lies past a sequence's end would show if it were read."""
+    case, device = problem.case, problem.spec.device
+    (seqs, heads, queries, keys), dtype = case.bias_shape, getattr(torch, case.bias_dtype)
+    keys += case.device_lengths and "k" in case.bias_dims  # as far as the batch's max_kv_len
+    junk = True if dtype == torch.bool else torch.nan if case.unused == "nan" else 384
+    values = torch.full((seqs, heads, queries, keys), junk, dtype=dtype)
+    for seq, each in enumerate(problem.sequences):
+        assert each.bias is not None
+        own = each.bias[:heads, :queries, :keys]
+        values[seq % seqs, :, : own.shape[1], : own.shape[2]] = own
+    values = values.to(device)
+    if case.bias_strides == "odd":
+        return values.new_full((seqs, heads + 1, queries + 2, keys + 3), junk)[:, 1:, 1:-1, 1:-2].copy_(values)
+    if case.bias_strides == "transposed":  # as T5 makes it
+        return values.new_full((seqs, queries, keys, heads + 1), junk)[..., 1:].permute(0, 3, 1, 2).copy_(values)
+    if case.bias_strides == "expanded":
+        return values.expand(*replace(case, bias_dims="shqk").bias_shape[:3], -1)
+    return values[(0,) * len(list(takewhile(lambda dim: dim not in case.bias_dims, "shqk")))]
 
 
 def bits(x: Tensor) -> Tensor:
@@ -119,13 +167,17 @@ def _unit_strides(x: Tensor) -> Tensor:
     return x.as_strided(x.shape, [1 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True)])
 
 
-def _page_table(problem: Problem) -> tuple[list[list[int]], int]:
+def page_table(problem: Problem) -> tuple[list[list[int]], int]:
     """Rows of equal width with at least one spare entry, and the number of pages in the cache."""
     case, size = problem.case, problem.case.page_size
-    names = [
-        [(-1 if (page + 1) * size <= each.shared else seq, page) for page in range(-(-len(each.k) // size))]
-        for seq, each in enumerate(problem.sequences)
-    ]
+    names = []
+    for seq, each in enumerate(problem.sequences):
+        row: list[tuple[object, int]] = []
+        for owner, end in (*each.shared, (seq, len(each.k))):
+            # A sequence that ends within a shared run shares its last page too, as a fork does.
+            pages = end // size if end < len(each.k) else -(-len(each.k) // size)
+            row += [(owner, page) for page in range(len(row), pages)]
+        names.append(row)
     distinct = dict.fromkeys(name for row in names for name in row)
     order = list(range(len(distinct) + 2))
     if case.pages != "ordered":

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import count
+from math import prod
 from random import Random
 
 from attnlib.conformance.case import Case
-from attnlib.conformance.generation.shapes import ShapeSampler, shape_of
-from attnlib.conformance.generation.sweep import ROUND, SweepStep, sweep_case
+from attnlib.conformance.generation.shapes import UNSHARED, ShapeSampler, shape_of
+from attnlib.conformance.generation.sweep import ROUND, SHARING, SweepStep, sweep_case
 from attnlib.conformance.settings import CheckSettings
 from attnlib.conformance.target import BackendUnderTest
 
@@ -16,6 +17,7 @@ _SWEEP_FIRST = 8
 _DRAWN = 30  # cases from Hypothesis per round
 _OPEN_UNTIL = 0.7
 """The share of the budget after which no new shape is compiled."""
+_LARGEST_BIAS = 2**23
 _MOST_MISSES = 3000  # draws in a row that the backend does not admit, after which the run ends
 
 
@@ -43,6 +45,7 @@ class Schedule:
                 return
             yield from self._admitted(self._round(turn))
             if self.shapes and turn + 1 >= (1 if self.compiled else _SWEEP_FIRST):
+                yield from self._admitted(self._sharing(turn))
                 from attnlib.conformance.generation.strategies import draw_cases  # Hypothesis takes a while to import
 
                 yield from self._admitted(draw_cases(self.shapes, _DRAWN, self.random.getrandbits(32)))
@@ -52,7 +55,7 @@ class Schedule:
         for step in ROUND:
             while self.misses <= _MOST_MISSES:
                 if shape is None or shape in self.missing or not self.compiled:
-                    shape = self._shape(step)
+                    shape = self._shape(SHARING[0] if self.compiled and turn % 4 == 3 else step)
                 if shape is None:
                     self.misses += _MOST_MISSES // 10
                     continue
@@ -66,6 +69,14 @@ class Schedule:
             # This shape may not be drawn again, so run the properties of the other rounds on it too.
             for step in (step for step in ROUND if not step.heavy):
                 yield from (sweep_case(shape, step, turn + i, self.random) for i in range(1, len(step.checks)))
+
+    def _sharing(self, turn: int) -> Iterator[Case]:
+        """Shared prefixes, in the latest of the paged shapes that have the least to keep a kernel from sharing."""
+        paged = [shape for shape in self.shapes if shape.phase == "decode"][::-1]
+        paged.sort(key=lambda shape: any(getattr(shape, name) for name in UNSHARED))
+        for shape in paged[: 1 if self.compiled else 4]:
+            for step in SHARING:
+                yield sweep_case(shape, step, turn, self.random, self.tested.device.type != "cpu")
 
     def _shape(self, step: SweepStep) -> Case | None:
         full = len(self.shapes) >= (self.settings.shapes or 2**62) or self.progress() > _OPEN_UNTIL
@@ -88,6 +99,8 @@ class Schedule:
         level = min(case.level, 30 if case.allow_fp8_query else self.settings.max_score)
         nan = case.unused == "junk" and self.tested.backend.ignores_unused_nan and case.seed % 2
         case = replace(case, level=level, unused="nan" if nan else case.unused)
+        while case.bias and prod(case.bias_shape) > _LARGEST_BIAS:
+            case = replace(case, bias_dims=case.bias_dims[1:])
         if case.check == "packed" and self.compiled and shape_of(case) not in self.shapes[:2]:
             case = replace(case, check="pages")  # the other phase is another compilation
         return self.tested.fit(case, self.settings.max_len)

@@ -9,7 +9,7 @@ from typing import Any
 
 from attnlib import Region
 from attnlib.base.checks import show
-from attnlib.conformance.case import STRIDES, SWITCHES, VALUED, Case
+from attnlib.conformance.case import BIAS_DTYPES, BIAS_STRIDES, STRIDES, SWITCHES, VALUED, Case
 from attnlib.conformance.target import BackendUnderTest
 
 # Tried wherever a region allows them. Repeats make the sizes that models use likelier.
@@ -19,6 +19,8 @@ _USUAL = {
     "group_size": (1, 1, 2, 4, 8, 3, 5, 6, 7, 16),
 }
 _CANDIDATES = 6
+UNSHARED = ("alibi", "key_ranges", "bias", "batch_invariant", "device_lengths")
+"""With these, kernels tend to read a shared prefix once for each sequence."""
 
 
 class ShapeSampler:
@@ -31,11 +33,14 @@ class ShapeSampler:
         self.count = 0
 
     def new(self, context: str = "", light: bool = False) -> Case | None:
-        """`context` names the kind of lengths, to be paired with every value. A `light` shape has few heads."""
+        """`context` names the kind of lengths, to be paired with every value. A `light` shape has few heads.
+
+        For `"prefixes"`, the shape is one in which a kernel would share them, if the backend has any.
+        """
         self.count += 1
         candidates: list[Case] = []
         for _ in range(200 if self.spaces else 0):
-            candidates += filter(None, [self.tested.fit(self._draw(light))])
+            candidates += filter(None, [self.tested.fit(self._draw(light, context == "prefixes"))])
             if len(candidates) == _CANDIDATES:
                 break
         if not candidates:
@@ -49,7 +54,7 @@ class ShapeSampler:
         weights = [8 if len(each) == 1 else 4 if each[0][0] == "context" else 1 for each in covered]
         return sum(w / (1 + self.tried[each]) ** 2 for w, each in zip(weights, covered, strict=True)) / sum(weights)
 
-    def _draw(self, light: bool) -> Case:
+    def _draw(self, light: bool, sharing: bool) -> Case:
         random = self.random
         axes, region = random.choice(self.spaces)
         drawn = {name: random.choice(values) for name, values in axes.items()}
@@ -58,6 +63,11 @@ class ShapeSampler:
         drawn |= {name: on for name, on in VALUED.items() if getattr(region, name) and random.random() < density}
         drawn |= {name: getattr(region, name) and random.random() < density for name in SWITCHES}
         drawn["return_lse"] = region.return_lse and random.random() < 0.6
+        if sharing and "decode" in axes["phase"]:
+            drawn |= {"phase": "decode", **dict.fromkeys(UNSHARED, False)}
+        if drawn["bias"]:
+            drawn["bias_dtype"] = random.choice([*BIAS_DTYPES, "bool", drawn["dtype"], drawn["dtype"]])
+            drawn["bias_strides"] = random.choice(BIAS_STRIDES)
         if drawn["phase"] == "prefill":
             drawn |= {"page_size": 16, "layout": "NHD", "kv_dtype": None}
         group = drawn.pop("group_size")
@@ -92,6 +102,9 @@ def _axes(region: Region, only: Mapping[str, Collection[Any]]) -> tuple[dict[str
 
 def _combinations(case: Case, context: str) -> list[tuple[Any, ...]]:
     point = {"context": context, **case.coordinates(), "kv_heads": min(case.kv_heads, 3), "strides": case.strides}
+    # These count only when they are on, so that a backend without them keeps the shapes that its seeds gave.
+    point = {name: value for name, value in point.items() if value or name not in ("key_ranges", "tree", "bias")}
+    point |= {"bias_dtype": case.bias_dtype, "bias_strides": case.bias_strides} if case.bias else {}
     return [*combinations(point.items(), 1), *combinations(point.items(), 2)]
 
 
@@ -100,4 +113,5 @@ def shape_of(case: Case) -> Case:
     compiled = "phase", "dtype", "head_dim", "heads", "kv_heads", "kv_dtype", "page_size", "layout", "causal", "strides"
     shape = Case(**{name: getattr(case, name) for name in (*compiled, *SWITCHES, "allow_fp8_query")})
     options: dict[str, Any] = {name: on for name, on in VALUED.items() if getattr(case, name) is not None}
+    options |= {"bias_dtype": case.bias_dtype, "bias_strides": case.bias_strides} if case.bias else {}
     return replace(shape, **options)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import MISSING, fields, replace
 from typing import Any
 
-from attnlib.conformance.case import LEVELS, SCORES, Case
+from attnlib.conformance.case import LEVELS, RANGES, SCORES, TREES, Case
 
 
 def shrink(case: Case, fails: Callable[[Case], bool], may_continue: Callable[[], bool]) -> Case:
@@ -41,12 +41,19 @@ def _simpler_fields(case: Case) -> Iterator[Case]:
     ]
     steps += [{"phase": "prefill", "kv_dtype": None, "allow_fp8_query": False}]
     steps += [{"scores": kind} for kind in SCORES if case.scores == "mixed"]
+    steps += [{"ranges": kind} for kind in RANGES if case.ranges == "mixed"]
+    steps += [{"trees": kind} for kind in TREES if case.trees == "mixed"]
+    steps += [{"prefixes": case.prefixes[:1]}]
     steps += [{"level": level} for level in LEVELS if level < case.level]
     steps += [{"head_dim": size} for size in (8, 16, 32, 64) if size < case.head_dim]
     return (replace(case, **step) for step in steps)
 
 
 def _shorter(case: Case) -> Iterator[Case]:
+    for end in case.prefixes[:1]:
+        for cut in (end - size for size in _below(end)):
+            lengths = tuple((queries, keys - cut if keys > cut else keys) for queries, keys in case.lengths)
+            yield replace(case, lengths=lengths, prefixes=tuple(each - cut for each in case.prefixes))
     if len(case.lengths) > 4:
         yield replace(case, lengths=((1, 1),) * len(case.lengths))
         return

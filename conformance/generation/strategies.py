@@ -7,7 +7,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from attnlib.conformance.case import KV_SCALES, LEVELS, PAGES, SCORES, Case
-from attnlib.conformance.generation.sweep import SCALES, SOFT_CAPS, WINDOWS
+from attnlib.conformance.generation.sweep import SCALES, SOFT_CAPS, WINDOWS, mask_fields
 
 _CHECKS = ("bound",) * 6 + ("packed", "pages", "chunked", "neighbours", "merge", "out", "repeat", "replan", "graph")
 _MOST_WORK = 2**21
@@ -45,6 +45,8 @@ def cases(draw: st.DrawFn, shapes: Sequence[Case]) -> Case:
         unused=draw(st.sampled_from(["junk", "junk", "zero"])) if paged else "zero",
         check=draw(st.sampled_from(_CHECKS)),
         seed=draw(st.integers(0, 2**24)),
+        prefixes=tuple(sorted(draw(st.just(()) | st.sets(st.integers(1, longest + 1), max_size=3)))) if paged else (),
+        **mask_fields(shape, lambda values: draw(st.sampled_from(values))),
     )
     while case.work > _MOST_WORK:
         case = replace(case, lengths=tuple((-(-queries // 2), keys // 2) for queries, keys in case.lengths))

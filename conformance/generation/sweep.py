@@ -1,10 +1,11 @@
 """A fixed schedule of the edge cases that find the most faults, so that even a short run covers them all."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from attnlib.conformance.case import KV_SCALES, LEVELS, PAGES, SCORES, Case, Lengths
+from attnlib.conformance.case import BIAS_VALUES, KV_SCALES, LEVELS, PAGES, RANGES, SCORES, TREES, Case, Lengths
 
 SCALES = (0.3, 1.0, 0.0625, 0.02, 0.11, 1.7)
 SOFT_CAPS = (50.0, 30.0, 5.0, 1.0, 2.5, 100.0)
@@ -18,7 +19,7 @@ class SweepStep(NamedTuple):
 
     @property
     def heavy(self) -> bool:
-        return self.lengths in ("medium", "long", "tall", "crowd", "longest")
+        return self.lengths in ("medium", "long", "tall", "crowd", "longest", "prefixes")
 
 
 # Cheap steps come first, so that a gross fault is found, and a slow backend timed, before a costly one.
@@ -44,11 +45,16 @@ ROUND = (
     SweepStep("single"),
     SweepStep("longest"),
 )
+SHARING = SweepStep("prefixes"), SweepStep("prefixes", ("graph", "replan", "graph", "neighbours", "repeat"))
+"""Steps for paged shapes alone."""
 
 
-def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random) -> Case:
+def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random, gpu: bool = False) -> Case:
     """The case for a step of round `turn`, in a given shape."""
-    lengths = _lengths(step.lengths, shape, turn, random)
+    if step.lengths == "prefixes":
+        lengths, prefixes = _sharing(shape, gpu, step.checks[turn % len(step.checks)] == "graph", random)
+    else:
+        lengths, prefixes = _lengths(step.lengths, shape, turn, random), ()
     longest, probe = max(keys for _, keys in lengths), step.lengths == "probe"
     windows = [size for size in WINDOWS if size < longest] or [1]
     # A narrow window would hide most of a long sequence.
@@ -57,6 +63,7 @@ def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random) -> Case:
     return replace(
         shape,
         lengths=lengths,
+        prefixes=prefixes,
         scale=shape.scale and random.choice(SCALES),
         soft_cap=shape.soft_cap and random.choice(SOFT_CAPS),
         sliding_window=shape.sliding_window and window,
@@ -68,7 +75,41 @@ def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random) -> Case:
         unused="junk" if shape.phase == "decode" else "zero",
         check=step.checks[turn % len(step.checks)],
         seed=random.getrandbits(24),
+        **mask_fields(shape, random.choice),
     )
+
+
+def mask_fields(shape: Case, choose: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
+    """The kinds of ranges, trees and bias for a shape that has them. None of these needs another compilation."""
+    options: dict[str, Sequence[Any]] = {}
+    if shape.key_ranges:
+        options |= {"ranges": (*["mixed"] * 3, *RANGES[1:], "edges"), "masks_on_device": (False, True)}
+    if shape.tree:
+        options |= {"trees": (*["mixed"] * 3, *TREES[1:]), "masks_on_device": (False, True)}
+    if shape.bias:
+        # Kernels are compiled for whether keys have a stride of 1, which a bias that is constant along them lacks.
+        dims = ("shqk", "shqk", "hqk", "hqk", "sqk", "shk", "qk", "sk", "hk", "k")
+        constant = ("shq", "hq", "sq", "sh", "s", "h", "q", "") * (shape.bias_strides == "transposed")
+        options |= {"bias_dims": dims + constant, "bias_values": BIAS_VALUES}
+    return {name: choose(values) for name, values in options.items()}
+
+
+def _sharing(shape: Case, gpu: bool, uniform: bool, random: Random) -> tuple[Lengths, tuple[int, ...]]:
+    """Decode steps behind nested prefixes. A GPU's kernels share only those that are megabytes long."""
+    width, page = shape.kv_heads * shape.head_dim, min(shape.page_size, 256)
+    size = min(random.randint(2**21, 2**22) // width, 2**14) if gpu else random.randint(130, 300)
+    ends = [size, size + size // 2 + 64, 2 * size][: random.choice([1, 2, 2, 3])]
+    ends = sorted({random.choice([end, *[-(-end // page) * page] * 2]) for end in ends})
+    count = max(min(random.choice([24, 40, 64]), 2**27 // (ends[-1] * width)), 16) if gpu else random.randint(5, 12)
+    few = random.choice([1, 1, 2, 4])
+    pairs = [(few, random.choice([*ends, ends[-1]]) + random.randint(few, 70)) for _ in range(count)]
+    # Forks: their own keys lie on shared pages too.
+    pairs += [(few, random.choice(ends) - random.choice([0, 0, 1, page // 2])) for _ in range(random.choice([0, 3]))]
+    if not uniform:
+        prompt = random.randint(33, 150)
+        pairs += random.sample([(prompt, ends[0] + prompt), (prompt, prompt), (0, ends[0] + 1), (1, 5), (3, size)], 3)
+    random.shuffle(pairs)
+    return tuple(pairs), tuple(ends)
 
 
 def _lengths(kind: str, shape: Case, turn: int, random: Random) -> Lengths:

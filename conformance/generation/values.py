@@ -9,12 +9,17 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from random import Random
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from attnlib import Spec
 from attnlib.conformance.case import SCORES, Case
+from attnlib.conformance.generation import masks
+
+Runs: TypeAlias = tuple[tuple[str, int], ...]
+"""The runs of keys that a sequence begins with and may share: the group that has each one, and where it ends."""
 
 _LARGEST = 30_000.0  # within float16, even after a kernel folds log2(e) into it
 _CONSTANT = 128.0
@@ -28,10 +33,28 @@ class SequenceValues:
     q: Tensor
     k: Tensor
     v: Tensor
-    shared: int = 0
-    """How many of its first keys are the batch's common prefix."""
+    shared: Runs = ()
+    ranges: Tensor | None = None
+    parents: list[int] | None = None
+    bias: Tensor | None = None
+    """`[heads, queries, keys]`."""
     shift: int = 0
-    """An offset to its queries' positions. Only a diagnosis sets it."""
+    """An offset to its queries' positions. Only a diagnosis sets it, and the next two."""
+    depth_is_index: bool = False
+    sees_siblings: bool = False
+
+    def part(self, queries: slice = slice(None), keys: slice = slice(None)) -> "SequenceValues":
+        """Some of its queries and keys, with their ranges and bias. A tree's queries cannot be cut."""
+        first, last, _ = keys.indices(len(self.k))
+        return replace(
+            self,
+            q=self.q[queries],
+            k=self.k[keys],
+            v=self.v[keys],
+            shared=() if first else self.shared,
+            ranges=None if self.ranges is None else self.ranges[queries].clamp(first, last) - first,
+            bias=None if self.bias is None else self.bias[:, queries, keys],
+        )
 
 
 @dataclass(frozen=True)
@@ -52,19 +75,29 @@ class Problem:
 
 
 def generate(case: Case, device: torch.device, scales: Tensor | None = None) -> Problem:
-    """`scales` replaces the case's own, for values that must go into an existing cache."""
-    spec = case.spec(device)
-    sampler = _ValueSampler(case, spec, scales)
+    """With the `scales` of an existing cache, the next layer's problem: other values for the same plan."""
+    spec, seed = case.spec(device), case.seed + (scales is not None)
+    sampler = _ValueSampler(replace(case, seed=seed), spec, scales)
     sinks = sampler.normal(case.heads) * 2 + sampler.choose([0, 0, 0, 0, 6, -20, min(case.level, 100)], case.heads)
     slopes = 2 ** (-10 * sampler.uniform(case.heads) ** 1.5)
     sequences = []
     seen: Counter[tuple[int, int]] = Counter()
+    common = None
+    if case.bias and "s" not in case.bias_dims:
+        common = masks.bias(case, max(n for n, _ in case.lengths), max(n for _, n in case.lengths), Random(seed))
     for lengths in case.lengths:
         # A seed for each sequence keeps its values while shrinking removes its neighbours.
         seen[lengths] += 1
-        sampler.reseed(f"{case.seed} {lengths} {seen[lengths]}")
-        sequences.append(sampler.sequence(*lengths))
-    if case.pages == "shared":
+        name, (queries, keys) = f"{lengths} {seen[lengths]}", lengths
+        for_ranges, for_tree, for_groups = (Random(f"{case.seed} {name} {use}") for use in range(3))
+        ranges = masks.key_ranges(case.ranges, queries, keys, for_ranges) if case.key_ranges else None
+        parents = masks.parents(case.trees, queries, for_tree) if case.tree else None
+        bias = None if common is None else common[:, :queries, :keys]
+        if case.bias and bias is None:
+            bias = masks.bias(case, queries, keys, Random(f"{seed} {name} bias"))
+        sequence = sampler.sequence(name, queries, keys, _runs(case.prefixes, for_groups), ranges)
+        sequences.append(replace(sequence, parents=parents, bias=bias))
+    if case.pages == "shared" and not case.prefixes:
         longest = max(sequences, key=lambda each: len(each.k))
         sequences = [_with_prefix(each, longest, max(len(each.k) - len(each.q), 0)) for each in sequences]
     return Problem(case, spec, sequences, sampler.scales, slopes if case.alibi else None, sinks if case.sinks else None)
@@ -72,7 +105,13 @@ def generate(case: Case, device: torch.device, scales: Tensor | None = None) -> 
 
 def _with_prefix(sequence: SequenceValues, source: SequenceValues, keys: int) -> SequenceValues:
     k, v = torch.cat([source.k[:keys], sequence.k[keys:]]), torch.cat([source.v[:keys], sequence.v[keys:]])
-    return replace(sequence, k=k, v=v, shared=keys)
+    return replace(sequence, k=k, v=v, shared=(("all", keys),))
+
+
+def _runs(prefixes: tuple[int, ...], random: Random) -> Runs:
+    """At each depth, most sequences join a large group, some a small one, and a few go their own way."""
+    path = "".join(random.choices("ab-", (6, 3, 1), k=len(prefixes))).partition("-")[0]
+    return tuple((path[: depth + 1], end) for depth, end in enumerate(prefixes[: len(path)]))
 
 
 def _edges(queries: int, keys: int, window: int | None, page_size: int) -> list[int]:
@@ -97,6 +136,7 @@ class _ValueSampler:
         structured = self.random.sample(range(case.head_dim), max(min(3, case.head_dim - 2), 0))
         self.structured = dict(zip(("constant", "ramp", "first"), structured, strict=False))
         self.scales = self._scales() if scales is None else scales
+        self.groups: dict[str, tuple[Tensor, Tensor]] = {}
 
     def reseed(self, seed: str) -> None:
         self.random = Random(seed)
@@ -112,10 +152,25 @@ class _ValueSampler:
         picks = torch.randint(len(options), shape, generator=self.generator)
         return torch.tensor(options, dtype=torch.float32)[picks]
 
-    def sequence(self, queries: int, keys: int) -> SequenceValues:
-        edges = _edges(queries, keys, self.case.sliding_window, self.case.page_size)
-        k, v = self._store(self._keys(keys), self.scales[0]), self._store(self._values(keys, edges), self.scales[1])
-        return SequenceValues(self._queries(queries, k, edges).to(self.spec.dtype), k, v)
+    def sequence(self, name: str, queries: int, keys: int, runs: Runs, ranges: Tensor | None) -> SequenceValues:
+        case, parts, start = self.case, [], 0
+        for group, end in runs:
+            if group not in self.groups:
+                self.reseed(f"{case.seed} {group}")
+                self.groups[group] = self._stored(end - start, _edges(1, end - start, None, case.page_size))
+            parts.append(self.groups[group])
+            start = end
+        self.reseed(f"{case.seed} {name}")
+        ends = [end for _, end in runs]
+        ends += [] if ranges is None or not queries else ranges[[-1, 0]].flatten().tolist()
+        edges = [key for end in ends for key in (end - 1, end) if 0 <= key < keys]
+        edges = list(dict.fromkeys(edges + _edges(queries, keys, case.sliding_window, case.page_size)))
+        parts.append(self._stored(max(keys - start, 0), [key - start for key in edges if key >= start]))
+        k, v = (torch.cat(column)[:keys] if runs else column[0] for column in zip(*parts, strict=True))
+        return SequenceValues(self._queries(queries, k, edges).to(self.spec.dtype), k, v, runs, ranges)
+
+    def _stored(self, keys: int, edges: list[int]) -> tuple[Tensor, Tensor]:
+        return self._store(self._keys(keys), self.scales[0]), self._store(self._values(keys, edges), self.scales[1])
 
     def _scales(self) -> Tensor:
         kind, heads = self.case.kv_scales if self.case.kv_dtype else "one", self.case.kv_heads
