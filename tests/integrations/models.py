@@ -1,6 +1,8 @@
 """Small random models, and the comparison of attnlib with transformers' eager attention on the same weights."""
 
-from functools import cache
+import os
+from contextlib import contextmanager
+from functools import cache, partial
 from inspect import signature
 from unittest.mock import patch
 
@@ -8,11 +10,14 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageClassification,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     ContinuousBatchingConfig,
     GenerationConfig,
 )
 
+import attnlib
 from attnlib.integrations.transformers import register
 from tests.reference_engine.models import VOCAB, config
 
@@ -77,6 +82,56 @@ def qwen_vl():
     return seeded(AutoModelForImageTextToText, settings)
 
 
+@cache
+def t5(head_dim=8):
+    sizes = {"d_model": 32, "d_kv": head_dim, "d_ff": 32, "num_layers": 2, "num_heads": 4, "vocab_size": VOCAB}
+    return _with_large_biases(
+        seeded(AutoModelForSeq2SeqLM, AutoConfig.for_model("t5", **sizes, decoder_start_token_id=0))
+    )
+
+
+@cache
+def swin(head_dim=8):
+    """Every second layer shifts its windows, and gives each a mask of its own."""
+    sizes = {"image_size": 16, "patch_size": 1, "window_size": 4, "depths": [2, 2], "num_heads": [2, 4]}
+    settings = AutoConfig.for_model("swin", **sizes, embed_dim=2 * head_dim, initializer_range=0.2, num_labels=50)
+    return _with_large_biases(seeded(AutoModelForImageClassification, settings))
+
+
+def _with_large_biases(model):
+    """Swin's start as zeros, which would hide a bias that was dropped."""
+    for name, weight in model.named_parameters():
+        if "relative" in name:
+            weight.data.normal_(generator=torch.Generator().manual_seed(3))
+    return model
+
+
+@cache
+def llama4(head_dim=8):
+    """One layer has chunks of 5 tokens, and the other sees everything."""
+    layers = {"attention_chunk_size": 5, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 48}
+    return seeded(AutoModelForCausalLM, config("llama4_text", **layers, head_dim=head_dim, num_key_value_heads=2))
+
+
+@cache
+def gemma3(head_dim=8):
+    """An image is 4 tokens that see one another."""
+    layers = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+    heads = {"num_key_value_heads": 2, "head_dim": head_dim, "query_pre_attn_scalar": head_dim}
+    tower = {"hidden_size": head_dim, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    parts = {
+        "text_config": config("gemma3_text", **layers, **heads),
+        "vision_config": tower | {"image_size": 8, "patch_size": 2, "vision_use_head": False},
+    }
+    settings = AutoConfig.for_model("gemma3", **parts, mm_tokens_per_image=4, image_token_index=IMAGE)
+    model = seeded(AutoModelForImageTextToText, settings)
+    projection = (
+        model.model.multi_modal_projector.mm_input_projection_weight
+    )  # zeros would make an image's tokens equal
+    projection.data.normal_(std=0.5, generator=torch.Generator().manual_seed(3))
+    return model
+
+
 def tokens(*shape):
     return torch.randint(2, VOCAB - 2, shape, generator=torch.Generator().manual_seed(1))
 
@@ -97,10 +152,23 @@ def with_an_image():
     }
 
 
+def pixels(images, size):
+    return torch.randn(images, 3, size, size, generator=torch.Generator().manual_seed(2))
+
+
+def with_gemma_images(side, lengths=(19, 12)):
+    """One image lies within the first window, and one beyond it."""
+    inputs = padded(side, lengths)
+    inputs["input_ids"][0, 1:5] = inputs["input_ids"][1, 8:12] = IMAGE
+    return inputs | {"token_type_ids": (inputs["input_ids"] == IMAGE).long(), "pixel_values": pixels(2, 8)}
+
+
 def using(implementation, model):
     register()
-    model.set_attn_implementation(implementation)
-    assert model.config._attn_implementation == implementation
+    for each in model.modules():  # in transformers 5.17, T5's setting does not reach its two stacks
+        if each is model or type(each).__name__ == "T5Stack":
+            each.set_attn_implementation(implementation)
+            assert each.config._attn_implementation == implementation
     return model
 
 
@@ -134,6 +202,36 @@ def batched(model, prompts, steps, **options):
     inputs = [each.tolist() for each in prompts]
     results = model.generate_batch(inputs, sampling, continuous_batching_config=batching, progress_bar=False)
     return [each.generated_tokens for each in results.values()]
+
+
+@contextmanager
+def lengths_alone():
+    """Force a backend that, like FlashAttention, declares neither key ranges nor a bias."""
+    backend = _plain_backend()
+    with (
+        patch.dict(os.environ, ATTNLIB_BACKEND=backend.name),
+        patch.object(attnlib, "select", partial(_select, backend)),
+    ):
+        yield
+
+
+@cache
+def _plain_backend():
+    declared = {
+        "device": "cpu",
+        "dtype": (torch.float32, torch.float64),
+        "causal": (True, False),
+        "sliding_window": True,
+    }
+    return attnlib.wrap("lengths", prefill=attnlib.get_backend("torch").prefill, **declared)
+
+
+def _select(backend, spec, phase):
+    try:
+        backend.require(spec, phase)
+    except attnlib.UnsupportedError as error:
+        raise attnlib.NoBackendError(str(error)) from None
+    return backend
 
 
 def watched(owner, name):

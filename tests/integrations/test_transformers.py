@@ -100,7 +100,6 @@ def test_layers_of_one_kind_share_a_plan(selected):
     ("family", "settings"),
     [
         ("modernbert", {"local_attention": 6, "pad_token_id": 0}),  # a window on both sides
-        ("llama4_text", {"attention_chunk_size": 5, "head_dim": 8, "num_key_value_heads": 2, "moe_layers": []}),
         ("deepseek_v3", {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "initializer_range": 0.1}),
     ],
 )
@@ -146,13 +145,11 @@ STARTS = torch.tensor([0, 2, 5])
 @pytest.mark.parametrize(
     ("message", "inputs"),
     [
-        ("skips keys.*sdpa", {"attention_mask": CAUSAL & ~torch.ones(5, dtype=torch.bool).diag(-1)}),
-        ("adds a bias.*sdpa", {"attention_mask": torch.where(CAUSAL, 0.5, -torch.inf)}),
-        ("head to head.*sdpa", {"attention_mask": torch.cat([CAUSAL, CAUSAL, CAUSAL, CAUSAL.mT], 1)}),
         ("bools or floats", {"attention_mask": CAUSAL.long()}),
-        (r"broadcast to \[1, 1, 6, 6\]", {"attention_mask": CAUSAL[..., :5]}),
+        (r"broadcast to \[1, 4, 6, 6\]", {"attention_mask": CAUSAL[..., :5]}),
         ("output_attentions", {"output_attentions": True}),
-        ("passes position_bias.*sdpa", {"position_bias": torch.zeros(1, 4, 6, 6)}),
+        ("position_bias must be 4-D and broadcast", {"position_bias": torch.zeros(1, 3, 6, 6)}),
+        ("passes head_mask.*sdpa", {"head_mask": torch.ones(4)}),
         ("cu_seq_lens_q must rise from 0 to 6", {"cu_seq_lens_q": STARTS, "cu_seq_lens_k": STARTS}),
         ("cu_seq_lens_k must", {"cu_seq_lens_q": torch.tensor([0, 6])}),
     ],

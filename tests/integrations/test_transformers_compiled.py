@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoModel, CompileConfig
 
 from attnlib.integrations.transformers.attention import attend
+from attnlib.integrations.transformers.masks import create_mask
 from tests.integrations import models
 from tests.integrations.models import decoder, generated, padded, using
 from tests.reference_engine.models import config, refused
@@ -53,9 +54,23 @@ def test_a_compiled_layer_reads_each_mask_tensor():
     x, layer = torch.randn(1, 2, 6, 8, generator=torch.Generator().manual_seed(0)), torch.nn.Module()
     compiled = torch.compile(lambda mask: attend(layer, x, x, x, mask)[0], backend="aot_eager", fullgraph=True)
     mask = torch.ones(1, 1, 6, 6, dtype=torch.bool)
-    for diagonal in (2, 0):
-        want = torch.nn.functional.scaled_dot_product_attention(x, x, x, mask.tril_(diagonal))
+    for edit in (lambda: mask.tril_(2), mask.tril_, mask[..., 5, 2].zero_):  # key ranges, lengths, and a bias
+        edit()
+        want = torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
         torch.testing.assert_close(compiled(mask), want.transpose(1, 2))
-    mask[..., 5, 2] = False
-    with refused("skips keys"):
-        compiled(mask)
+
+
+def test_a_position_bias_passes_through_the_graph():
+    model, inputs = models.t5(), padded("right") | {"decoder_input_ids": models.tokens(3, 5), "use_cache": False}
+    want = using("eager", model)(**inputs).logits
+    compiled = torch.compile(using("attnlib", model), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(**inputs).logits, want, **models.TOLERANCE)
+
+
+def test_a_compiled_rule_that_skips_keys_is_refused():
+    def rule(batch, head, query, key):
+        return (key == 0) | (key == query) | (query == 1)
+
+    make = torch.compile(create_mask, backend="eager", fullgraph=True)
+    with refused("skips keys.*4-D attention_mask"):
+        make(batch_size=1, q_length=4, kv_length=4, mask_function=rule)

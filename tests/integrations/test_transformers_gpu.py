@@ -1,5 +1,7 @@
 """transformers on a GPU's kernels."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -39,6 +41,29 @@ def test_generating_is_as_accurate_as_eager_attention(cache):
     assert (torch.stack(steps, 1) - want).norm() <= 2 * (eager - want).norm()
 
 
+LONG = (150, 90)
+MASKED = {
+    "t5": lambda: padded("right", LONG) | {"decoder_input_ids": models.tokens(2, 7), "use_cache": False},
+    "swin": lambda: {"pixel_values": models.pixels(8, 16).bfloat16()},
+    "llama4": lambda: padded("right", LONG) | {"use_cache": False},
+    "gemma3": lambda: models.with_gemma_images("right", LONG) | {"use_cache": False},
+}
+
+
+@pytest.mark.parametrize("family", MASKED)
+@torch.no_grad()
+def test_key_ranges_and_biases_are_as_accurate_as_eager_attention(family):
+    model = deepcopy(getattr(models, family)(head_dim=64)).to("cuda", torch.bfloat16)
+    inputs = {name: x.cuda() if isinstance(x, torch.Tensor) else x for name, x in MASKED[family]().items()}
+    rows = inputs["attention_mask"].bool() if family in ("llama4", "gemma3") else ...
+    with models.watched(attnlib.Attention, "run") as run:
+        got, eager = (using(name, model)(**inputs).logits[rows] for name in ("attnlib", "eager"))
+    inputs |= {name: x.float() for name, x in inputs.items() if name == "pixel_values"}
+    want = model.float()(**inputs).logits[rows]
+    assert any(call.args[0].spec.key_ranges or call.args[0].spec.bias for call in run.call_args_list)
+    assert (got - want).norm() <= 2 * (eager - want).norm()
+
+
 def layer_inputs(queries, side="left"):
     """A padded batch whose cache holds 700 keys, and the arguments of its mask."""
     generator = torch.Generator("cuda").manual_seed(0)
@@ -67,6 +92,17 @@ def test_each_backend_reads_a_padded_cache_in_place(monkeypatch, backend, side, 
     want = scaled_dot_product_attention(q.double(), k.double(), v.double(), seen, enable_gqa=True)
     want = want.masked_fill(~seen.any(3, keepdim=True), 0).transpose(1, 2)
     torch.testing.assert_close(got.double(), want, atol=2e-2, rtol=2e-2)
+
+
+@torch.no_grad()
+def test_a_step_over_a_cache_takes_a_bias_for_each_row_and_a_hole():
+    q, k, v, options = layer_inputs(1)
+    options["attention_mask"][:, 680:690] = False
+    bias = k[:, :1, None, :, 0].expand(-1, 8, -1, -1)
+    got, _ = attend(torch.nn.Module(), q, k, v, create_mask(**options), position_bias=bias)
+    both = torch.where(sdpa_mask(**options, allow_is_causal_skip=False), bias.double(), -torch.inf)
+    want = scaled_dot_product_attention(q.double(), k.double(), v.double(), both, enable_gqa=True)
+    torch.testing.assert_close(got.double(), want.transpose(1, 2), atol=2e-2, rtol=2e-2)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from attnlib import InvalidInputError, Mask, UnsupportedError
-from attnlib.integrations.transformers import masks, readings, spans, steps
+from attnlib import InvalidInputError, UnsupportedError
+from attnlib.integrations.transformers import masks, plans, readings, spans, steps
 from attnlib.integrations.transformers.masks import MaskProxy
 from attnlib.integrations.transformers.spans import ADVICE, Spans
 
@@ -50,6 +50,7 @@ def attend(
     sliding_window: int | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    position_bias: Tensor | None = None,
     dropout: float = 0.0,
     output_attentions: bool | None = None,
     **others: Any,
@@ -62,10 +63,12 @@ def attend(
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, s_aux)):
         raise InvalidInputError("this layer requires gradients, and attnlib has no backward pass; use torch.no_grad()")
     if "read_index" in others:
+        others["position_bias"] = position_bias  # to be refused
         return _continuous(
             module, query, key, value, cu_seq_lens_q, cu_seq_lens_k, scaling, softcap, s_aux, **others
         ), None
-    _refuse_the_rest(others)
+    if not _BYSTANDERS.issuperset(others):
+        _refuse_the_rest(others)
     seen, tensor, causal = None, None, False
     if isinstance(attention_mask, MaskProxy):
         seen = attention_mask.spans
@@ -75,10 +78,10 @@ def attend(
         causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     else:
         raise UnsupportedError(f"attnlib cannot read an attention mask of type {type(attention_mask).__name__}")
-    rest = query, key, value, tensor, causal, sliding_window, cu_seq_lens_q, cu_seq_lens_k, scaling, softcap, s_aux
+    masking = tensor, position_bias, causal, sliding_window, cu_seq_lens_q, cu_seq_lens_k
     if torch.compiler.is_compiling():
-        return _attend_op(list(seen or ()), *rest), None
-    return _attend(module, seen, *rest), None
+        return _attend_op(list(seen or ()), query, key, value, *masking, scaling, softcap, s_aux), None
+    return _attend(module, seen, query, key, value, *masking, scaling, softcap, s_aux), None
 
 
 def _refuse_the_rest(others: dict[str, Any]) -> None:
@@ -95,6 +98,7 @@ def _attend(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
+    bias: Tensor | None,
     causal: bool,
     window: int | None,
     cu_seq_lens_q: Tensor | None,
@@ -104,21 +108,30 @@ def _attend(
     sinks: Tensor | None,
 ) -> Tensor:
     """As in eager attention, a mask is the whole truth: it already holds the layer's causality and window."""
-    if seen is None:
-        (batch, _, queries, _), keys = q.shape, k.shape[2]
+    if seen is None or bias is not None:
+        (batch, heads, queries, _), keys = q.shape, k.shape[2]
+        if bias is not None:
+            masks.check("position_bias", bias, (batch, heads, queries, keys))
         if mask is not None:
-            seen = readings.once(layer, mask, masks.from_tensor, batch, queries, keys)
+            masks.check("attention_mask", mask, (batch, heads, queries, keys))
+            # Swin makes a mask for each head in each layer, and reading them would wait for the GPU every time.
+            unread = mask.shape[1] > 1 and mask.stride(1) > 0
+            if unread:
+                spec = steps.spec_of(q, v, scale, soft_cap, sinks, causal=False, bias=True)
+                unread = plans.can_run(spec, plans.caller(q))
+            seen = None if unread else readings.once(layer, mask, masks.from_tensor, batch, queries, keys)
+            if seen is None:
+                bias, window = mask if bias is None else masks.add(mask, bias), None
         elif causal and queries not in (1, keys):
             raise UnsupportedError(
                 f"without a mask, {queries} causal queries could align with either end of {keys} keys"
             )
-        else:
-            seen = spans.plain(batch, queries, keys, keys - queries, Mask(causal, window or None))
+        seen = seen or spans.unpadded(batch, queries, keys, keys - queries, causal, window or None)
     bounds = None
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         query_starts = readings.starts(cu_seq_lens_q, layer)
         bounds = query_starts, query_starts if cu_seq_lens_k is cu_seq_lens_q else readings.starts(cu_seq_lens_k, layer)
-    return steps.run(q, k, v, seen, bounds, scale, soft_cap, sinks)
+    return steps.run(q, k, v, seen, bias, bounds, scale, soft_cap, sinks)
 
 
 # It plans on the host, which the compiler's own CUDA graphs could not repeat.
@@ -129,6 +142,7 @@ def _attend_op(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
+    bias: Tensor | None,
     causal: bool,
     window: int | None,
     cu_seq_lens_q: Tensor | None,
@@ -137,7 +151,7 @@ def _attend_op(
     soft_cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    rest = mask, causal, window, cu_seq_lens_q, cu_seq_lens_k, scale, soft_cap, sinks
+    rest = mask, bias, causal, window, cu_seq_lens_q, cu_seq_lens_k, scale, soft_cap, sinks
     return _attend(None, Spans(*seen) if seen else None, q, k, v, *rest)
 
 
@@ -174,4 +188,4 @@ def _continuous(
         cu_seq_lens_k = cu_seq_lens_k[kind] if isinstance(cu_seq_lens_k, dict) else cu_seq_lens_k
     bounds = readings.starts(cu_seq_lens_q, layer), readings.starts(cu_seq_lens_k, layer)
     mask = steps.Ragged(bounds, window if kind == "sliding_attention" else None)
-    return steps.run(q, k, v, mask, None, scale, soft_cap, sinks)
+    return steps.run(q, k, v, mask, None, None, scale, soft_cap, sinks)

@@ -1,20 +1,20 @@
-"""What a model's layers are given in place of a mask tensor."""
+"""What a model's layers are given in place of a mask tensor, and how a tensor is read where they are given one."""
 
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask, sdpa_mask
 
-from attnlib import InvalidInputError, Mask, UnsupportedError
-from attnlib.integrations.transformers.spans import ADVICE, Spans, part, plain, scan
+from attnlib import InvalidInputError, UnsupportedError
+from attnlib.integrations.transformers.spans import ADVICE, IrregularMaskError, Spans, padded, part, scan, unpadded
 
 _NOT_A_TENSOR = (
     "this model computes with its attention mask outside transformers' attention interface, so attnlib cannot run it; "
     + ADVICE
 )
-_CANNOT = "attnlib cannot express this attention mask: {}; " + ADVICE
-_PLAIN = {causal_mask_function: Mask(causal=True), bidirectional_mask_function: Mask(causal=False)}
+_IS_CAUSAL = {causal_mask_function: True, bidirectional_mask_function: False}
 
 
 class _NoSuchAttributeError(UnsupportedError, AttributeError):
@@ -66,40 +66,52 @@ class MaskProxy:
 
 def create_mask(
     *, batch_size: int, q_length: int, kv_length: int, q_offset: int | Tensor = 0, **options: Any
-) -> MaskProxy:
+) -> MaskProxy | Tensor:
     """transformers' mask interface. Any rule but its two plain ones is evaluated, so no overlay can be missed."""
     real = options.get("attention_mask")
     if isinstance(real, MaskProxy):
         return real  # with a static cache, `generate` makes the mask before the model does
-    mask = None if torch.compiler.is_compiling() else _PLAIN.get(options.get("mask_function", causal_mask_function))
-    if mask and (real is None or (real.dim() == 2 and len(real) == batch_size)):
+    rule = options.get("mask_function", causal_mask_function)
+    causal = None if torch.compiler.is_compiling() else _IS_CAUSAL.get(rule)
+    if causal is not None and (real is None or (real.dim() == 2 and real.shape[0] == batch_size)):
         first_key = int(options.get("kv_offset", 0))
-        real = None if real is None else real[:, first_key : first_key + kv_length]
-        return MaskProxy(plain(batch_size, q_length, kv_length, int(q_offset) - first_key, mask, real))
+        rest = q_length, kv_length, int(q_offset) - first_key, causal
+        if real is None:
+            return MaskProxy(unpadded(batch_size, *rest))
+        return MaskProxy(padded(real[:, first_key : first_key + kv_length], *rest))
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
-    def rows(first: int, count: int) -> Tensor:
-        make: Any = sdpa_mask  # its annotations leave out the offset of a static cache, which is a tensor
+    def rows(first: int, count: int, make: Any = sdpa_mask) -> Tensor:
         block: Tensor = make(batch_size, count, kv_length, q_offset + first, **options)
         return block[:, 0]
 
-    return MaskProxy(scan(rows, batch_size, q_length, kv_length))
+    try:
+        return MaskProxy(scan(rows, batch_size, q_length, kv_length))
+    except IrregularMaskError:  # eager attention's own tensor, with which any code of the model's is right too
+        return rows(0, q_length, eager_mask)[:, None]
 
 
-def from_tensor(mask: Tensor, batch: int, queries: int, keys: int) -> Spans:
-    """A mask that a user or a model made: true or 0 where a key is seen, and false or the least float elsewhere."""
-    shape = (batch, 1, queries, keys)
-    if mask.dim() == 4 and mask.shape[1] > 1:
-        if (mask != mask[:, :1]).any():
-            raise UnsupportedError(_CANNOT.format("it differs from head to head"))
-        mask = mask[:, :1]
-    if mask.dim() != 4 or any(size not in (1, wanted) for size, wanted in zip(mask.shape, shape, strict=True)):
-        raise InvalidInputError(f"attention_mask must be 4-D and broadcast to {list(shape)}, not {list(mask.shape)}")
-    if mask.dtype != torch.bool:
-        if not mask.is_floating_point():
-            raise InvalidInputError(f"a 4-D attention_mask must hold bools or floats, not {mask.dtype}")
-        if not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
-            raise UnsupportedError(_CANNOT.format("it adds a bias to the scores"))
-        mask = mask == 0
-    seen = mask.expand(shape)[:, 0]
-    return scan(lambda first, count: seen[:, first : first + count], batch, queries, keys)
+def check(name: str, bias: Tensor, shape: tuple[int, ...]) -> None:
+    if bias.dim() != 4 or any(size not in (1, wanted) for size, wanted in zip(bias.shape, shape, strict=True)):
+        raise InvalidInputError(f"{name} must be 4-D and broadcast to {list(shape)}, not {list(bias.shape)}")
+    if not (bias.is_floating_point() or bias.dtype == torch.bool):
+        raise InvalidInputError(f"a 4-D {name} must hold bools or floats, not {bias.dtype}")
+
+
+def from_tensor(mask: Tensor, batch: int, queries: int, keys: int) -> Spans | None:
+    """The spans, if it has any, of a mask that is true or 0 where a key is seen, and else false or the least float."""
+    if mask.shape[1] > 1 and mask.stride(1) and (mask != mask[:, :1]).any():
+        return None
+    seen = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
+    if mask.dtype == torch.bool or (seen | (mask[:, 0] <= torch.finfo(mask.dtype).min)).all():
+        seen = seen.expand(batch, queries, keys)
+        with suppress(IrregularMaskError):
+            return scan(lambda first, count: seen[:, first : first + count], batch, queries, keys)
+    return None
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """Two biases as one."""
+    if a.dtype == torch.bool:
+        return a & b if b.dtype == torch.bool else torch.where(a, b, -torch.inf)
+    return add(b, a) if b.dtype == torch.bool else a + b

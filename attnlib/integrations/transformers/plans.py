@@ -1,4 +1,4 @@
-"""`Attention`s that last from step to step, and are planned only when the lengths are new."""
+"""`Attention`s that last from step to step, and are planned only when the batch is new."""
 
 import os
 from collections import OrderedDict
@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 import attnlib
-from attnlib import Attention, Backend, Batch, Spec, UnsupportedError
-from attnlib.integrations.transformers.layout import Lengths
+from attnlib import Attention, Backend, Batch, NoBackendError, Spec, UnsupportedError
 
 # Layers with one spec may take turns with several masks, as a decoder's self-attention and cross-attention do.
 _MOST_PLANS = 4
@@ -23,20 +22,21 @@ class Plans:
 
     def __init__(self, backend: Backend, spec: Spec, limits: dict[str, int]) -> None:
         self._backend, self._spec, self._limits = backend, spec, limits
-        self._planned: OrderedDict[Lengths, Attention] = OrderedDict()
+        self._planned: OrderedDict[Batch, Attention] = OrderedDict()
         self._workspace: Tensor | None = None
 
-    def planned(self, lengths: Lengths) -> Attention:
-        if (attention := self._planned.get(lengths)) is not None:
-            self._planned.move_to_end(lengths)
+    def planned(self, batch: Batch) -> Attention:
+        """A batch is known by its identity, so it must not be changed."""
+        if (attention := self._planned.get(batch)) is not None:
+            self._planned.move_to_end(batch)
             return attention
         if len(self._planned) == _MOST_PLANS:
             _, attention = self._planned.popitem(last=False)
         else:
             attention = self._backend.build(self._spec, **self._limits, workspace=self._workspace)
             self._workspace = attention.workspace
-        attention.plan(Batch(*lengths))
-        self._planned[lengths] = attention
+        attention.plan(batch)
+        self._planned[batch] = attention
         return attention
 
 
@@ -49,13 +49,23 @@ def caller(x: Tensor) -> Hashable:
                 "attnlib plans transformers' steps on the host, which a captured CUDA graph would not repeat; "
                 'use torch.compile(mode="reduce-overhead"), or use_cuda_graph=False for continuous batching'
             )
-        stream = torch.accelerator.current_stream(x.get_device()).stream_id
+        stream = torch._C._cuda_getCurrentRawStream(x.get_device())  # the public call makes an object each time
     return get_ident(), stream, os.environ.get("ATTNLIB_BACKEND")
 
 
-def plans_for(spec: Spec, lengths: Lengths, caller: Hashable) -> Plans:
+@lru_cache(maxsize=64)
+def can_run(spec: Spec, _caller: Hashable) -> bool:
+    """False only where the user has forced a backend, since `torch` runs every spec."""
+    try:
+        attnlib.select(spec, phase="prefill")
+    except NoBackendError:
+        return False
+    return True
+
+
+def plans_for(spec: Spec, batch: Batch, caller: Hashable) -> Plans:
     """Limits rise in steps of four, so that a growing cache seldom causes a build."""
-    sizes, limits = (len(lengths[0]), sum(lengths[0]), max(lengths[1])), []
+    sizes, limits = (len(batch), sum(batch.query_lens), batch.max_kv_len), []
     for size, limit in zip(sizes, _LEAST_LIMITS.values(), strict=True):
         while limit < size:
             limit *= 4

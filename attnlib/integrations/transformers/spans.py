@@ -13,9 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from attnlib import Mask, UnsupportedError
+from attnlib import InvalidInputError, Mask, UnsupportedError
 
 Indices: TypeAlias = NDArray[np.int64]
+Bounds: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
+"""`cu_seq_lens_q` and `cu_seq_lens_k`."""
 ADVICE = 'use attn_implementation="sdpa", or "eager" for a model without it'
 _BLOCK = 2**24  # entries of a mask that exist at one time
 
@@ -32,6 +34,18 @@ class Spans(NamedTuple):
     """Bools, `[batch, keys]`: false for padding, and for the empty part of a static cache."""
     digest: Tensor
     """Of the rest. Layers find their step's plan by it."""
+
+
+class Runs(NamedTuple):
+    """Counting through the whole batch, query `i` sees `keys[first[i] : end[i]]`."""
+
+    keys: Indices
+    first: Indices
+    end: Indices
+
+
+class IrregularMaskError(UnsupportedError):
+    """No spans express it. Only in a compiled model does this reach the user: elsewhere the mask becomes a bias."""
 
 
 def scan(rows: Callable[[int, int], Tensor], batch: int, queries: int, keys: int) -> Spans:
@@ -59,26 +73,26 @@ def _summarise(block: Tensor) -> tuple[Tensor, Tensor]:
 def _read(summary: Tensor, used: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     start, stop, count = summary.cpu().numpy()
     spans = _made(start, stop * (count > 0), used.cpu().numpy())
-    first, end = np.flatnonzero(spans.used.numpy()).searchsorted(flat(spans))
+    _, first, end = runs(spans)
     if not np.array_equal(end - first, count.ravel()):
-        raise UnsupportedError(
-            f"attnlib cannot express this attention mask: a query skips keys that lie between two it sees; {ADVICE}"
+        raise IrregularMaskError(
+            "a query skips keys that lie between two it sees, which attnlib cannot follow in a mask that a compiled "
+            f"model makes; pass it as a 4-D attention_mask, or {ADVICE}"
         )
     return spans.start, spans.stop, spans.used, spans.digest
 
 
-def plain(batch: int, queries: int, keys: int, first: int, mask: Mask, real: Tensor | None = None) -> Spans:
-    """The spans of queries at positions `first` and on. `real` is false for padding, and may end before the keys do."""
-    if real is None:
-        return _unpadded(batch, queries, keys, first, mask)
-    used = np.zeros((batch, keys), bool)
-    used[:, : real.shape[1]] = real.cpu().numpy()
-    return _positioned(queries, first, mask, used)
-
-
 @lru_cache(maxsize=32)
-def _unpadded(batch: int, queries: int, keys: int, first: int, mask: Mask) -> Spans:
-    return _positioned(queries, first, mask, np.ones((batch, keys), bool))
+def unpadded(batch: int, queries: int, keys: int, first: int, causal: bool, window: int | None = None) -> Spans:
+    """The spans of queries at positions `first` and on."""
+    return _positioned(queries, first, Mask(causal, window), np.ones((batch, keys), bool))
+
+
+def padded(real: Tensor, queries: int, keys: int, first: int, causal: bool) -> Spans:
+    """`real` is false for padding, and may end before the keys do."""
+    used = np.zeros((real.shape[0], keys), bool)
+    used[:, : real.shape[1]] = real.cpu().numpy()
+    return _positioned(queries, first, Mask(causal), used)
 
 
 def _positioned(queries: int, first: int, mask: Mask, real: NDArray[np.bool_]) -> Spans:
@@ -108,11 +122,24 @@ def _made(start: Indices, stop: Indices, used: NDArray[np.bool_]) -> Spans:
     return Spans(*map(torch.from_numpy, (start, stop, used, np.frombuffer(digest.digest(), np.int64).copy())))
 
 
-def flat(spans: Spans) -> Indices:
-    """Starts and stops as `[2, batch * queries]`, counting the keys of the whole batch."""
-    batch, keys = spans.used.shape
-    ends: Indices = np.array([spans.start.numpy(), spans.stop.numpy()]) + keys * np.arange(batch)[:, None]
-    return ends.reshape(2, -1)
+def runs(spans: Spans, bounds: Bounds | None = None) -> Runs:
+    """`bounds` keep each query to the keys of its own packed sequence."""
+    used = spans.used.numpy()
+    ends = np.array([spans.start.numpy(), spans.stop.numpy()]) + used.shape[1] * np.arange(len(used))[:, None]
+    ends, keys = ends.reshape(2, -1), np.flatnonzero(used)
+    if bounds:
+        for name, starts, total in zip("qk", bounds, (ends.shape[1], used.size), strict=True):
+            if (
+                starts[:1] != (0,)
+                or starts[-1] != total
+                or sorted(starts) != [*starts]
+                or len(starts) != len(bounds[0])
+            ):
+                raise InvalidInputError(
+                    f"cu_seq_lens_{name} must rise from 0 to {total}, one step for each sequence, but is {[*starts]}"
+                )
+        ends = ends.clip(*np.repeat([bounds[1][:-1], bounds[1][1:]], np.diff(bounds[0]), 1))
+    return Runs(keys, *keys.searchsorted(ends))
 
 
 def _shapes(*tensors: Tensor) -> tuple[Tensor, ...]:

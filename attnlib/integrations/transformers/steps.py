@@ -1,19 +1,19 @@
 """A layer's attention. The first layer of each kind works out a step's calls, and the others repeat them."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnlib import InvalidInputError, Spec
-from attnlib.integrations.transformers import layout, packing, plans
+from attnlib import Batch, InvalidInputError, Mask, Spec, UnsupportedError
+from attnlib.integrations.transformers import layout, packing, plans, spans
 from attnlib.integrations.transformers.layout import Layout
-from attnlib.integrations.transformers.packing import Bounds
-from attnlib.integrations.transformers.spans import Spans
+from attnlib.integrations.transformers.spans import Bounds, Spans
 
+_MOST_COPIES = 64  # of the keys; an irregular mask would need one for each query
 _spec = lru_cache(maxsize=64)(Spec)
 
 
@@ -29,6 +29,7 @@ def run(
     k: Tensor,
     v: Tensor,
     mask: Spans | Ragged,
+    bias: Tensor | None,
     bounds: Bounds | None,
     scale: float | None,
     soft_cap: float | None,
@@ -36,33 +37,40 @@ def run(
 ) -> Tensor:
     """Inputs are `[batch, heads, tokens, head_dim]`, and the output is `[batch, tokens, heads, head_dim]`."""
     batch, heads, queries, head_dim = shape = q.shape
-    dtype, value_dim = v.dtype, v.shape[3]
-    if q.dtype != dtype or k.dtype != dtype:  # some families, and autocast, leave these in float32 after RoPE
+    dtype, values = v.dtype, v.shape
+    if q.dtype is not dtype or k.dtype is not dtype:  # some families, and autocast, leave these in float32 after RoPE
         q, k = q.to(dtype), k.to(dtype)
-    if value_dim < head_dim:  # as in multi-head latent attention
-        v = torch.nn.functional.pad(v, (0, head_dim - value_dim))
-    tensors = shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), dtype, q.device
-    seen, caller = mask.digest.item() if isinstance(mask, Spans) else mask, plans.caller(q)
-    calls = _calls((seen, bounds, tensors, scale, soft_cap, sinks is None, caller))
+    if values[3] < head_dim:  # as in multi-head latent attention
+        v = torch.nn.functional.pad(v, (0, head_dim - values[3]))
+        return run(q, k, v, mask, bias, bounds, scale, soft_cap, sinks)[..., : values[3]].contiguous()
+    tensors = shape, k.shape, values, q.stride(), k.stride(), v.stride(), dtype, q.device
+    seen, caller = mask.digest.item() if type(mask) is Spans else mask, plans.caller(q)
+    calls = _calls((seen, bounds, tensors, scale, soft_cap, sinks is None, bias is None, caller))
     if not calls:
-        fields = {"num_kv_heads": k.shape[1], "dtype": dtype, "device": q.device, "page_size": None}
-        spec = partial(_spec, heads, head_dim, scale=scale, soft_cap=soft_cap, sinks=sinks is not None, **fields)
-        calls += [  # all or none, since a selection may fail
-            (plans.plans_for(spec(causal=causal, sliding_window=window), each.lengths, caller), each)
-            for causal, window, each in _layouts(q, k, v, mask, bounds)
-        ]
+        spec = partial(_spec_for, q, v, scale, soft_cap, sinks)
+        layouts = _layouts(q, k, v, mask, bias is not None, bounds, lambda each: plans.can_run(spec(each), caller))
+        calls += [(plans.plans_for(spec(each), each.batch, caller), each) for each in layouts]  # all or none
     out = None
-    for kept, (lengths, read_q, read_k, read_v, rows) in calls:
-        part = kept.planned(lengths).run(read_q(q), k=read_k(k), v=read_v(v), sinks=sinks)
+    for kept, (_, sequences, read_q, read_k, read_v, read_bias, rows) in calls:
+        attention = kept.planned(sequences)
+        part = attention.run(read_q(q), k=read_k(k), v=read_v(v), sinks=sinks, bias=read_bias and read_bias(bias))
         if rows is None:
-            out = part
-        else:
-            out = q.new_zeros(batch * queries, heads, head_dim) if out is None else out
-            out[rows] = part
-    if out is None:  # no query sees a key
-        return q.new_zeros(batch, queries, heads, value_dim)
-    out = out.view(batch, queries, heads, head_dim)
-    return (out[..., :value_dim] if value_dim < head_dim else out).contiguous()
+            return part.view(batch, queries, heads, head_dim).contiguous()
+        out = q.new_zeros(batch, queries, heads, head_dim) if out is None else out
+        out.flatten(0, 1)[rows] = part
+    return q.new_zeros(batch, queries, heads, head_dim) if out is None else out
+
+
+def spec_of(
+    q: Tensor, v: Tensor, scale: float | None, soft_cap: float | None, sinks: Tensor | None, **fields: Any
+) -> Spec:
+    fields |= {"num_kv_heads": v.shape[1], "dtype": v.dtype, "device": q.device, "page_size": None}
+    return _spec(q.shape[1], q.shape[3], scale=scale, soft_cap=soft_cap, sinks=sinks is not None, **fields)
+
+
+def _spec_for(q: Tensor, v: Tensor, scale: float | None, cap: float | None, sinks: Tensor | None, of: Layout) -> Spec:
+    switches = {"key_ranges": of.batch.key_ranges is not None, "bias": of.bias is not None}
+    return spec_of(q, v, scale, cap, sinks, causal=of.mask.causal, sliding_window=of.mask.sliding_window, **switches)
 
 
 @lru_cache(maxsize=16)
@@ -72,21 +80,41 @@ def _calls(_: Hashable) -> list[tuple[plans.Plans, Layout]]:
 
 
 def _layouts(
-    q: Tensor, k: Tensor, v: Tensor, mask: Spans | Ragged, bounds: Bounds | None
-) -> list[tuple[bool, int | None, Layout]]:
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Spans | Ragged,
+    biased: bool,
+    bounds: Bounds | None,
+    can_run: Callable[[Layout], bool],
+) -> list[Layout]:
+    """Lengths where they are enough, or else key ranges; a copy of the keys only for a backend that lacks those."""
     (batch, _, queries, head_dim), keys = q.shape, k.shape[2]
     if k.shape != v.shape or (k.shape[0], k.shape[3]) != (batch, head_dim):
         raise InvalidInputError(
             f"queries of shape {list(q.shape)} do not fit keys of {list(k.shape)} and values of {list(v.shape)}"
         )
     if isinstance(mask, Ragged):
-        query_lens, kv_lens = (tuple(b - a for a, b in pairwise(starts)) for starts in mask.bounds)
+        query_lens, kv_lens = ([b - a for a, b in pairwise(starts)] for starts in mask.bounds)
         read_q, read_keys = layout.flattened(0, queries), layout.flattened(0, sum(kv_lens))
-        return [(True, mask.window, Layout((query_lens, kv_lens), read_q, read_keys, read_keys, None))]
+        return [Layout(Mask(True, mask.window), Batch(query_lens, kv_lens), read_q, read_keys, read_keys)]
     found = [len(mask.start), 1, mask.start.shape[1], mask.used.shape[1]]
     if found != [batch, 1, queries, keys]:
         raise InvalidInputError(
             f"the attention mask has shape {found}, but the layer needs {[batch, 1, queries, keys]}"
         )
-    packs = packing.pack(mask, bounds)
-    return [(each.causal, each.window, layout.lay_out(each, q, k, v, len(packs) == 1)) for each in packs]
+    runs = spans.runs(mask, bounds)
+    if not (runs.end > runs.first).any():
+        return []
+    packs = [] if biased else packing.pack(runs)
+    if len(packs) == 1 and (plain := layout.by_lengths(packs[0], q, k, v)):
+        return [plain]
+    ranged = layout.by_ranges(runs, mask.used, biased, q, k, v)
+    if biased or can_run(ranged):
+        return [ranged]
+    if sum(len(seen) for each in packs for seen in each.keys) > _MOST_COPIES * len(runs.keys):
+        raise UnsupportedError(
+            f"this attention mask is too irregular for a backend without key_ranges, which would need over "
+            f"{_MOST_COPIES} copies of the keys; unset ATTNLIB_BACKEND"
+        )
+    return [layout.by_copying(each, q, k) for each in packs]
