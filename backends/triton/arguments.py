@@ -30,6 +30,7 @@ class Config(NamedTuple):
     rescale_threshold: int
     overlap_pv: bool
     windowed: bool
+    tree: bool
 
 
 class Strides(NamedTuple):
@@ -61,14 +62,25 @@ class Args(NamedTuple):
     sinks: Tensor | None
     kv_scales: Tensor | None
     alibi_slopes: Tensor | None
+    bias: Tensor | None
+    """Bytes, if it is boolean."""
     q_head_stride: int
     k_head_stride: int
     v_head_stride: int
     out_head_stride: int
+    bias_seq_stride: int | None
+    """This and the next two are `2 * stride + 3`, which is never a value that Triton makes another build for."""
+    bias_head_stride: int | None
+    bias_query_stride: int | None
+    bias_key_stride: int | None
     scale: float
     soft_cap: float | None
     window_left: int
     window_right: int
+    query_masks: Tensor | None
+    """What `query_masks.py` has found, for key ranges and trees."""
+    query_rows: Tensor | None
+    """For a pass over shared prefixes: the row of `q` that each of its tokens reads."""
     items: Tensor
     queue: Tensor
     """The count of items, then the head of the Hopper kernel's queue."""

@@ -104,6 +104,8 @@ def attend(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr, overlaps_lo
 
     rows = item.first_row + tl.arange(0, CFG.block_m)
     tokens, heads, valid_rows = locate_rows(rows, item, CFG)
+    if args.query_rows is not None:
+        tokens = tl.load(args.query_rows + tokens, valid_rows, 0).to(tl.int64)
     queries = args.q + tokens * STRIDES.q_token + heads * args.q_head_stride * STRIDES.head_step
     q_main = _load(queries, valid_rows, 0, CFG.main, CFG)
     q_tail = _load(queries, valid_rows, CFG.main, CFG.tail, CFG) if CFG.tail else q_main

@@ -8,6 +8,9 @@ RELEASE = tuple(int(n) for n in triton.__version__.split(".")[:2])
 
 OPTIONS = {"enable_fp_fusion": True}  # 3.9 warns unless a launch says, and 3.10 is to turn it off
 
+# How a compiled kernel is called is not public, so only these releases are launched without Triton's own lookup.
+DIRECT_LAUNCH = RELEASE < (3, 10)
+
 # Up to 3.7, Triton assembles for sm90 with ptxas 12.8. Where tiles of different widths take turns at one address of
 # shared memory, that ptxas may leave the address out of `wgmma`'s descriptors, and the product reads from anywhere.
 # Triton decides such reuse in the portable kernel, which must then do without `wgmma`. The Hopper kernel has none.

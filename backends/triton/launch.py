@@ -1,62 +1,30 @@
-"""The host side of the attention kernel: at most two launches, one for short sequences and one for long."""
+"""The host side of the attention kernel: one launch for short sequences, and one for long."""
 
-from functools import cache, cached_property
+from collections.abc import Hashable
+from functools import cached_property, lru_cache
+from importlib import import_module
 from math import ceil
+from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from attnlib.backends.triton import compat, tiles
-from attnlib.backends.triton.arguments import Args, Config, Strides
+from attnlib.backends.triton import sharing, tiles
+from attnlib.backends.triton.arguments import Args, Strides
 from attnlib.backends.triton.attention import attend
-from attnlib.backends.triton.schedule import ITEM_SIZE, schedule
-from attnlib.backends.triton.tiles import Tile
-from attnlib.backends.triton.utilities import MANTISSA
+from attnlib.backends.triton.direct import Builds, kind_of
+from attnlib.backends.triton.mask import MASK_SIZE
+from attnlib.backends.triton.query_masks import fold_masks
+from attnlib.backends.triton.sharing import SharedPass
+from attnlib.backends.triton.work import UNBOUNDED, Work, config_for, num_sms, split_floats, window
 from attnlib.base.checks import INT32_MAX
-from attnlib.base.memory import is_aligned
-from attnlib.hardware import hardware_of, sm
 from attnlib.kernel import Call, Kernel, Limits, Plan, Result
 from attnlib.spec import Phase, Spec
 
-_UNBOUNDED = 2**30  # further than any key, with room to add a length
 # Short sequences fill the memory's bandwidth from few multiprocessors, so long ones get more than their share.
 _LONG_BIAS = 4
-# Beside long sequences, short ones run in several waves, and small programs keep the last wave short.
-_CTAS_PER_SM_OVERLAPPED = 16
 _OPERATIONS_PER_BYTE = 200  # Hopper's attention kernels take as long for this many operations as to read a byte
-
-
-class _Launch:
-    """One kernel's work: the sequences whose query lengths are in `query_lens`."""
-
-    def __init__(self, spec: Spec, tile: Tile, config: Config, query_lens: range, split_workspace: Tensor) -> None:
-        self.spec, self.tile, self.config, self.query_lens = spec, tile, config, query_lens
-        self.split_workspace, self.options = split_workspace, tile.options
-        self.most_slots = len(split_workspace) // _slot_floats(spec, tile)
-        self.programs = 0
-        self.work: tuple[Tensor, ...] = ()
-        """The last fields of `Args`, from `items` on."""
-
-    def schedule(self, plan: Plan, window_left: int, overlapped: bool = False) -> None:
-        spec, tile, config, seqs = self.spec, self.tile, self.config, len(plan.host_query_lens)
-        row_tiles = _most_tiles(plan, self.query_lens, config.group, tile.block_m)
-        if overlapped:
-            tile = tile._replace(ctas_per_sm=_CTAS_PER_SM_OVERLAPPED)
-        elif row_tiles * config.kv_heads <= tile.few_ctas_per_sm * _num_sms(spec.device):
-            tile = tile._replace(ctas_per_sm=tile.few_ctas_per_sm)
-        slots = _slots(spec, tile)
-        items = row_tiles + min(slots, row_tiles * (plan.max_kv_len // tile.min_keys))
-        self.programs = items * config.kv_heads
-        if not items:
-            return
-        if not self.work or len(self.work[0]) <= items:
-            sizes = (items + 1, ITEM_SIZE.value), (2,), (self.most_slots, config.kv_heads, 2)
-            self.work = *(torch.zeros(n, dtype=torch.int32, device=spec.device) for n in sizes), self.split_workspace
-        lengths = plan.query_starts, plan.kv_lens, plan.kv_starts, seqs, self.query_lens[0], self.query_lens[-1]
-        table_stride = 0 if plan.page_table is None else plan.page_table.shape[1]
-        limits = window_left, table_stride, slots, tile.min_keys
-        schedule[(seqs,)](*self.work[:2], *lengths, *limits, config.group, tile.block_m, **compat.OPTIONS)
+_NO_BIAS = None, (None,) * 4, None
 
 
 class TritonKernel(Kernel):
@@ -67,145 +35,148 @@ class TritonKernel(Kernel):
         short, long = tiles.tile_for(spec, "short", self.paged), hopper or tiles.tile_for(spec, "long", self.paged)
         # A sequence's kind depends on its own length alone, which batch invariance needs.
         boundary = max(2 * short.block_m // (spec.group_size * short.kv_heads_per_cta), 1) + 1
-        sizes = _split_floats(spec, self.paged)
-        short_floats, long_floats = workspace[: 4 * sum(sizes)].view(torch.float32).split(sizes)
+        sizes = _workspace_floats(spec, self.paged)
+        short_floats, long_floats, parts = workspace[: 4 * sum(sizes)].view(torch.float32).split(sizes)
         self.on_hopper = hopper is not None
-        self.short = _Launch(
-            spec, short, _config(spec, short, self.paged, self.on_hopper), range(1, boundary), short_floats
+        self.short = Work(
+            spec, short, config_for(spec, short, self.paged, self.on_hopper), range(1, boundary), short_floats
         )
-        self.long = _Launch(spec, long, _config(spec, long, self.paged), range(boundary, INT32_MAX), long_floats)
-        self.short.options |= {"launch_pdl": True} if self.on_hopper else {}
-        sides = spec.mask.window_left, spec.mask.window_right
-        self.window_left, self.window_right = (_UNBOUNDED if n is None else min(n, _UNBOUNDED) for n in sides)
-        self.long_sms = _num_sms(spec.device)
+        self.long = Work(spec, long, config_for(spec, long, self.paged), range(boundary, INT32_MAX), long_floats)
+        shares = self.paged and sharing.can_share(spec)
+        self.shared = SharedPass(spec, long, self.on_hopper, boundary - 1, parts) if shares else None
+        self.window, self.long_sms = window(spec), num_sms(spec.device)
+        self.masks: Tensor | None = None
+        self._mask_builds = Builds()
 
     @cached_property
-    def unaligned(self) -> _Launch:
-        """Takes the long sequences where the Hopper kernel cannot read the tensors."""
-        spec, tile = self.spec, tiles.tile_for(self.spec, "long", self.paged)
-        return _Launch(spec, tile, _config(spec, tile, self.paged), self.long.query_lens, self.long.split_workspace)
+    def unaligned(self) -> tuple[Work, Work]:
+        """The short and the long sequences, where the Hopper kernel cannot read the tensors. Nothing is shared then."""
+        spec, short, tile = self.spec, self.short, tiles.tile_for(self.spec, "long", self.paged)
+        return (
+            Work(spec, short.tile, short.config, short.query_lens, short.split_workspace),
+            Work(spec, tile, config_for(spec, tile, self.paged), self.long.query_lens, self.long.split_workspace),
+        )
 
     def prepare(self, plan: Plan) -> None:
+        if plan.key_ranges is not None or plan.parents is not None:
+            self._fold_masks(plan)
         share = self._long_share(plan)
-        self.long_sms = ceil(_num_sms(self.spec.device) * share)
-        self.short.schedule(plan, self.window_left, overlapped=share < 1)
-        self.long.schedule(plan, self.window_left)
+        self.long_sms = ceil(self.long.num_sms * share)
+        self.long.schedule(plan, self.masks)
+        skipped = self.shared.prepare(plan, beside_short=not self.long.programs) if self.shared else None
+        self.short.schedule(plan, self.masks, skipped, overlapped=share < 1)
+
+    def _fold_masks(self, plan: Plan) -> None:
+        device = self.spec.device
+        if self.masks is None or len(self.masks) < plan.tokens:
+            self.masks = torch.empty(plan.tokens, MASK_SIZE.value, dtype=torch.int32, device=device)
+        batch = plan.query_starts, plan.kv_lens, plan.key_ranges, plan.parents
+        self._mask_builds.launch(fold_masks, (), device, (len(plan.kv_lens), 1), self.masks, *batch, *self.window)
 
     def _long_share(self, plan: Plan) -> float:
         """The part of the card for long sequences. Short ones are bound by memory, so they can run on the rest."""
         alone = plan.max_query_len in self.short.query_lens or not self.on_hopper
         if alone or plan.graph or plan.host_kv_lens is None:
             return 1.0
-        spec, long, short = self.spec, 1.0, 0.0
+        spec, long, short, most = self.spec, 1.0, 0.0, self.window[0]
         for queries, keys in zip(plan.host_query_lens, plan.host_kv_lens, strict=True):
             if queries in self.short.query_lens:
-                short += min(keys, self.window_left) * spec.kv_dtype.itemsize * _OPERATIONS_PER_BYTE
+                short += min(keys, most) * spec.kv_dtype.itemsize * _OPERATIONS_PER_BYTE
             else:
-                long += 2 * queries * spec.group_size * min(max(keys - queries / 2 * spec.causal, 0), self.window_left)
+                long += 2 * queries * spec.group_size * min(max(keys - queries / 2 * spec.causal, 0), most)
         return min(_LONG_BIAS * long / (long + short), 1.0)
 
     def run(self, plan: Plan, call: Call) -> Result:
-        spec, q, k, v = self.spec, call.q, call.k, call.v
-        out = q.new_empty(q.shape) if call.out is None else call.out
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if call.return_lse else None
-        scales = None if call.cache is None else call.cache.scales
+        q, k, v, cache, slopes, sinks, out, return_lse, bias = call
+        spec, short, long, shared = self.spec, self.short, self.long, self.shared
+        out = torch.empty_like(q, memory_format=torch.contiguous_format) if out is None else out
+        scales = None if cache is None else cache.scales
+        addresses = q.data_ptr() | out.data_ptr(), k.data_ptr(), v.data_ptr()
+        layout = q.stride(), k.stride(), v.stride(), out.stride(), scales is not None, *(n % 16 for n in addresses)
+        strides, head_strides, hopper_can_read, build = _layout(*layout)
         if scales is not None:
             k, v = k.view(torch.uint8), v.view(torch.uint8)
-        (q_token, q_head, _), (out_token, out_head, _) = q.stride(), out.stride()
-        k_strides, v_strides = k.stride(), v.stride()
-        k_head, v_head = k_strides[-2], v_strides[-2]
-        step = 1 if (q_head | k_head | v_head | out_head) % 8 else 8
-        paired = scales is not None and is_aligned(v, 2)
-        strides = Strides(step, q_token, k_strides[0], k_strides[-3], v_strides[0], v_strides[-3], out_token, paired)
-        common = (
-            *(q, k, v, out, plan.page_table, lse, call.sinks, scales, call.alibi_slopes),
-            *(q_head // step, k_head // step, v_head // step, out_head // step),
-            *(spec.scale, spec.soft_cap, self.window_left, self.window_right),
-        )
-        long, short, overlapped = self.long, self.short, 0
-        if long.programs and self.on_hopper and all(is_aligned(x, 8 * x.itemsize) for x in (q, k, v, out)):
-            from attnlib.backends.triton import hopper
+        bias, bias_strides, bias_build = _NO_BIAS if bias is None else _bias(bias)
+        if (slopes is not None and slopes.data_ptr() % 16) or (sinks is not None and sinks.data_ptr() % 16):
+            build = None
+        build = build and (build, bias_build, return_lse)
 
-            grid, overlapped = (min(long.programs, self.long_sms),), 1
-            hopper.attend[grid](Args(*common, *long.work), strides, long.config, **long.options)
-        elif long.programs:
-            if self.on_hopper:
-                long = self.unaligned
-                long.schedule(plan, self.window_left)
-            attend[(long.programs,)](Args(*common, *long.work), strides, long.config, 0, **long.options)
+        hopper = self.on_hopper and hopper_can_read
+        if shared and not shared.active:
+            shared = None
+        if self.on_hopper and not hopper and (long.programs or shared):
+            (short, long), shared = self.unaligned, None
+            short.schedule(plan, self.masks)
+            long.schedule(plan, self.masks)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse or shared else None
+        inputs = q, k, v, out, plan.page_table
+        rest = sinks, scales, slopes, bias, *head_strides, *bias_strides, spec.scale, spec.soft_cap, *self.window
+
+        if shared:
+            args = Args(*inputs, lse, *rest, *short.tensors)._replace(window_left=UNBOUNDED, window_right=UNBOUNDED)
+            self._launch(shared, shared.programs, hopper, build, *shared.arguments(args, strides))
+        if long.programs:
+            args = Args(*inputs, lse if return_lse else None, *rest, *long.tensors)
+            self._launch(
+                long, min(long.programs, self.long_sms) if hopper else long.programs, hopper, build, args, strides
+            )
         if short.programs:
-            grid = (short.programs + overlapped,)
-            attend[grid](Args(*common, *short.work), strides, short.config, overlapped, **short.options)
-        return out, lse
+            args, overlapped = Args(*inputs, lse, *rest, *short.tensors), int(hopper and bool(long.programs or shared))
+            self._launch(
+                short, short.programs + overlapped, False, build and (build, not shared), args, strides, overlapped
+            )
+        if shared and lse is not None:
+            shared.merge(out, lse, build)
+        return out, lse if return_lse else None
+
+    def _launch(
+        self,
+        work: Work | SharedPass,
+        programs: int,
+        hopper: bool,
+        build: Hashable,
+        args: Args,
+        strides: Strides,
+        overlapped: int = 0,
+    ) -> None:
+        kernel, last = (_hopper_kernel(), ()) if hopper else (attend, (overlapped,))
+        device, grid = self.spec.device, (programs, 1)
+        work.builds.launch(kernel, build, device, grid, args, strides, work.config, *last, **work.options)
 
 
-def _config(spec: Spec, tile: Tile, paged: bool, use_pdl: bool = False) -> Config:
-    arch, padded = hardware_of(spec.device).arch, max(triton.next_power_of_2(spec.head_dim), 16)
-    tail = max(triton.next_power_of_2(spec.head_dim - padded // 2), 16)
-    main, tail = (padded // 2, tail) if tail < padded // 2 else (padded, 0)
-    # A merge step holds about 72 values per thread: many splits of a decode step's few rows, or the reverse.
-    group, threads = spec.group_size * tile.kv_heads_per_cta, 32 * tile.warps
-    rows = min(triton.next_power_of_2(group), tile.block_m) if tile.block_m <= 16 else tile.block_m
-    merge_rows = min(rows, max(16 * threads // padded, 1))
-    return Config(
-        block_m=tile.block_m,
-        block_n=tile.block_n // tile.kv_heads_per_cta,
-        kv_heads_per_cta=tile.kv_heads_per_cta,
-        kv_heads=spec.num_kv_heads // tile.kv_heads_per_cta,
-        group=group,
-        head_dim=spec.head_dim,
-        main=main,
-        tail=tail,
-        padded_dim=padded,
-        page_size=(spec.page_size or 0) if paged else 0,
-        fp8_mantissa=MANTISSA.get(spec.kv_dtype, 0) if paged else 0,
-        hardware_fp8=arch in sm(89),
-        hardware_tanh=arch in sm(75) and spec.dtype.itemsize == 2,
-        merge_rows=merge_rows,
-        merge_splits=min(72 // (max(merge_rows * padded // threads, 1) + 2), 16),
-        use_pdl=use_pdl,
-        stages=tile.stages,
-        q_stages=tile.q_stages,
-        rescale_threshold=tile.rescale_threshold,
-        overlap_pv=tile.overlap_pv,
-        windowed=spec.mask.window_left is not None,
-    )
+@lru_cache(maxsize=1)
+def _hopper_kernel() -> Any:
+    """Imported late: on an untested Triton, the import may fail."""
+    return import_module("attnlib.backends.triton.hopper").attend
+
+
+@lru_cache(maxsize=256)
+def _layout(
+    q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], out: tuple[int, ...], fp8: bool, *offsets: int
+) -> tuple[Strides, tuple[int, ...], bool, Hashable]:
+    """From strides, and the addresses of `q | out`, `k` and `v` modulo 16: the kernel's strides, its head strides,
+    whether all is aligned to 8 elements of 16 bits or less, and a key for the build."""
+    heads = q[1], k[-2], v[-2], out[1]
+    step = 1 if any(n % 8 for n in heads) else 8
+    paired = fp8 and not any(n % 2 for n in (*v[:-1], offsets[2]))
+    strides, heads = Strides(step, q[0], k[0], k[-3], v[0], v[-3], out[0], paired), tuple(n // step for n in heads)
+    rows_aligned = not any(n % 8 for each in (q, k, v, out) for n in each[:-1])
+    aligned = rows_aligned and not offsets[0] and not (offsets[1] | offsets[2]) % (8 if fp8 else 16)
+    # A string keeps its hash.
+    return strides, heads, aligned, None if any(offsets) else str((strides, *map(kind_of, heads)))
+
+
+def _bias(bias: Tensor) -> tuple[Tensor, tuple[int, ...], Hashable]:
+    """The tensor and the strides for `Args`, and a key for the build."""
+    *outer, key = (0 if size == 1 else stride for size, stride in zip(bias.shape, bias.stride(), strict=True))
+    strides = *(2 * n + 3 for n in outer), key
+    build = bias.dtype, bias.data_ptr() % 16 == 0, *map(kind_of, strides)
+    return bias.view(torch.uint8) if bias.dtype == torch.bool else bias, strides, build
 
 
 def workspace_bytes(spec: Spec) -> int:
-    return 4 * max(sum(_split_floats(spec, paged)) for paged in (False, True))
+    return 4 * max(sum(_workspace_floats(spec, paged)) for paged in (False, True))
 
 
-def _split_floats(spec: Spec, paged: bool) -> list[int]:
-    """The split workspaces of the short launch and of the long one, which may run at once."""
-    short, long = ([tiles.tile_for(spec, kind, paged)] for kind in tiles.KINDS)
-    if hopper := tiles.hopper_tile_for(spec):
-        short.append(short[0]._replace(ctas_per_sm=_CTAS_PER_SM_OVERLAPPED))
-        long.append(hopper)
-    return [max(max(_slots(spec, tile), 1) * _slot_floats(spec, tile) for tile in each) for each in (short, long)]
-
-
-def _slot_floats(spec: Spec, tile: Tile) -> int:
-    return spec.num_kv_heads // tile.kv_heads_per_cta * tile.block_m * (spec.head_dim + 4)
-
-
-def _slots(spec: Spec, tile: Tile) -> int:
-    """How many items may be parts of split tiles. The split depends on the batch, so invariance allows none."""
-    programs = _num_sms(spec.device) * tile.ctas_per_sm
-    return 0 if spec.batch_invariant else programs * tile.kv_heads_per_cta // spec.num_kv_heads
-
-
-@cache
-def _num_sms(device: torch.device) -> int:
-    """The interpreter acts as a small card, so that it splits keys too."""
-    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 8
-
-
-def _most_tiles(plan: Plan, query_lens: range, group: int, rows: int) -> int:
-    """The row tiles of the sequences in `query_lens`: in this batch, or in any batch of its bucket."""
-    if not plan.graph:
-        return sum(-(-n * group // rows) for n in plan.host_query_lens if n in query_lens)
-    if plan.max_query_len < query_lens[0]:
-        return 0
-    seqs = min(len(plan.host_query_lens), plan.tokens // query_lens[0])
-    return min(seqs * -(-min(plan.max_query_len, query_lens[-1]) * group // rows), plan.tokens * group // rows + seqs)
+def _workspace_floats(spec: Spec, paged: bool) -> list[int]:
+    return [*split_floats(spec, paged), sharing.workspace_floats(spec) if paged else 0]

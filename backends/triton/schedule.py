@@ -9,9 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnlib.backends.triton.mask import first_key
+from attnlib.backends.triton.mask import END, HIGH, LOW, MASK_SIZE, START, first_key
 
-ITEM_SIZE = tl.constexpr(8)
+ITEM_SIZE = tl.constexpr(16)
 _BLOCK = tl.constexpr(256)
 
 
@@ -26,6 +26,12 @@ class Item(NamedTuple):
     split: tl.tensor
     splits: tl.tensor
     slot: tl.tensor  # of the tile's first split, in the split workspace
+    seq: tl.tensor
+    low: tl.tensor
+    """This and the next three are as in `KeyRange`, and stored only where there are query masks."""
+    high: tl.tensor
+    first_common: tl.tensor
+    last_common: tl.tensor
     kv_head: tl.tensor
 
 
@@ -34,13 +40,37 @@ def _measure(
     seq: tl.tensor, batch: tl.tuple, group: tl.constexpr, block_m: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each sequence's tiles, which is 0 outside this launch's range of query lengths, and the keys that it reads."""
-    query_starts, kv_lens, seqs, fewest_queries, most_queries, window_left = batch
-    query_len = tl.load(query_starts + seq + 1, seq < seqs, 0) - tl.load(query_starts + seq, seq < seqs, 0)
-    kv_len = tl.load(kv_lens + seq, seq < seqs, 0)
+    query_starts, kv_lens, query_masks, skipped, seqs, fewest_queries, most_queries, window_left = batch
+    query_end = tl.load(query_starts + seq + 1, seq < seqs, 0)
+    query_len, kv_len = query_end - tl.load(query_starts + seq, seq < seqs, 0), tl.load(kv_lens + seq, seq < seqs, 0)
+    if skipped is not None:
+        kv_len -= tl.load(skipped + seq, seq < seqs, 0)
     tiles = tl.where(
         (query_len >= fewest_queries) & (query_len <= most_queries), tl.cdiv(query_len * group, block_m), 0
     )
-    return tiles, (kv_len - first_key(kv_len - query_len, window_left)).to(tl.int64)
+    span = kv_len - first_key(kv_len - query_len, window_left)
+    if query_masks is not None:  # the last query stands for all
+        last = query_masks + (query_end - 1) * MASK_SIZE
+        seen = tl.load(last + HIGH, query_len > 0, 0) - tl.load(last + LOW, query_len > 0, 0)
+        span = tl.minimum(span, tl.maximum(seen, 0) + query_len)
+    return tiles, span.to(tl.int64)
+
+
+@triton.jit
+def _store_bounds(
+    item: tl.tensor, valid: tl.tensor, masks: tl.tensor, first: tl.tensor, last: tl.tensor, most: tl.constexpr
+) -> None:
+    """The keys that any of the queries from `first` to `last` sees, and those that all see."""
+    low, high, first_common, end_common = first * 0 + (2**31 - 1), first * 0, first * 0, first * 0 + (2**31 - 1)
+    for i in range(most):
+        own = masks + tl.minimum(first + i, last) * MASK_SIZE
+        low, high = tl.minimum(low, tl.load(own + LOW, valid, 0)), tl.maximum(high, tl.load(own + HIGH, valid, 0))
+        first_common = tl.maximum(first_common, tl.load(own + START, valid, 0))
+        end_common = tl.minimum(end_common, tl.load(own + END, valid, 0))
+    tl.store(item + 9, tl.minimum(low, high), valid)
+    tl.store(item + 10, high, valid)
+    tl.store(item + 11, first_common, valid)
+    tl.store(item + 12, end_common - 1, valid)
 
 
 @triton.jit(
@@ -52,6 +82,8 @@ def schedule(
     query_starts: tl.tensor,
     kv_lens: tl.tensor,
     kv_starts: tl.tensor,
+    query_masks: tl.tensor,
+    skipped: tl.tensor,
     seqs: tl.tensor,
     fewest_queries: tl.tensor,
     most_queries: tl.tensor,
@@ -59,6 +91,7 @@ def schedule(
     table_stride: tl.tensor,
     slots: tl.tensor,
     min_keys: tl.tensor,
+    page_size: tl.constexpr,
     group: tl.constexpr,
     block_m: tl.constexpr,
 ) -> None:
@@ -66,9 +99,11 @@ def schedule(
 
     A tile's keys are split in proportion to its share of the batch's work, rounding down. So at most `slots` items
     are parts of a split tile, whatever the lengths, and the workspace has a fixed size.
+
+    Each sequence's first `skipped` keys, which are whole pages, are left to another pass.
     """
     me = tl.program_id(0)
-    batch = query_starts, kv_lens, seqs, fewest_queries, most_queries, window_left
+    batch = query_starts, kv_lens, query_masks, skipped, seqs, fewest_queries, most_queries, window_left
     work = tl.zeros([_BLOCK], tl.int64)
     for first in range(0, seqs, _BLOCK):
         tiles, span = _measure(first + tl.arange(0, _BLOCK), batch, group, block_m)
@@ -88,27 +123,41 @@ def schedule(
     my_splits = tl.maximum(my_span // share, 1).to(tl.int32)
     if me == seqs - 1:
         tl.store(count, first_item + my_tiles * my_splits)
-    query_start = tl.load(query_starts + me)
+    query_start, kv_len = tl.load(query_starts + me), tl.load(kv_lens + me)
+    query_len = tl.load(query_starts + me + 1) - query_start
+    key_start, left_out = me * table_stride if page_size else tl.load(kv_starts + me), 0
+    if skipped is not None:
+        left_out = tl.load(skipped + me)
+        key_start += left_out // page_size
     for first in range(0, my_tiles * my_splits, _BLOCK):
         i = first + tl.arange(0, _BLOCK)
         item, valid, tile = items + (first_item + i) * ITEM_SIZE, i < my_tiles * my_splits, i // my_splits
+        first_row = (my_tiles - 1 - tile) * block_m  # late tiles see the most keys, so they start first
         tl.store(item + 0, query_start, valid)
-        tl.store(item + 1, tl.load(query_starts + me + 1) - query_start, valid)
-        tl.store(item + 2, tl.load(kv_lens + me), valid)
-        tl.store(item + 3, tl.where(table_stride > 0, me * table_stride, tl.load(kv_starts + me)), valid)
-        tl.store(item + 4, (my_tiles - 1 - tile) * block_m, valid)  # late tiles see the most keys, so they start first
+        tl.store(item + 1, query_len, valid)
+        tl.store(item + 2, kv_len - left_out, valid)
+        tl.store(item + 3, key_start, valid)
+        tl.store(item + 4, first_row, valid)
         tl.store(item + 5, i % my_splits, valid)
         tl.store(item + 6, my_splits, valid)
         tl.store(item + 7, first_slot + tile * my_splits, valid)
+        tl.store(item + 8, me, valid)
+        if query_masks is not None:
+            last = tl.minimum((first_row + block_m - 1) // group, query_len - 1)
+            masks = query_masks + query_start * MASK_SIZE
+            _store_bounds(item, valid, masks, first_row // group, last, (block_m + group - 2) // group + 1)
 
 
 @triton.jit
 def read_item(args: tl.tuple, work_index: tl.tensor, CFG: tl.constexpr) -> Item:
-    """Work is numbered by item, then by KV head."""
+    """Work is numbered by item, then by KV head. The compiler drops the loads of fields that go unused."""
     at, kv_head = args.items + work_index // CFG.kv_heads * ITEM_SIZE, (work_index % CFG.kv_heads).to(tl.int64)
     query_start, query_len, kv_len, key_start = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
     first_row, split, splits, slot = tl.load(at + 4), tl.load(at + 5), tl.load(at + 6), tl.load(at + 7)
-    return Item(query_start, query_len, kv_len, key_start, first_row, split, splits, slot, kv_head)
+    seq, low, high, first, last = tl.load(at + 8), tl.load(at + 9), tl.load(at + 10), tl.load(at + 11), tl.load(at + 12)
+    return Item(
+        query_start, query_len, kv_len, key_start, first_row, split, splits, slot, seq, low, high, first, last, kv_head
+    )
 
 
 @triton.jit

@@ -5,16 +5,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnlib.backends.triton.mask import apply_mask, position_of, split_columns
+from attnlib.backends.triton.mask import apply_mask, distances, row_mask, split_columns
 from attnlib.backends.triton.numerics import LOG2_E, tanh, zero_if_neg_inf
 
 
 class RowState(NamedTuple):
     """What stays the same for a tile's rows over all of its keys."""
 
-    positions: tl.tensor
+    mask: tl.tuple
     scale: tl.tensor  # turns a dot product into a score
     alibi_slope: tl.tensor
+    bias: tl.tensor  # pointers to each row's first key
 
 
 @triton.jit
@@ -28,7 +29,33 @@ def row_state(item: tl.tuple, rows: tl.tensor, q_scale: tl.tensor, args: tl.tupl
     if args.kv_scales is not None:
         scale *= tl.load(args.kv_scales + heads // (CFG.group // CFG.kv_heads_per_cta))
     slope = 0.0 if args.alibi_slopes is None else tl.load(args.alibi_slopes + heads) * LOG2_E
-    return RowState(position_of(rows, item, CFG), scale * q_scale, slope)
+    bias = 0
+    if args.bias is not None:
+        query = tl.minimum(rows // CFG.group, item.query_len - 1)
+        bias = args.bias + item.seq * _stride(args.bias_seq_stride) + heads * _stride(args.bias_head_stride)
+        bias += query * _stride(args.bias_query_stride)
+    return RowState(row_mask(rows, item, args, CFG), scale * q_scale, slope, bias)
+
+
+@triton.jit
+def _stride(disguised: tl.tensor) -> tl.tensor:
+    return (disguised.to(tl.int64) - 3) >> 1
+
+
+@triton.jit
+def _load_bias(rows: tl.tuple, first: tl.tensor, columns: tl.tensor, keys: tl.tuple, args: tl.tuple) -> tl.tensor:
+    fixed, origin = split_columns(first, columns)
+    at = rows.bias[:, None] + origin.to(tl.int64) * args.bias_key_stride + fixed.to(tl.int64) * args.bias_key_stride
+    return tl.load(at, fixed < keys.stop - origin, 0)
+
+
+@triton.jit
+def _in_base_2(bias: tl.tensor) -> tl.tensor:
+    """A mask of a dtype's lowest value must stay finite: a row of those alone weighs its keys equally."""
+    x = bias.to(tl.float32)
+    if bias.dtype != tl.float16:
+        x = tl.where(x == float("-inf"), x, tl.maximum(x, -2e38))
+    return x * LOG2_E
 
 
 @triton.jit
@@ -68,13 +95,18 @@ def online_softmax_step(
         scores = tanh(scores * (rows.scale / args.soft_cap)[:, None], CFG.hardware_tanh)
         unit = _like(row_max, args.soft_cap * LOG2_E)
     if args.alibi_slopes is not None:
-        fixed, origin = split_columns(first, columns)
-        distance = tl.abs(rows.positions[:, None] - origin - fixed).to(tl.float32)
+        distance = distances(rows.mask, first, columns, CFG).to(tl.float32)
         scores = scores * unit[:, None] - rows.alibi_slope[:, None] * distance
         unit = _like(row_max, 1.0)
+    if args.bias is not None:
+        bias = _load_bias(rows, first, columns, keys, args)
+        if bias.dtype == tl.uint8:
+            scores = tl.where(bias != 0, scores, float("-inf"))
+        else:
+            scores, unit = scores * unit[:, None] + _in_base_2(bias), _like(row_max, 1.0)
     if same_head is not None:
         scores = tl.where(same_head, scores, float("-inf"))
-    scores = apply_mask(scores, rows.positions, first, columns, keys, args, CFG)
+    scores = apply_mask(scores, rows.mask, first, columns, keys, args, CFG)
     new_max = tl.maximum(row_max, tl.max(scores, 1) * unit)
     if CFG.rescale_threshold:  # any offset gives the same softmax, so a slightly stale one may stay, with `alpha` 1
         new_max = tl.where(new_max > row_max + CFG.rescale_threshold, new_max, row_max)

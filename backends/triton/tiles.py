@@ -36,7 +36,7 @@ class Tile(NamedTuple):
     @property
     def options(self) -> dict[str, int]:
         cap = {"maxnreg": self.registers} if self.registers else {}
-        return {"num_warps": self.warps, "num_stages": self.stages, **cap, **compat.OPTIONS}
+        return {"num_warps": self.warps, "num_stages": self.stages, **cap}
 
 
 # (kind, bytes per cache element) -> {largest head dim: tile}. Float32 queries count as 4 bytes over any cache.
@@ -80,7 +80,9 @@ HOPPER = {96: _NARROW, 128: _WIDE, 256: _WIDE._replace(block_n=64, q_stages=1)}
 def hopper_tile_for(spec: Spec) -> Tile | None:
     if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2:
         return None
-    return next((tile for head_dim, tile in HOPPER.items() if spec.head_dim <= head_dim), None)
+    tile = next((tile for head_dim, tile in HOPPER.items() if spec.head_dim <= head_dim), None)
+    loads_per_score = spec.bias or (spec.tree and spec.alibi)  # which take registers
+    return tile._replace(block_n=64) if tile and loads_per_score else tile
 
 
 def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:

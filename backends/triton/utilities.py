@@ -7,12 +7,14 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnlib.backends.triton.compat import OPTIONS
+from attnlib.backends.triton.direct import Builds
 from attnlib.backends.triton.numerics import encode_fp8, zero_if_neg_inf
 from attnlib.cache import KVCache
 from attnlib.hardware import hardware_of
 
 MANTISSA = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 _ELEMENTS = 2048  # per program
+_writes = Builds()
 
 
 @triton.jit
@@ -44,7 +46,7 @@ def _write(
     head_dim: tl.constexpr,
     width: tl.constexpr,
     step: tl.constexpr,
-    use_pdl: tl.constexpr = False,
+    use_pdl: tl.constexpr,
 ) -> None:
     """Each tuple holds K's, then V's."""
     if use_pdl:
@@ -104,9 +106,12 @@ def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
     strides = (k.stride()[:2], v.stride()[:2]), (cache.k.stride()[:3], cache.v.stride()[:3])
     grid, block = _blocks(k)
     sizes = cache.page_size, MANTISSA.get(cache.dtype, 0), *block
-    pdl = {"use_pdl": True, "launch_pdl": True} if hardware_of(k.device).arch == "sm90" else {}
-    with torch.accelerator.device_index(k.device.index):
-        _write[grid]((k, v), pages, *strides, slots, slots.stride(0), cache.scales, *sizes, **pdl, **OPTIONS)
+    device, slot_stride, pdl = k.device, slots.stride(0), hardware_of(k.device).arch == "sm90"
+    aligned = (k.data_ptr() | v.data_ptr() | cache.k.data_ptr() | cache.v.data_ptr()) % 16 == 0
+    build = (device, k.dtype, slots.dtype, slot_stride, strides, sizes) if aligned else None
+    args = (k, v), pages, *strides, slots, slot_stride, cache.scales, *sizes, pdl
+    with torch.accelerator.device_index(device.index):
+        _writes.launch(_write, build, device, grid, *args, **({"launch_pdl": True} if pdl else {}))
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 import attnlib
 from attnlib.attention import Attention
-from attnlib.backends.triton import BACKEND, launch, tiles, utilities
+from attnlib.backends.triton import BACKEND, tiles, utilities, work
 from attnlib.base.checks import FP8_DTYPES
 from attnlib.hardware import Hardware
 from attnlib.kernel import Limits
@@ -41,21 +41,25 @@ def compiling_for(arch):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(triton.JITFunction, "run", compile_only))
-        for module in (launch, tiles, utilities):
+        for module in (tiles, utilities, work):
             stack.enter_context(patch.object(module, "hardware_of", lambda _: Hardware(arch, "cuda", arch)))
         yield built
 
 
-def launch_once(spec, query_lens, kv_len=4096, offset=0):
+def launch_once(spec, query_lens, kv_len=4096, offset=0, shared=False):
     """An `offset` of 1 misaligns the queries, which keeps them from the Hopper kernel."""
-    attention = Attention(BACKEND, spec, Limits(len(query_lens), sum(query_lens), kv_len), None)
-    q = torch.empty(sum(query_lens), spec.num_heads, offset + spec.head_dim, dtype=spec.dtype)[..., offset:]
-    cache = attnlib.KVCache.allocate(spec, -(-kv_len // spec.page_size))
-    table = [range(cache.num_pages)] * len(query_lens)
+    seqs, tokens, pages = len(query_lens), sum(query_lens), -(-kv_len // spec.page_size)
+    attention = Attention(BACKEND, spec, Limits(seqs, tokens, kv_len), None)
+    q = torch.empty(tokens, spec.num_heads, offset + spec.head_dim, dtype=spec.dtype)[..., offset:]
+    cache = attnlib.KVCache.allocate(spec, pages + seqs)
+    table = [range(0, pages) if shared else range(i, i + pages) for i in range(seqs)]
+    ranges = [(0, kv_len)] * tokens if spec.key_ranges else None
+    parents = [i - 1 for n in query_lens for i in range(n)] if spec.tree else None
     with patch.object(BACKEND, "require_lengths"):
-        attention.plan(attnlib.Batch(query_lens, [kv_len] * len(query_lens), table))
+        attention.plan(attnlib.Batch(query_lens, [kv_len] * seqs, table, key_ranges=ranges, parents=parents))
     slopes, sinks = (torch.ones(spec.num_heads) if given else None for given in (spec.alibi, spec.sinks))
-    attention.run(q, cache, alibi_slopes=slopes, sinks=sinks)
+    bias = q.new_empty(spec.num_heads, max(query_lens), kv_len) if spec.bias else None
+    attention.run(q, cache, alibi_slopes=slopes, sinks=sinks, bias=bias)
 
 
 def launch_engine_kernels(dtype, arch):

@@ -15,6 +15,10 @@ from attnlib.backends.triton.hopper.producer import produce
 @gluon.jit
 def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     """Takes what the portable kernel takes, aligned to 8 elements."""
+    if CFG.use_pdl:  # a graph holds the pass over shared prefixes even where it has no work, so that must end at once
+        if (gl.program_id(0) > 0) & (gl.program_id(0) >= gl.load(args.queue) * CFG.kv_heads):
+            return
+        gl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
     # The launch for short sequences may start now, on the multiprocessors that this one leaves free.
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
     pipeline = allocate(args.q.dtype.element_ty, CFG)

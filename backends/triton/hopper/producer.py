@@ -63,13 +63,18 @@ def _copy_queries(
     ring: gl.tuple, stage: gl.tensor, item: gl.tuple, args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr
 ) -> None:
     head_stride = gl.cast(args.q_head_stride, gl.int64) * STRIDES.head_step
-    q = args.q + item.query_start.to(gl.int64) * STRIDES.q_token + item.kv_head * CFG.group * head_stride
+    q = args.q + item.kv_head * CFG.group * head_stride
+    if args.query_rows is None:
+        q += item.query_start.to(gl.int64) * STRIDES.q_token
     for warpgroup in range(CFG.block_m // WARPGROUP_M):
         for part in gl.static_range(2 if CFG.tail else 1):
             buffer = (ring.tail if part else ring.main).index(stage * (CFG.block_m // WARPGROUP_M) + warpgroup)
             rows = gl.arange(0, WARPGROUP_M, layouts.along(0, layouts.copied(buffer.shape[1], 8, 1)))
             rows += item.first_row + warpgroup * WARPGROUP_M
-            starts = q + (rows // CFG.group).to(gl.int64) * STRIDES.q_token + (rows % CFG.group) * head_stride
+            tokens = rows // CFG.group
+            if args.query_rows is not None:
+                tokens = gl.load(args.query_rows + item.query_start + tokens, tokens < item.query_len, 0)
+            starts = q + tokens.to(gl.int64) * STRIDES.q_token + (rows % CFG.group) * head_stride
             pointers, mask = _spread(starts, (rows < item.query_len * CFG.group)[:, None], 0, part, CFG)
             async_load(buffer, pointers, mask)
 
