@@ -1,4 +1,4 @@
-"""A vLLM plug-in: `attention_backend="CUSTOM"` runs decoder attention through attnlib."""
+"""A vLLM plug-in: `attention_backend="CUSTOM"` runs a model's attention through attnlib."""
 
 __all__ = ["register"]
 

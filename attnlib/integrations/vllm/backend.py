@@ -11,7 +11,7 @@ with naming_versions():
     from vllm.v1.attention.backend import AttentionBackend
 
     from attnlib.integrations.vllm.builder import PAGE_SIZES, AttnlibBuilder
-    from attnlib.integrations.vllm.layer import KV_DTYPES, AttnlibImpl
+    from attnlib.integrations.vllm.layer import ATTENTION_TYPES, KV_DTYPES, AttnlibImpl
 
 
 class AttnlibBackend(AttentionBackend):
@@ -48,6 +48,18 @@ class AttnlibBackend(AttentionBackend):
         dims = ["layer", "page", "head", "token", "vector"][0 if include_num_layers_dimension else 1 :]
         within = {"NHD": ("layer", "token", "head"), "HND": ("head", "layer", "token")}[cache_layout()]
         return tuple(dims.index(dim) for dim in ("page", *within, "vector") if dim in dims)
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in ATTENTION_TYPES
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
