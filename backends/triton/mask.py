@@ -59,7 +59,7 @@ def row_mask(rows: tl.tensor, item: tl.tuple, args: tl.tuple, CFG: tl.constexpr)
     if args.query_masks is not None:
         masks = args.query_masks + item.query_start * MASK_SIZE
         own = masks + tl.minimum(rows // CFG.group, item.query_len - 1) * MASK_SIZE
-        start, end = tl.load(own + START), tl.load(own + END)
+        start, end = tl.maximum(tl.load(own + START), item.low), tl.load(own + END)
         if CFG.tree:
             positions, bits = tl.load(own + POSITION), tl.load((own + BITS).to(tl.pointer_type(tl.uint64)))
     return RowMask(positions, start, end, bits, masks, item.query_len, item.kv_len)

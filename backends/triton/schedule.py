@@ -57,17 +57,16 @@ def _measure(
 
 
 @triton.jit
-def _store_bounds(
-    item: tl.tensor, valid: tl.tensor, masks: tl.tensor, first: tl.tensor, last: tl.tensor, most: tl.constexpr
-) -> None:
-    """The keys that any of the queries from `first` to `last` sees, and those that all see."""
-    low, high, first_common, end_common = first * 0 + (2**31 - 1), first * 0, first * 0, first * 0 + (2**31 - 1)
+def _store_bounds(item: tl.tensor, valid: tl.tensor, masks: tl.tensor, queries: tl.tuple, floor: tl.tensor) -> None:
+    """Of the keys from `floor` on, those that any of a tile's queries sees, and those that all see."""
+    first, last, most = queries
+    low, high, first_common, end_common = first * 0 + (2**31 - 1), first * 0, first * 0 + floor, first * 0 + (2**31 - 1)
     for i in range(most):
         own = masks + tl.minimum(first + i, last) * MASK_SIZE
         low, high = tl.minimum(low, tl.load(own + LOW, valid, 0)), tl.maximum(high, tl.load(own + HIGH, valid, 0))
         first_common = tl.maximum(first_common, tl.load(own + START, valid, 0))
         end_common = tl.minimum(end_common, tl.load(own + END, valid, 0))
-    tl.store(item + 9, tl.minimum(low, high), valid)
+    tl.store(item + 9, tl.minimum(tl.maximum(low, floor), high), valid)
     tl.store(item + 10, high, valid)
     tl.store(item + 11, first_common, valid)
     tl.store(item + 12, end_common - 1, valid)
@@ -125,17 +124,19 @@ def schedule(
         tl.store(count, first_item + my_tiles * my_splits)
     query_start, kv_len = tl.load(query_starts + me), tl.load(kv_lens + me)
     query_len = tl.load(query_starts + me + 1) - query_start
-    key_start, left_out = me * table_stride if page_size else tl.load(kv_starts + me), 0
-    if skipped is not None:
-        left_out = tl.load(skipped + me)
-        key_start += left_out // page_size
+    key_start = me * table_stride if page_size else tl.load(kv_starts + me)
+    left_out = 0 if skipped is None else tl.load(skipped + me)
+    if (
+        skipped is not None and query_masks is None
+    ):  # positions count from the end, so the sequence may just start later
+        key_start, kv_len = key_start + left_out // page_size, kv_len - left_out
     for first in range(0, my_tiles * my_splits, _BLOCK):
         i = first + tl.arange(0, _BLOCK)
         item, valid, tile = items + (first_item + i) * ITEM_SIZE, i < my_tiles * my_splits, i // my_splits
         first_row = (my_tiles - 1 - tile) * block_m  # late tiles see the most keys, so they start first
         tl.store(item + 0, query_start, valid)
         tl.store(item + 1, query_len, valid)
-        tl.store(item + 2, kv_len - left_out, valid)
+        tl.store(item + 2, kv_len, valid)
         tl.store(item + 3, key_start, valid)
         tl.store(item + 4, first_row, valid)
         tl.store(item + 5, i % my_splits, valid)
@@ -144,8 +145,8 @@ def schedule(
         tl.store(item + 8, me, valid)
         if query_masks is not None:
             last = tl.minimum((first_row + block_m - 1) // group, query_len - 1)
-            masks = query_masks + query_start * MASK_SIZE
-            _store_bounds(item, valid, masks, first_row // group, last, (block_m + group - 2) // group + 1)
+            queries = first_row // group, last, (block_m + group - 2) // group + 1
+            _store_bounds(item, valid, query_masks + query_start * MASK_SIZE, queries, left_out)
 
 
 @triton.jit
