@@ -2,17 +2,20 @@
 
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attnlib.backends.adapter import HALF, Adapter, LibraryKernel, locate, upload_ints
-from attnlib.base import checks
+from attnlib.base import checks, memory
+from attnlib.base.per_query import TREE_NODES
 from attnlib.capabilities import Region
 from attnlib.errors import UnsupportedError
 from attnlib.hardware import hardware_of, sm
@@ -33,6 +36,13 @@ _AMPERE = Region(
     return_lse=True,
 )
 _TURING = replace(_AMPERE, arch=("sm75",), dtype=(torch.float16,), head_dim=(64, 128))
+_MASKED = replace(
+    _AMPERE,
+    key_ranges=True,
+    tree=True,
+    kv_dtype=(),
+    by_name_only="its mask has an entry for every query and key, and planning one waits for the device",
+)
 
 
 class _WrapperKernel(LibraryKernel):
@@ -40,6 +50,10 @@ class _WrapperKernel(LibraryKernel):
         super().__init__(spec, limits, workspace)
         self.wrappers: dict[str, Any] = {}
         self.hopper_module: Any = None
+
+    def prepare(self, plan: Plan) -> None:
+        self.whole = plan  # ranges and parents count the rows that `translate` does not get
+        super().prepare(plan)
 
     def translate(self, plan: Plan) -> None:
         spec, kv_lens, longest = self.spec, plan.host_kv_lens or [], plan.max_query_len
@@ -58,6 +72,8 @@ class _WrapperKernel(LibraryKernel):
             "logits_soft_cap": spec.soft_cap,
             "q_data_type": spec.dtype,
         }
+        if spec.key_ranges or spec.tree:
+            options["custom_mask"] = _custom_mask(self.whole, spec)
         if plan.graph:
             # A graph always reserves room for split keys, even where its blocks already fill the card.
             blocks = len(kv_lens) * -(-longest * spec.group_size // _TILE) * spec.num_kv_heads
@@ -81,6 +97,8 @@ class _WrapperKernel(LibraryKernel):
         """It is faster only where every sequence is a prefill, and takes minutes to compile, so it must be prebuilt."""
         spec = self.spec
         if plan.graph or spec.fp8_kv or min(plan.host_query_lens) < 64 or hardware_of(spec.device).arch != "sm90":
+            return False
+        if spec.key_ranges or spec.tree:  # it has no custom masks
             return False
         if self.hopper_module is None:
             types, features = (spec.dtype,) * 3, (spec.sliding_window is not None, spec.soft_cap is not None)
@@ -124,6 +142,43 @@ class _WrapperKernel(LibraryKernel):
         return scales[:, None].expand(-1, self.spec.group_size).reshape(-1, 1)
 
 
+def _custom_mask(plan: Plan, spec: Spec) -> Tensor:
+    """Each query's row of visible keys, end to end. It stands in for the causal mask too."""
+    query_lens, kv_lens = np.array(plan.host_query_lens), np.array(plan.host_kv_lens)
+    keys, rows = kv_lens.repeat(query_lens), np.arange(plan.tokens)
+    own_key = rows + (kv_lens - query_lens.cumsum()).repeat(query_lens)
+    keys *= (own_key >= 0) | (not spec.causal)  # the library is not given a query that comes before every key
+    if (size := int(keys.sum())) > checks.INT32_MAX:
+        raise UnsupportedError(f"flashinfer's mask holds fewer than 2**31 pairs of a query and a key, not {size}")
+    # Runs of visible keys: the row of each, its first key and its end.
+    starts, ends = rows * 0, own_key + 1 if spec.causal else keys
+    if plan.parents is not None:
+        rows, starts, ends = np.array(list(_ancestors(plan, plan.parents.tolist()))).T
+    if plan.key_ranges is not None:
+        first, last = plan.key_ranges.cpu().numpy()[rows].T
+        starts, ends = np.maximum(starts, first), np.minimum(ends, last)
+    starts, ends = np.maximum(starts, 0), np.minimum(ends, keys[rows])
+    edges = (np.stack([starts, ends]) + (keys.cumsum() - keys)[rows])[:, starts < ends]
+    rises, falls = memory.upload(torch.from_numpy(edges), spec.device)
+    steps = torch.zeros(size + 1, dtype=torch.int8, device=spec.device)
+    steps[rises] += 1
+    steps[falls] -= 1
+    return steps[:-1].cumsum(0, dtype=torch.int8).bool()
+
+
+def _ancestors(plan: Plan, parents: list[int]) -> Iterator[tuple[int, int, int]]:
+    """The runs that each node sees: one key for each step up its branch, then the chain above it and the prefix."""
+    first_row = 0
+    for queries, keys in zip(plan.host_query_lens, plan.host_kv_lens or (), strict=True):
+        for query in range(queries):
+            node = query
+            while node >= max(queries - TREE_NODES, 0):
+                yield first_row + query, keys - queries + node, keys - queries + node + 1
+                node = max(min(parents[first_row + node], node - 1), -1)
+            yield first_row + query, 0, keys - queries + node + 1
+        first_row += queries
+
+
 def _starts(lengths: list[int]) -> Tensor:
     """On the host, where its planner reads them."""
     return checks.integers("lengths", list(accumulate(lengths, initial=0))).int()
@@ -151,6 +206,7 @@ class FlashInfer(Adapter):
     regions = (
         *(_AMPERE, replace(_AMPERE, causal=(True,), sliding_window=True)),
         *(_TURING, replace(_TURING, causal=(True,), sliding_window=True)),
+        _MASKED,
     )
 
     def load(self, library: Library) -> None:
@@ -169,7 +225,7 @@ class FlashInfer(Adapter):
         return 2 * (_blocks(spec) + spec.num_heads) * _TILE * (spec.head_dim + 1) * 4
 
     def graph_support(self, spec: Spec) -> GraphSupport:
-        return "uniform"
+        return "none" if spec.key_ranges or spec.tree else "uniform"
 
 
 BACKEND = FlashInfer()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.metadata import distributions
+from itertools import groupby
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +13,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from attnlib.backends.adapter import HALF, Adapter, LibraryKernel, is_uniform, locate
+from attnlib.base import memory
 from attnlib.capabilities import Region
 from attnlib.errors import UnsupportedError
 from attnlib.hardware import hardware_of, sm
@@ -21,12 +23,14 @@ from attnlib.spec import Spec
 
 _AMPERE = Region(arch=sm(80, 90), dtype=(*HALF, torch.float32), head_dim=range(8, 513, 8), sinks=True, return_lse=True)
 _OLDER = replace(_AMPERE, arch=sm(70, 75), dtype=(torch.float16, torch.float32))
+# Its causal mask with a bias is anchored top-left, and a row that a bias hides whole gets an LSE of 0.
+_BIASED = replace(_AMPERE, bias=True, causal=(False,), sinks=False, return_lse=False)
 
 
 def _split_k_fits(spec: Spec) -> bool:
-    """It needs pages that hold whole tiles and form one run of tokens, and has no paged window mask."""
+    """It needs pages that hold whole tiles and form one run of tokens, and has no paged window mask or bias."""
     pages = spec.layout == "NHD" and (spec.page_size or 1) % 64 == 0 and spec.sliding_window is None
-    kernel = spec.dtype in HALF and spec.head_dim in (16, 32, 64, 128, 256)
+    kernel = spec.dtype in HALF and spec.head_dim in (16, 32, 64, 128, 256) and not spec.bias
     return pages and kernel and hardware_of(spec.device).arch not in sm(0, 75) and not _split_k_is_broken()
 
 
@@ -48,6 +52,8 @@ class _OperatorKernel(LibraryKernel):
         self.packed_mask: Any = None
 
     def translate(self, plan: Plan) -> None:
+        if self.spec.bias:
+            return
         if plan.graph and (self.paged_mask or self.packed_mask):
             return  # a mask reads its lengths from the bucket's own tensors
         spec, query_lens, kv_lens = self.spec, plan.host_query_lens, plan.host_kv_lens or []
@@ -89,6 +95,8 @@ class _OperatorKernel(LibraryKernel):
 
     def _cutlass(self, plan: Plan, call: Call, k: Tensor, v: Tensor) -> Result:
         """It has no grouped heads, so each call takes one query head of every group."""
+        if call.bias is not None:
+            return self._biased(plan, call.q, k, v, call.bias), None
         q, operator = call.q.unflatten(1, (self.spec.num_kv_heads, -1)), self.cutlass.FwOp
         parts = [
             self._forward(operator, head[None], k[None], v[None], self.packed_mask, call.return_lse)
@@ -105,6 +113,24 @@ class _OperatorKernel(LibraryKernel):
             if lse is not None:
                 lse.masked_fill_(keyless, -torch.inf)
         return out, lse
+
+    def _biased(self, plan: Plan, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        """A tensor bias needs a dense batch, so each run of like sequences has calls of its own."""
+        spec, out, seq, row, key = self.spec, q.new_empty(q.shape), 0, 0, 0
+        if bias.dtype not in (torch.bool, q.dtype):  # it takes a bias in the queries' dtype alone
+            q, k, v = q.float(), k.float(), v.float()
+        bias = memory.additive(bias[..., : plan.max_kv_len], q.dtype, plan.max_kv_len)
+        bias = bias.expand(len(plan.host_query_lens), spec.num_heads, max(bias.shape[2], plan.max_query_len), -1)
+        for (queries, keys), run in groupby(zip(plan.host_query_lens, plan.host_kv_lens or (), strict=True)):
+            count = len(list(run))
+            own_q, own_out = (x[row : row + count * queries].unflatten(0, (count, queries)) for x in (q, out))
+            own_k, own_v = (x[key : key + count * keys].unflatten(0, (count, keys)) for x in (k, v))
+            for member in range(spec.group_size if queries else 0):
+                heads = slice(member, None, spec.group_size)
+                inputs = own_q[:, :, heads], own_k, own_v, bias[seq : seq + count, heads, :queries, :keys]
+                own_out[:, :, heads], _ = self._forward(self.cutlass.FwOp, *inputs, False)
+            seq, row, key = seq + count, row + count * queries, key + count * keys
+        return out
 
     def _forward(self, operator: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, with_lse: bool) -> Result:
         options = {"scale": self.spec.scale, "op": operator}
@@ -130,6 +156,7 @@ class XFormers(Adapter):
     regions = (
         *(_AMPERE, replace(_AMPERE, causal=(True,), sliding_window=True)),
         *(_OLDER, replace(_OLDER, causal=(True,), sliding_window=True)),
+        _BIASED,
     )
 
     def load(self, library: Library) -> None:

@@ -35,6 +35,20 @@ def aligned(x: Tensor, alignment: int) -> Tensor:
     return x if is_aligned(x, alignment) else x.clone(memory_format=torch.contiguous_format)
 
 
+def unexpanded(x: Tensor) -> Tensor:
+    """Size 1 where the stride is 0, so that a copy holds no repeats."""
+    return x[tuple(slice(None if step else 1) for step in x.stride())]
+
+
+def additive(mask: Tensor, dtype: torch.dtype, keys: int) -> Tensor:
+    """A mask or a bias as CUTLASS's attention reads it: addends of the queries' dtype, in dense and aligned rows."""
+    mask = plain_strides(unexpanded(mask))
+    if mask.dtype == dtype and mask.shape[-1] == keys and is_aligned(mask, 16 * dtype.itemsize):
+        return mask
+    rows = mask.new_zeros(*mask.shape[:-1], -(-keys // 16) * 16, dtype=dtype)[..., :keys]
+    return rows.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else rows.copy_(mask)
+
+
 def overlaps_itself(x: Tensor) -> bool:
     """Whether two indices may share an address, as in an expanded tensor."""
     if x.is_contiguous():

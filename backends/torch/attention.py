@@ -75,7 +75,7 @@ class TorchKernel(Kernel):
     def run(self, plan: Plan, call: Call) -> Result:
         q = call.q
         if call.bias is not None:
-            call = call._replace(bias=masks.unexpanded(call.bias))
+            call = call._replace(bias=memory.unexpanded(call.bias))
         with torch.autocast(q.device.type, enabled=False):
             if (out := self._whole_batch(plan, call)) is not None:
                 return out, None

@@ -38,11 +38,6 @@ class Trees(NamedTuple):
         return self.depth[:, queries, None] - key_depth, seen | (nodes < self.chain_end[:, queries, None])
 
 
-def unexpanded(bias: Tensor) -> Tensor:
-    """Size 1 where the stride is 0, so that a conversion copies no repeats."""
-    return bias[tuple(slice(None if step else 1) for step in bias.stride())]
-
-
 def bias_block(bias: Tensor, seqs: Tensor, queries: slice, keys: slice | Tensor) -> Tensor:
     """`[seqs, heads, queries, keys]`, with size 1 where the bias has it. A tensor of keys is `[seqs, 1, keys]`."""
     seqs = seqs.clamp(max=len(bias) - 1)  # a bucket's spare sequences lie outside it, as do keys past the batch's

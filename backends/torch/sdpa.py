@@ -71,15 +71,11 @@ def _in_known_dtype(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _efficient_masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor | None:
-    """It takes a mask in the queries' dtype, with aligned rows, and reads it through the other strides."""
     if not q.is_cuda or q.shape[3] % 8:
         return None
-    keys, mask = k.shape[2], memory.plain_strides(mask)
-    if mask.dtype != q.dtype or not memory.is_aligned(mask, 16 * mask.element_size()):
-        rows = q.new_zeros(*mask.shape[:3], -(-keys // 16) * 16)[..., :keys]
-        mask = rows.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else rows.copy_(mask)
+    bias = memory.additive(mask, q.dtype, k.shape[2]).expand(*q.shape[:3], -1)
     q, k, v = (memory.aligned(x, 16) for x in (q, k, v))
-    return _efficient(q, k, v, mask.expand(*q.shape[:3], keys), False, scale)
+    return _efficient(q, k, v, bias, False, scale)
 
 
 def _efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor | None:

@@ -11,6 +11,7 @@ import torch
 
 import attnlib
 from attnlib.base.features import DECLARED, FEATURES, features_on
+from attnlib.base.memory import unexpanded
 from attnlib.conformance.case import SWITCHES, VALUED, Case
 from attnlib.conformance.checking.case_run import CaseRun, Inapplicable, require
 from attnlib.conformance.checking.compare import Violation
@@ -130,8 +131,7 @@ def repeat(run: CaseRun) -> None:
     # The next layer: the same plan and addresses, and other values.
     fresh = generate(run.case, run.tested.device, run.problem.scales)
     for name, x in run.place(fresh).tensors().items():
-        once = tuple(slice(None if step else 1) for step in x.stride())  # torch refuses to write an expanded bias
-        bits(inputs.tensors()[name])[once] = bits(x)[once]
+        unexpanded(bits(inputs.tensors()[name])).copy_(unexpanded(bits(x)))
     run.verify(inputs.run(attention), " after new values at the same addresses", fresh)
     run.assert_identical(kept, first, "result overwritten", "after a later call: the backend reuses its memory")
     for change, problem in _similar_problems(run):
