@@ -32,6 +32,8 @@ class Schedule:
         self.shapes: list[Case] = []
         self.missing: set[Case] = set()
         self.misses = 0
+        self.has_masks = any(region.key_ranges or region.tree or region.bias for region in tested.regions)
+        """Without any, shared prefixes wait for Hypothesis's first turn, so that stored seeds keep their sweep."""
         self.far_pages_due = settings.far_pages and tested.device.type == "cuda"
 
     def unavailable(self, case: Case) -> None:
@@ -44,8 +46,9 @@ class Schedule:
             if not self.source.spaces or self.misses > _MOST_MISSES:
                 return
             yield from self._admitted(self._round(turn))
-            if self.shapes and turn + 1 >= (1 if self.compiled else _SWEEP_FIRST):
+            if self.compiled or self.has_masks or turn + 1 >= _SWEEP_FIRST:
                 yield from self._admitted(self._sharing(turn))
+            if self.shapes and turn + 1 >= (1 if self.compiled else _SWEEP_FIRST):
                 from attnlib.conformance.generation.strategies import draw_cases  # Hypothesis takes a while to import
 
                 yield from self._admitted(draw_cases(self.shapes, _DRAWN, self.random.getrandbits(32)))
@@ -71,11 +74,11 @@ class Schedule:
                 yield from (sweep_case(shape, step, turn + i, self.random) for i in range(1, len(step.checks)))
 
     def _sharing(self, turn: int) -> Iterator[Case]:
-        """Shared prefixes, in the latest of the paged shapes that have the least to keep a kernel from sharing."""
-        paged = [shape for shape in self.shapes if shape.phase == "decode"][::-1]
-        paged.sort(key=lambda shape: any(getattr(shape, name) for name in UNSHARED))
-        for shape in paged[: 1 if self.compiled else 4]:
-            for step in SHARING:
+        """Shared prefixes, in a new shape or else the latest one in which a kernel would share them."""
+        for step in SHARING:
+            shapes = self.shapes[::-1] if self.compiled else [self._shape(step)]
+            if paged := [shape for shape in shapes if shape and shape.phase == "decode"]:
+                shape = min(paged, key=lambda shape: any(getattr(shape, name) for name in UNSHARED))
                 yield sweep_case(shape, step, turn, self.random, self.tested.device.type != "cpu")
 
     def _shape(self, step: SweepStep) -> Case | None:

@@ -30,6 +30,7 @@ MASKS = {
     "tree": {"tree": True, "return_lse": True},
     "tree-alibi-window": PACKED | {"tree": True, "head_dim": NARROW, "alibi": True, "sliding_window": 9},
     "bias": PACKED | {"bias": True, "bias_dtype": HALF, "bias_dims": "hqk", "return_lse": True},
+    "bool": PACKED | {"bias": True, "bias_dtype": "bool", "bias_dims": "sqk", "bias_strides": "expanded"},
     "bool-fp8": FP8 | {"bias": True, "bias_dtype": "bool", "bias_strides": "odd", "bias_dims": "sqk"},
     "strided-bias": PACKED | SCORES | {"bias": True, "head_dim": NARROW, "bias_strides": "transposed"},
     "all": SCORES
@@ -43,10 +44,9 @@ LONG = ((300, 300), (200, 2500), (64, 700), (65, 65), (1, 130), (140, 100)) if G
 
 
 def declared(backend, fields, **more):
-    case = replace(BASE, **fields | more)
-    if not BackendUnderTest(backend, torch.device(DEVICE)).admits(case):
-        pytest.skip(f"{backend.name} does not declare it")
-    return case
+    """The case, with the nearest lengths that the backend takes."""
+    case = BackendUnderTest(backend, torch.device(DEVICE)).fit(replace(BASE, **fields | more))
+    return case or pytest.skip(f"{backend.name} does not declare it")
 
 
 def placed(backend, case):

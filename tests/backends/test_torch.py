@@ -8,11 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnlib
+from attnlib import conformance
 from attnlib.backends.torch import attention as blocks
 from attnlib.backends.torch import sdpa
 from attnlib.base.checks import FLOAT_DTYPES, FP8_DTYPES
 from tests.backends.subjects import both_phases, build, device_batch, keys_of
-from tests.cases import DEVICE, Case, assert_close
+from tests.cases import DEVICE, REFERENCE, Case, assert_close
 
 TORCH = attnlib.get_backend("torch")
 
@@ -111,6 +112,39 @@ def test_a_dense_batch_is_one_call_of_sdpa_on_the_tensors_themselves(causal):
         attention.run(case.q, k=case.k, v=case.v)
     assert len([name for name in seen.names if "scaled_dot_product" in name]) == 1
     assert not [name for name in seen.names if name.startswith(("index", "masked_fill"))]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_dense_batch_with_a_bias_is_one_call_of_sdpa_and_the_bias_is_not_expanded(dtype, transposed):
+    case = Case([(150, 150)] * 4, head_dim=8, causal=False, bias=True)
+    bias = torch.randn(150, 150, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    bias[3] = bias[:, 5] = -torch.inf
+    bias = bias > 0 if dtype == torch.bool else bias.to(dtype)
+    case.tensors["bias"] = (bias.T if transposed else bias).expand(4, 4, -1, -1)
+    with Operators() as seen, LargestTensor() as largest:
+        out = case.run(TORCH, "prefill")
+    assert_close(out, case.want("prefill"))
+    assert len([name for name in seen.names if "scaled_dot_product" in name]) == 1
+    assert largest.bytes < 4 * 150**2  # one head's scores
+
+
+def test_keys_that_host_ranges_hide_are_not_gathered():
+    case = Case([(1, 4096)], heads=(8, 1), head_dim=8, device="cpu", key_ranges=True)
+    case.v[:4000] = torch.nan
+    case.write()
+    out = case.run(TORCH, "decode", key_ranges=[(4000, 4096)])
+    assert_close(out, REFERENCE.prefill(case.q, case.k[4000:], case.v[4000:], [1], [96]))
+
+
+@pytest.mark.parametrize("size", [1, 600])
+def test_masks_over_small_blocks(size, monkeypatch):
+    monkeypatch.setattr(blocks, "_block_size", lambda spec: size)
+    masks = {"key_ranges": True, "tree": True, "bias": True, "ranges": "mixed", "trees": "random", "scores": "normal"}
+    for phase, more in (("prefill", {"sliding_window": 5}), ("decode", {"alibi": True, "causal": False})):
+        lengths = (70, 80), (3, 9), (3, 16), (4, 2)
+        case = conformance.Case(phase=phase, dtype="float16", head_dim=8, heads=2, lengths=lengths, **masks, **more)
+        conformance.reproduce(TORCH, case, DEVICE)
 
 
 @both_phases

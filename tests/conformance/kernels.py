@@ -1,7 +1,8 @@
 """Right kernels, which share no code with the harness. Each step is a method, so that a fault can replace one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import ClassVar
 
 import torch
@@ -22,6 +23,9 @@ class Options:
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
     return_lse: bool = False
+    key_ranges: Tensor | None = None
+    parents: Tensor | None = None
+    bias: Tensor | None = None
 
 
 class Plain:
@@ -61,11 +65,14 @@ class Plain:
 
     def batch(self, q, pairs, query_lens, o):
         parts = [
-            self.sequence(rows.transpose(0, 1), *(self.share(x.transpose(0, 1), q.shape[1]) for x in pair), o)
-            for rows, pair in zip(q.float().split(query_lens), pairs, strict=True)
+            self.sequence(rows.transpose(0, 1), *(self.share(x.transpose(0, 1), q.shape[1]) for x in pair), own)
+            for rows, pair, own in zip(q.float().split(query_lens), pairs, self.split(o, query_lens), strict=True)
         ]
         out, lse = (torch.cat(column, 1).transpose(0, 1).contiguous() for column in zip(*parts, strict=True))
         return (self.round(out, o), lse) if o.return_lse else self.round(out, o)
+
+    def split(self, o, query_lens):
+        return [o] * len(query_lens)
 
     def share(self, x, heads):
         return x.repeat_interleave(heads // len(x), 0)
@@ -181,4 +188,70 @@ class Sdpa(Plain):
         return out.float(), out.new_zeros(out.shape[:2])
 
 
-RIGHT = Plain, Flash, Rounded, Split, Sdpa
+class Masked(Flash):
+    """With key ranges, trees and a bias."""
+
+    declared: ClassVar = Plain.declared | dict.fromkeys(("key_ranges", "tree", "bias"), True)
+
+    def split(self, o, query_lens):
+        count = len(query_lens)
+        ranges, parents = ([None] * count if x is None else x.split(query_lens) for x in (o.key_ranges, o.parents))
+        biases = [None if o.bias is None else o.bias[seq % len(o.bias)] for seq in range(count)]
+        return [replace(o, key_ranges=r, parents=p, bias=b) for r, p, b in zip(ranges, parents, biases, strict=True)]
+
+    def sequence(self, q, k, v, o):
+        queries, keys = q.shape[1], k.shape[1]
+        distance, seen = self.distance(queries, keys), torch.ones(queries, keys, dtype=torch.bool)
+        if o.parents is not None and queries and keys:
+            nodes, lag = min(queries, keys), torch.arange(queries) - self.depths(o.parents)
+            distance -= lag[:, None]
+            distance[:, -nodes:] += lag[-nodes:]
+            seen[:, -nodes:] = self.ancestors(o.parents)[:, -nodes:]
+        if o.key_ranges is not None:
+            seen &= self.in_range(torch.arange(keys), *o.key_ranges.split(1, 1))
+        scores = self.bias(self.cap(self.dot(q, k, o), o), distance, o)
+        if o.bias is not None:
+            scores = scores + self.added(self.cut(o.bias, queries, keys))
+        return self.sink(*self.attend(self.mask(scores, seen & self.visible(distance, o)), v, o), o)
+
+    def in_range(self, keys, start, end):
+        return (start <= keys) & (keys < end)
+
+    def ancestors(self, parents):
+        """With each node itself."""
+        found = torch.eye(len(parents), dtype=torch.bool)
+        for node, parent in enumerate(parents.tolist()):
+            if parent >= 0:
+                found[node] |= found[parent]
+        return found
+
+    def depths(self, parents):
+        return Masked.ancestors(self, parents).sum(1) - 1
+
+    def cut(self, bias, queries, keys):
+        return bias[:, :queries, :keys]
+
+    def added(self, bias):
+        return bias.float().log() if bias.dtype == torch.bool else bias.float()
+
+
+class Sharing(Masked):
+    """Sequences that begin with the same 128 keys read their common pages from the first one's row."""
+
+    def decode(self, q, cache, page_table, kv_lens, query_lens, **options):
+        table, size, groups = page_table.clone(), cache.page_size, {}
+        rows = [row[: keys // size].tolist() for row, keys in zip(table, kv_lens, strict=True)]
+        for seq, row in enumerate(rows):
+            if row and not options["sliding_window"]:
+                groups.setdefault(row[0], []).append(seq)
+        for group in groups.values():
+            pages = self.common([rows[seq] for seq in group])
+            if pages * size >= 128:
+                table[group, :pages] = page_table[group[0], :pages]
+        return super().decode(q, cache, table, kv_lens, query_lens, **options)
+
+    def common(self, rows):
+        return len(list(takewhile(lambda pages: len(set(pages)) == 1, zip(*rows, strict=False))))
+
+
+RIGHT = Plain, Flash, Rounded, Split, Sdpa, Sharing

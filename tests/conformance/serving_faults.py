@@ -190,7 +190,7 @@ class Planned(Kernel):
 
     @classmethod
     def backend(cls, *dtypes):
-        return _PlannedBackend(cls, Plain.backend(*dtypes))
+        return PlannedBackend(cls, Plain.backend(*dtypes))
 
     def __init__(self, inner):
         self.inner = inner
@@ -199,7 +199,7 @@ class Planned(Kernel):
         return self.inner.run(plan, call)
 
 
-class _PlannedBackend(attnlib.Backend):
+class PlannedBackend(attnlib.Backend):
     def __init__(self, kind, inner):
         self.name, self.regions, self.kind, self.inner = kind.__name__, inner.regions, kind, inner
 

@@ -10,6 +10,7 @@ import torch
 import attnlib
 from attnlib import Exclusion
 from attnlib.conformance import Case, check, reproduce
+from attnlib.conformance.case import BIAS_DTYPES, BIAS_STRIDES, BIAS_VALUES, RANGES, TREES
 from attnlib.conformance.checking.oracle import expect
 from attnlib.conformance.checking.properties import PROPERTIES
 from attnlib.conformance.generation.layout import place
@@ -19,7 +20,7 @@ from attnlib.conformance.generation.values import generate
 from attnlib.conformance.settings import CheckSettings
 from attnlib.conformance.target import BackendUnderTest
 from tests.conformance.faults import CapIgnored, FiniteMask
-from tests.conformance.kernels import Plain, Rounded
+from tests.conformance.kernels import Masked, Plain, Rounded
 
 CPU = torch.device("cpu")
 
@@ -40,6 +41,31 @@ def test_a_run_meets_the_edges():
     assert {case.pages for case in cases} == {"ordered", "shuffled", "shared"}
     assert any(case.soft_cap and case.sliding_window and not case.causal and case.kv_dtype for case in cases)
     assert {case.check for case in cases} == set(PROPERTIES) - {"far_pages"}
+
+
+def test_a_run_meets_every_kind_of_mask():
+    cases = drawn(Masked.backend(), 176)
+    biased, shared = [case for case in cases if case.bias], [case for case in cases if case.prefixes]
+    assert {case.ranges for case in cases if case.key_ranges} == {"mixed", *RANGES[1:]}
+    assert {case.trees for case in cases if case.tree} == {"mixed", *TREES[1:]}
+    assert {case.masks_on_device for case in cases if case.tree} == {False, True}
+    assert {case.bias_dtype for case in biased} == set(BIAS_DTYPES)
+    assert {case.bias_strides for case in biased} == set(BIAS_STRIDES)
+    assert {case.bias_values for case in biased} == set(BIAS_VALUES)
+    assert all({dim in case.bias_dims for case in biased} == {False, True} for dim in "shqk")
+    assert any(case.tree and case.key_ranges and case.bias and case.sliding_window and case.alibi for case in cases)
+    assert {len(case.prefixes) for case in shared} == {1, 2, 3}
+    assert any(case.tree for case in shared)
+    assert any(case.check == "graph" for case in shared)
+
+
+def test_nested_groups_share_whole_pages_and_a_fork_its_last_one_too():
+    lengths = ((1, 70),) * 12 + ((1, 40),) * 4
+    case = Case(phase="decode", dtype="float32", head_dim=8, lengths=lengths, prefixes=(20, 48), seed=2)
+    table = place(generate(case, CPU), 1).table
+    groups = [len({tuple(row[: pages + 1]) for row in table[:12]}) for pages in range(4)]
+    assert 1 < groups[0] < groups[1] == groups[2] < groups[3] == 12
+    assert any(fork[:3] == row[:3] for fork in table[12:] for row in table[:12])
 
 
 def test_cases_stay_inside_narrow_regions():

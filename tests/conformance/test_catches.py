@@ -5,15 +5,18 @@ import torch
 
 import attnlib
 from attnlib.conformance import Case, check, reproduce
+from tests.conformance import faults
 from tests.conformance.catalogue import RIGHT, WRONG
-from tests.conformance.kernels import Plain
+from tests.conformance.kernels import Masked
 
 # An error inside a wrong kernel would count as catching it, so only this one may raise.
 RAISES = {"SmallPagesRaise"}
+# The dtype decides what a fault in arithmetic can hide behind. `record.py` tries every fault in both.
+TRIALS = [(name, torch.bfloat16) for name in WRONG]
+TRIALS += [(name, torch.float32) for name, kind in WRONG.items() if kind.__module__ == faults.__name__]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("name", WRONG)
+@pytest.mark.parametrize(("name", "dtype"), TRIALS, ids=str)
 def test_a_wrong_kernel_is_caught_and_named(name, dtype):
     report = check(WRONG[name].backend(dtype), cases=160, seed=0, max_failures=1)
     assert not report.passed
@@ -21,7 +24,7 @@ def test_a_wrong_kernel_is_caught_and_named(name, dtype):
     assert ("raised_at" in failure.evidence) == (name in RAISES), failure
     assert failure.diagnosis == getattr(WRONG[name], "named", None)
     if failure.case.check == "bound":
-        reproduce(Plain.backend(dtype), failure.case)
+        reproduce(Masked.backend(dtype), failure.case)
 
 
 @pytest.mark.parametrize("name", RIGHT)
