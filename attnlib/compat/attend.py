@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 import attnlib
-from attnlib.compat.options import Options, Results, unseen
+from attnlib.compat.options import Options, Prefill, Results, unseen
 
 _TINY = torch.finfo(torch.float32).tiny
-_BLOCK = 2**24  # the most scores that an uneven window holds at once
 _spec = lru_cache(maxsize=256)(attnlib.Spec)
 
 
@@ -22,6 +21,8 @@ class Packed(NamedTuple):
     k: Tensor
     v: Tensor
     lens: list[int]
+    gaps: bool = False
+    """Whether some sequences are unused memory, which has no queries and may hold anything."""
 
 
 class Paged(NamedTuple):
@@ -29,7 +30,7 @@ class Paged(NamedTuple):
 
     k: Tensor
     v: Tensor
-    lens: Tensor
+    lens: list[int] | Tensor
     table: Tensor
     longest: int
 
@@ -43,13 +44,10 @@ def attend(q: Tensor, query_lens: list[int], keys: Packed | Paged, options: Opti
         q, options = q * sign, options._replace(scale=-options.scale if sign else 1.0)
     if options.right not in (0, options.left):
         options = _even_out(options, max(query_lens))
-    uneven, slopes = options.right not in (0, options.left), options.slopes
-    if not uneven and (slopes is None or slopes.dim() == 1):
+    if options.slopes is None or options.slopes.dim() == 1:
         return _on_backend(q, query_lens, keys, options)
-    parts = []
-    for i, (rows, own) in enumerate(zip(q.split(query_lens), _sequences(keys), strict=True)):
-        each = options if slopes is None or slopes.dim() == 1 else options._replace(slopes=slopes[i])
-        parts.append(_uneven_window(rows, own, each) if uneven else attend(rows, [len(rows)], own, each))
+    each = zip(q.split(query_lens), _sequences(keys), options.slopes, strict=True)
+    parts = [attend(rows, [len(rows)], own, options._replace(slopes=slopes)) for rows, own, slopes in each]
     return [torch.cat(each) for each in zip(*parts, strict=True)]
 
 
@@ -63,36 +61,62 @@ def _even_out(options: Options, queries: int) -> Options:
 
 
 def _on_backend(q: Tensor, query_lens: list[int], keys: Packed | Paged, options: Options) -> Results:
+    scale, left, right, soft_cap, slopes, bias, return_lse, calls = options
+    uneven = right not in (0, left)  # a spec's window is the same on both sides, so key ranges narrow one
     fields: dict[str, Any] = {
         "num_kv_heads": keys.k.shape[-2],
         "dtype": q.dtype,
         "device": q.device,
-        "causal": options.right == 0,
-        "scale": options.scale,
-        "soft_cap": options.soft_cap or None,
-        "sliding_window": None if options.left < 0 else options.left + 1,
-        "alibi": options.slopes is not None,
+        "causal": right == 0,
+        "scale": scale,
+        "soft_cap": soft_cap or None,
+        "sliding_window": None if min(left, right) < 0 else max(left, right) + 1,
+        "alibi": slopes is not None,
+        "key_ranges": uneven,
+        "bias": bias is not None,
     }
-    given: dict[str, Any] = {"alibi_slopes": options.slopes, "return_lse": options.return_lse}
+    ranges = _key_ranges(query_lens, keys.lens, left, right) if uneven else None
+    tensors = ("alibi_slopes", slopes), ("key_ranges", ranges)
+    given: dict[str, Any] = {name: x for name, x in tensors if x is not None}
+    flat = {} if bias is None else {"bias": bias.flatten(0, -4)}
     if isinstance(keys, Packed):
-        spec = _spec(*q.shape[1:], **fields)
-        backend = _select(spec, "prefill", options.return_lse)
-        result = backend.prefill(q, keys.k, keys.v, query_lens, keys.lens, spec=spec, **given)
+        given["spec"] = spec = _spec(*q.shape[1:], **fields)
+        backend = select(spec, "prefill", keys.gaps, return_lse)
+        result = backend.prefill(q, keys.k, keys.v, query_lens, keys.lens, return_lse=return_lse, **given, **flat)
     else:
-        cache, on_device = attnlib.KVCache(keys.k, keys.v), not keys.lens.is_cpu
+        cache, on_device = attnlib.KVCache(keys.k, keys.v), isinstance(keys.lens, Tensor) and not keys.lens.is_cpu
         spec = _spec(*q.shape[1:], **fields, page_size=cache.page_size, layout=cache.layout, device_lengths=on_device)
-        backend = _select(spec, "decode", options.return_lse)
-        if on_device:
+        given["spec"] = spec
+        if on_device or not keys.table.is_cpu:  # without a bound, they would be read back
             given["max_kv_len"] = keys.longest
-        result = backend.decode(q, cache, keys.table, keys.lens, query_lens, spec=spec, **given)
-    return list(result) if options.return_lse else [result]
+        backend = select(spec, "decode", True, return_lse)
+        result = backend.decode(q, cache, keys.table, keys.lens, query_lens, return_lse=return_lse, **given, **flat)
+    if not isinstance(result, Tensor):
+        return list(result)
+    if calls is not None and isinstance(keys, Packed):
+        calls.append(Prefill(q, keys.k, keys.v, result, bias, keys.gaps, query_lens, keys.lens, given))
+    return [result]
 
 
-def _select(spec: attnlib.Spec, phase: Literal["prefill", "decode"], return_lse: bool) -> attnlib.Backend:
+def _key_ranges(query_lens: list[int], kv_lens: list[int] | Tensor, left: int, right: int) -> Tensor:
+    """Made where the lengths are. Only a cache has them in a tensor, and its sequences have equally many queries."""
+    if isinstance(kv_lens, Tensor):
+        lens = kv_lens[:, None].long()
+        position = lens + torch.arange(-query_lens[0], 0, device=lens.device)
+    else:
+        counts, lens = torch.tensor([query_lens, kv_lens], device="cpu")
+        lens, ends = torch.stack([lens, counts.cumsum(0)]).repeat_interleave(counts, 1)
+        position = torch.arange(len(lens), device="cpu") - ends + lens
+    start = position * 0 if left < 0 else (position - left).clamp(min=0)
+    end = lens.expand_as(position) if right < 0 else (position + (right + 1)).clamp(min=0).minimum(lens)
+    return torch.stack([start, end], -1).view(-1, 2)
+
+
+def select(spec: attnlib.Spec, phase: Literal["prefill", "decode"], unused: bool, return_lse: bool) -> attnlib.Backend:
     """`select`'s choice, if it also meets the two needs that a spec cannot state."""
     backend = attnlib.select(spec, phase=phase)
     # FlashAttention's callers make caches with `torch.empty`, and some kernels let a NaN past the length through.
-    if phase == "decode" and not backend.ignores_unused_nan:
+    if unused and not backend.ignores_unused_nan:
         return _own_backend(spec, phase)
     if return_lse:
         try:
@@ -115,32 +139,5 @@ def _sequences(keys: Packed | Paged) -> Iterator[Packed | Paged]:
         for k, v in zip(keys.k.split(keys.lens), keys.v.split(keys.lens), strict=True):
             yield Packed(k, v, [len(k)])
     else:
-        for lens, table in zip(keys.lens.split(1), keys.table.split(1), strict=True):
-            yield keys._replace(lens=lens, table=table)
-
-
-def _uneven_window(q: Tensor, keys: Packed | Paged, options: Options) -> Results:
-    """One sequence in torch's own operators, a block of queries at a time. No `Spec` has such a window."""
-    k, v, length = keys.k, keys.v, int(keys.lens[0])
-    if isinstance(keys, Paged):
-        pages = keys.table[0, : -(-length // k.shape[1])]
-        k, v = k[pages].flatten(0, 1), v[pages].flatten(0, 1)
-    left, right = (length + len(q) if side < 0 else side for side in (options.left, options.right))
-    dtype, (out, lse) = torch.promote_types(q.dtype, torch.float32), unseen(q, True)
-    step, shift = max(_BLOCK // (q.shape[1] * max(length, 1)), 1), length - len(q)
-    for first in range(max(-shift - right, 0), len(q) if length else 0, step):  # earlier queries see nothing
-        last = min(first + step, len(q))
-        start, stop = max(first + shift - left, 0), min(last + shift + right, length)
-        distance = torch.arange(first + shift, last + shift, device=q.device)[:, None, None, None]
-        distance = distance - torch.arange(start, stop, device=q.device)
-        with torch.autocast(q.device.type, enabled=False):
-            block = q[first:last].unflatten(1, (k.shape[1], -1)).to(dtype)
-            scores = torch.einsum("qhgd,khd->qhgk", block, k[start:stop].to(dtype)) * options.scale
-            if options.soft_cap:
-                scores = options.soft_cap * torch.tanh(scores / options.soft_cap)
-            if options.slopes is not None:
-                scores -= options.slopes.reshape(k.shape[1], -1, 1).to(dtype) * distance.abs()
-            scores.masked_fill_((distance > left) | (distance < -right), -torch.inf)
-            out[first:last] = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), v[start:stop].to(dtype)).flatten(1, 2)
-        lse[first:last] = scores.logsumexp(-1).flatten(1)
-    return [out, lse] if options.return_lse else [out]
+        for i in range(len(keys.lens)):
+            yield keys._replace(lens=keys.lens[i : i + 1], table=keys.table[i : i + 1])

@@ -28,6 +28,13 @@ def indices(name: str, x: Any, shape: Shape, like: Tensor | None = None) -> Tens
     return _tensor(name, x, shape, _INDICES, like)
 
 
+def mask(name: str, x: Any, like: Tensor) -> Tensor:
+    """A tensor of bools, or of floats that need no gradient, on the device of `like`."""
+    tensor = _tensor(name, x, None, (torch.bool, *_FLOATS), like)
+    no_gradient(name, tensor)
+    return tensor
+
+
 def no_gradient(name: str, x: Tensor) -> None:
     if x.requires_grad and torch.is_grad_enabled():
         raise InvalidInputError(f"{name} requires gradients, and attnlib has no backward pass; use torch.no_grad()")

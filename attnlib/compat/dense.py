@@ -15,14 +15,18 @@ _PAGE_SIZE = 256
 def dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Results:
     if not q.numel() or not k.numel():
         return unseen(q, options.return_lse)
-    batch, length, kv_heads, _ = k.shape
+    batch, length, kv_heads, dim = k.shape
     # Where the queries outweigh the keys, a copy of the keys costs little beside the arithmetic.
     if min(batch, length) > 1 and not (_end_to_end(k) and _end_to_end(v)) and q.numel() <= k.numel():
-        if kv_heads > 1 and options.slopes is None and _heads_first(k) and _heads_first(v):
+        # A sequence for each head may take a copy of the bias, which must be smaller than one of the keys.
+        alike = options.slopes is None and (options.bias is None or q.shape[1] * q.shape[2] < kv_heads * dim)
+        if kv_heads > 1 and alike and _heads_first(k) and _heads_first(v):
             return _head_by_head(q, k, v, options)
-        if paged := as_pages(k, v):
-            lens = torch.full((batch,), length, dtype=torch.int32, device=q.device)
-            return attend_rows(q, Paged(*paged[:2], lens, paged[2], length), options)
+        pitch = _pitch(k)
+        if pitch > length and _pitch(v) == pitch and options.slopes is None and options.bias is None:
+            return _with_gaps(q, k, v, pitch, options)
+        if paged := as_pages(k, v, "cpu"):  # a plan made from host values is kept for the next call
+            return attend_rows(q, Paged(*paged[:2], [length] * batch, paged[2], length), options)
     return attend_rows(q, Packed(k.flatten(0, 1), v.flatten(0, 1), [length] * batch), options)
 
 
@@ -31,8 +35,10 @@ def attend_rows(q: Tensor, keys: Packed | Paged, options: Options) -> Results:
     return [torch.unflatten(x, 0, (batch, queries)) for x in attend(q.flatten(0, 1), [queries] * batch, keys, options)]
 
 
-def as_pages(k: Tensor, v: Tensor, largest: int = _PAGE_SIZE) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Views of K and V as pages, and each row's page table; `None` if their strides rule that out.
+def as_pages(
+    k: Tensor, v: Tensor, device: torch.device | str, largest: int = _PAGE_SIZE
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Views of K and V as pages, and each row's page table on `device`; `None` if their strides rule that out.
 
     The page size is a power of two that depends on how far apart the rows lie. So a slice of a longer cache keeps its
     page size, and its compiled kernel, as it grows.
@@ -47,14 +53,26 @@ def as_pages(k: Tensor, v: Tensor, largest: int = _PAGE_SIZE) -> tuple[Tensor, T
     used, apart = -(-length // size), pitch // size
     shape = ((rows - 1) * apart + used, size, *k.shape[2:])
     k, v = (x.as_strided(shape, (size * x.stride(1), *x.stride()[1:])) for x in (k, v))
-    table = torch.arange(rows * apart, dtype=torch.int32, device=k.device)
+    table = torch.arange(rows * apart, dtype=torch.int32, device=device)
     return k, v, table.as_strided((rows, used), (apart, 1))
+
+
+def _with_gaps(q: Tensor, k: Tensor, v: Tensor, pitch: int, options: Options) -> Results:
+    """For slices of a longer cache: what lies between two rows is a sequence without queries."""
+    (batch, length, *rest), queries = k.shape, q.shape[1]
+    k, v = (x.as_strided(((batch - 1) * pitch + length, *rest), x.stride()[1:]) for x in (k, v))
+    keys = Packed(k, v, ([length, pitch - length] * batch)[:-1], gaps=True)
+    results = attend(q.flatten(0, 1), ([queries, 0] * batch)[:-1], keys, options)
+    return [torch.unflatten(x, 0, (batch, queries)) for x in results]
 
 
 def _head_by_head(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Results:
     """Each KV head becomes a sequence of its own, with the query heads that read it."""
     (batch, length, kv_heads, dim), queries = k.shape, q.shape[1]
     q = q.reshape(batch, queries, kv_heads, -1, dim).transpose(1, 2).flatten(0, 1)
+    if (bias := options.bias) is not None:
+        bias = bias.unflatten(1, (kv_heads if bias.shape[1] > 1 else 1, -1))
+        options = options._replace(bias=bias.expand(batch, kv_heads, -1, -1, -1))
     shape = batch * kv_heads, length, 1, dim
     k, v = (x.as_strided(shape, (x.stride(2), x.stride(1), dim, x.stride(3))) for x in (k, v))
     results = (x.reshape(batch, kv_heads, *x.shape[1:]).transpose(1, 2) for x in dense(q, k, v, options))

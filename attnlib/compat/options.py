@@ -7,6 +7,20 @@ import torch
 from torch import Tensor
 
 
+class Prefill(NamedTuple):
+    """One call to a backend."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    bias: Tensor | None
+    gaps: bool
+    query_lens: list[int]
+    kv_lens: list[int]
+    options: dict[str, Any]
+
+
 class Options(NamedTuple):
     """In FlashAttention's terms, which hold SDPA's."""
 
@@ -19,20 +33,24 @@ class Options(NamedTuple):
     soft_cap: float = 0.0
     slopes: Tensor | None = None
     """`[heads]`, or `[sequences, heads]`."""
+    bias: Tensor | None = None
+    """It broadcasts to `[sequences, heads, queries, keys]`, where two dimensions may count the sequences."""
     return_lse: bool = False
+    calls: list[Prefill] | None = None
+    """If given, each `prefill` is noted here. It stays outside a custom op."""
 
 
 Results = list[Tensor]
 """The output, shaped as the queries are; then, if it was asked for, the LSE, which lacks their last dimension."""
 
-_SCHEMA = "float scale, SymInt left, SymInt right, float soft_cap, Tensor? slopes, bool return_lse"
+_SCHEMA = "float scale, SymInt left, SymInt right, float soft_cap, Tensor? slopes, Tensor? bias, bool return_lse"
 
 
 def custom_op(name: str, arguments: str) -> Callable[[Callable[..., Results]], Callable[..., Results]]:
     """Hides `function(q, ..., options)` from the compiler, which cannot trace selection. Eager calls skip the op."""
 
     def decorate(function: Callable[..., Results]) -> Callable[..., Results]:
-        count = len(Options._fields)
+        count = len(Options._fields) - 1
 
         def run(*flat: Any) -> Results:
             return [x.contiguous() for x in function(*flat[:-count], Options(*flat[-count:]))]
@@ -42,7 +60,9 @@ def custom_op(name: str, arguments: str) -> Callable[[Callable[..., Results]], C
         op.register_fake(lambda q, *rest: unseen(q, rest[-1]))
 
         def call(*given: Any) -> Results:
-            results: Results = op(*given[:-1], *given[-1]) if torch.compiler.is_compiling() else function(*given)
+            results: Results = (
+                op(*given[:-1], *given[-1][:count]) if torch.compiler.is_compiling() else function(*given)
+            )
             return results
 
         return call

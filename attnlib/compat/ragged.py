@@ -27,10 +27,10 @@ def varlen(
             k, v = k[kv_starts[0] : kv_starts[-1]], v[kv_starts[0] : kv_starts[-1]]
         keys = Packed(k, v, kv_lens)
     else:
-        keys = Paged(k, v, cu_seqlens_k.diff().to(q.device), table, max(kv_lens, default=0))
+        keys = Paged(k, v, kv_lens, table, max(kv_lens, default=0))
         if keys.longest > table.shape[1] * k.shape[1]:
             raise InvalidInputError(f"cu_seqlens_k has a sequence of {keys.longest}, more than block_table covers")
-        _check_table(table, keys.lens, k)
+        _check_table(table, kv_lens, k)
     if sum(query_lens) == len(q):
         return attend(q, query_lens, keys, options)
     results = unseen(q, options.return_lse)
@@ -56,10 +56,10 @@ def cached(
         return attend_rows(q, Paged(k, v, ends, table, table.shape[1] * k.shape[1]), options)
     longest = k.shape[1]
     if starts is None:
-        paged = as_pages(k, v) or (k, v, torch.arange(len(k), dtype=torch.int32, device=q.device)[:, None])
+        paged = as_pages(k, v, q.device) or (k, v, torch.arange(len(k), dtype=torch.int32, device=q.device)[:, None])
     else:  # pages of one key can start anywhere
         dense = (x.new_empty(x.shape).copy_(x) for x in (k, v))
-        paged = as_pages(k, v, 1) or as_pages(next(dense), next(dense), 1)  # type: ignore[assignment]
+        paged = as_pages(k, v, q.device, 1) or as_pages(next(dense), next(dense), q.device, 1)  # type: ignore[assignment]
     k, v, table = paged
     if rows is not None or table.shape[0] != q.shape[0]:
         table = table[: len(q)] if rows is None else table[rows]
@@ -125,8 +125,9 @@ def _check_places(
         _check_table(table, lens + new, cache)
 
 
-def _check_table(table: Tensor, lens: Tensor, cache: Tensor) -> None:
+def _check_table(table: Tensor, lens: list[int] | Tensor, cache: Tensor) -> None:
     if table.is_cpu:
+        lens = torch.as_tensor(lens, device="cpu")
         used = table[torch.arange(table.shape[1], device="cpu") * cache.shape[1] < lens[:, None]]
         if ((used < 0) | (used >= len(cache))).any():
             raise InvalidInputError(f"block_table must hold pages of the cache, from 0 to {len(cache) - 1}")

@@ -1,16 +1,16 @@
 """torch's `scaled_dot_product_attention`."""
 
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 from attnlib import InvalidInputError
-from attnlib.compat import checks
+from attnlib.compat import checks, shortcuts
 from attnlib.compat.dense import dense
-from attnlib.compat.options import Options
+from attnlib.compat.options import Options, Prefill
 
 
 def scaled_dot_product_attention(
@@ -26,33 +26,65 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Attention over `[..., heads, tokens, head_dim]`. With `is_causal`, query `i` sees keys 0 to `i`.
 
-    Leading dimensions broadcast. A call with `attn_mask` runs on torch's own function.
+    Leading dimensions broadcast. `attn_mask` hides keys where it is false, or is added to the scores.
     """
-    checks.no_dropout(dropout_p)
-    if torch.is_autocast_enabled(checks.floats("query", query).device.type):
+    if isinstance(query, Tensor) and torch.is_autocast_enabled(query.device.type):
         query, key, value = _autocast(query), _autocast(key), _autocast(value)
-    checks.floats("key", key, like=query)
+    known = shortcuts.key_of(query, key, value, attn_mask, "sdpa", dropout_p, is_causal, scale, enable_gqa)
+    if (out := shortcuts.take(known, query, key, value, attn_mask)) is not None:
+        return out
+    calls: list[Prefill] = []
+    checks.no_dropout(dropout_p)
+    checks.floats("key", key, like=checks.floats("query", query))
     checks.floats("value", value, like=query)
-    if attn_mask is not None:
-        checks.no_gradient("attn_mask", attn_mask)
-        return torch_sdpa(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
     q, k, v, shape = _batched(query, key, value, enable_gqa)
     (_, queries, _, dim), (_, keys, _, dim_v) = q.shape, v.shape
+    bias, lower_right = None, False
+    if type(attn_mask).__name__ == "CausalBias":  # to import that class would import the compiler
+        lower_right = _is_lower_right(attn_mask, is_causal, queries, keys)
+        is_causal = not lower_right
+    elif attn_mask is not None:
+        bias = _bias(checks.mask("attn_mask", attn_mask, query), (*shape[:-1], keys))
     scale = max(dim, 1) ** -0.5 if scale is None else checks.number("scale", scale)
     if dim != dim_v:  # zeros add nothing to a score
         q, k, v = (pad(x, (0, max(dim, dim_v) - x.shape[3])) for x in (q, k, v))
+    options = Options(scale, right=0 if is_causal or lower_right else -1, bias=bias, calls=calls if known else None)
     if not is_causal or queries == keys:
-        (out,) = dense(q, k, v, Options(scale, right=0 if is_causal else -1))
-    elif queries < keys:  # attnlib aligns the last query with the last key, so make the mask square
-        (out,) = dense(q, k[:, :queries], v[:, :queries], Options(scale, right=0))
-    else:
-        square, rest = dense(q[:, :keys], k, v, Options(scale, right=0)), dense(q[:, keys:], k, v, Options(scale))
-        out = torch.cat(square + rest, 1)
+        (out,) = dense(q, k, v, options)
+    else:  # attnlib aligns the last query with the last key, so make the mask square
+        n = min(queries, keys)
+        bias = None if bias is None else bias.expand(-1, -1, queries, keys)
+        (out,) = dense(q[:, :n], k[:, :n], v[:, :n], options._replace(bias=None if bias is None else bias[..., :n, :n]))
+        if queries > keys:  # the rest see every key
+            rest = options._replace(right=-1, bias=None if bias is None else bias[:, :, n:])
+            out = torch.cat([out, *dense(q[:, n:], k, v, rest)], 1)
     if dim > dim_v:
         out = out[..., :dim_v]
     # torch lays the output out as the query is, and callers rely on that when they take a view of it.
     out = out.transpose(1, 2).contiguous() if query.is_contiguous() else out.contiguous().transpose(1, 2)
-    return out if len(shape) == 4 else out.reshape(shape)
+    out = out if len(shape) == 4 else out.reshape(shape)
+    shortcuts.keep(known, calls, query, key, value, attn_mask, out)
+    return out
+
+
+def _is_lower_right(mask: Any, is_causal: bool, queries: int, keys: int) -> bool:
+    """`torch.nn.attention.bias` has two causal masks, which are tensors without contents."""
+    if is_causal:
+        raise InvalidInputError("attn_mask is a CausalBias, which cannot be combined with is_causal")
+    if (mask.seq_len_q, mask.seq_len_kv) != (queries, keys):
+        raise InvalidInputError(
+            f"attn_mask is for {mask.seq_len_q} queries and {mask.seq_len_kv} keys, not {queries} and {keys}"
+        )
+    return bool(mask.variant.name == "LOWER_RIGHT")
+
+
+def _bias(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """The mask with one batch dimension. What it does not have is not expanded."""
+    if mask.dim() > len(scores) or any(n != 1 and n != m for n, m in zip(mask.shape[::-1], scores[::-1], strict=False)):
+        raise InvalidInputError(f"attn_mask must broadcast to {list(scores)}, but has shape {list(mask.shape)}")
+    if mask.dim() < max(len(scores), 4):
+        mask = mask[(None,) * (max(len(scores), 4) - mask.dim())]
+    return mask if mask.dim() == 4 else mask.expand(*scores[:-3], -1, -1, -1).flatten(0, -4)
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 import attnlib
 from attnlib import AttnlibError
-from attnlib.compat import attend, flash_attn
+from attnlib.compat import attend, flash_attn, shortcuts
 from attnlib.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.compat import definition
 from tests.compat.calls import Calls, assert_close
@@ -20,6 +20,8 @@ def compare(name, original, seed, ours=None, **settings):
     """Each side gets its own copy of the same arguments, and must leave the same cache."""
     mine, theirs = (getattr(Calls(seed, **settings), name)() for _ in range(2))
     got, want = (ours or getattr(flash_attn, name))(**mine), getattr(original, name)(**theirs)
+    if name == "flash_attn_func" and not ours:  # a repeated call takes a shortcut
+        torch.testing.assert_close(flash_attn_func(**mine), got, atol=0, rtol=0)
     got, want = ([x] if isinstance(x, torch.Tensor) else x for x in (got, want))
     dtype, extra = mine["q"].dtype, 2 * mine.get("return_attn_probs", 0) + mine.get("return_softmax_lse", 0)
     try:
@@ -149,16 +151,23 @@ def test_tokens_outside_every_sequence_give_zeros():
     assert not out[[0, 1, 6, 7, 8]].any()
 
 
-def test_an_uneven_window_is_the_same_in_many_blocks(monkeypatch):
-    monkeypatch.setattr(attend, "_BLOCK", 50)
-    q, (k, v) = Calls(0, dtype=torch.float32).randn(1, 15, 2, 8), Calls(1, dtype=torch.float32).randn(2, 1, 11, 1, 8)
-    want, _ = definition.attention(q[0], k[0], v[0], window_size=(1, 3))
-    assert_close(flash_attn_func(q, k, v, window_size=(1, 3))[0], want, torch.float32)
+@pytest.mark.parametrize("window", [(-1, -1), (1, 3)])
+def test_a_repeated_call_is_not_translated_again_and_follows_its_tensors(window, monkeypatch):
+    calls = Calls(0, dtype=torch.float32)
+    flash_attn_func(*calls.randn(2, 9, 3, 2, 8).unbind(2), window_size=window)
+    monkeypatch.delattr(attend, "_on_backend")
+    q, k, v = calls.randn(3, 9, 3, 2, 8)[1:].unbind(2)
+    want, _ = definition.flash_attn_func(q, k, v, False, window_size=window)
+    assert_close(flash_attn_func(q, k, v, window_size=window), want, torch.float32)
+    monkeypatch.setenv("ATTNLIB_BACKEND", "fa3")
+    with pytest.raises(attnlib.NoBackendError, match="fa3"):
+        flash_attn_func(q, k, v, window_size=window)
 
 
 @pytest.mark.parametrize("layout", ["dense", "fused", "slice", "slice of 16", "heads first", "heads first, slice"])
 def test_a_decode_step_hands_the_backend_the_callers_own_keys(layout, monkeypatch):
     calls, seen, run = Calls(0), [], attend._on_backend
+    monkeypatch.setattr(shortcuts, "_known", {})
     monkeypatch.setattr(attend, "_on_backend", lambda *given: seen.append(given[2]) or run(*given))
     q, (k, v) = calls.randn(3, 1, 4, calls.dim), (calls.strided(3, 9, 2, layout) for _ in "kv")
     torch.testing.assert_close(flash_attn_func(q, k, v), flash_attn_with_kvcache(q, k, v))
@@ -177,6 +186,9 @@ def test_a_backend_that_reads_unused_slots_or_has_no_lse_is_passed_over(monkeypa
     x = torch.ones(1, 1, 2, 64)
     assert torch.equal(flash_attn_with_kvcache(x, x, x), x)
     assert torch.equal(flash_attn_func(x, x, x, return_attn_probs=True)[0], x)
+    sliced = torch.ones(2, 5, 2, 64)[:, :3]
+    for _ in range(2):  # the second is a shortcut
+        torch.testing.assert_close(flash_attn_func(sliced, sliced, sliced), sliced)
 
 
 def test_a_cache_made_in_inference_mode_can_be_written_outside_it():
@@ -218,6 +230,7 @@ def test_a_refusal_names_the_argument(mistake):
     name = next(iter(mistake))
     packed = name.startswith(("cu_", "block_"))
     arguments = dict.fromkeys("qkv", X.flatten(0, 1)) | PACKED if packed else dict.fromkeys("qkv", X)
+    flash_attn_func(X, X, X)  # its shortcut must not let the mistake through
     with pytest.raises(AttnlibError, match=rf"^{name}\b"):
         (flash_attn_varlen_func if packed else flash_attn_func)(**arguments | mistake)
 

@@ -1,12 +1,14 @@
 """The drop-in against torch's own SDPA, on the same arguments."""
 
 from importlib import reload
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as original
 
-from attnlib import AttnlibError
+from attnlib import Attention, AttnlibError
 from attnlib.backends.torch import sdpa as torch_backend_sdpa
 from attnlib.compat import scaled_dot_product_attention
 from tests.compat.calls import Calls, assert_close
@@ -31,15 +33,21 @@ def arguments(seed, device="cpu"):
     if pick(range(6)) == 0:
         tensors[2] = calls.randn(*tensors[2].shape[:-1], pick([calls.dim // 2, calls.dim * 2]))
     options = {"is_causal": pick([False, True]), "scale": pick([None, None, 0.1, -0.1, 0.0]), "enable_gqa": gqa}
-    if not options["is_causal"] and pick(range(4)) == 0:
-        bias = calls.randn(queries, keys)
-        options["attn_mask"] = pick([bias, (bias > 0).index_fill(1, torch.tensor(0, device=device), True)])
+    if not options["is_causal"] and pick([False, True]):
+        scores = original(*tensors[:2], tensors[1], enable_gqa=gqa).shape[:-1] + torch.Size([keys])
+        bias = calls.randn(*[pick([n, n, 1]) for n in scores[pick([0, 0, -2]) :]])
+        options["attn_mask"] = pick([bias, bias > -0.5, bias.masked_fill(bias < -0.5, -torch.inf)])
     return tensors, options
 
 
 def compare(function, seed, device="cpu"):
     tensors, options = arguments(seed, device)
     got = function(*tensors, **options)
+    if function is scaled_dot_product_attention:  # a repeated call takes a shortcut, here with other values
+        tensors = [x.copy_(x.flip(-1)) for x in tensors]
+        options |= {name: x.copy_(x.flip(-1)) for name, x in options.items() if name == "attn_mask"}
+        first, got = got, function(*tensors, **options)
+        assert got.stride() == first.stride(), f"seed {seed}"
     # torch's fused kernels scale a causal mask's -inf too, which gives NaN where the scale is not positive.
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         want = original(*tensors, **options)
@@ -55,6 +63,27 @@ def compare(function, seed, device="cpu"):
 def test_it_agrees_with_torch(device, seeds):
     for seed in range(seeds):
         compare(scaled_dot_product_attention, seed, device)
+
+
+@pytest.mark.parametrize("lengths", [(3, 7), (7, 7), (7, 3)])
+def test_causal_masks_of_each_kind(lengths):
+    (queries, keys), calls = lengths, Calls(0, dtype=torch.float32)
+    q, k, v = (calls.randn(2, 3, n, 8) for n in (queries, keys, keys))
+    everything, some = torch.ones(lengths, dtype=torch.bool), calls.randn(2, 1, 1, keys) > -0.5
+    masks = [({"attn_mask": some, "is_causal": True}, some & everything.tril())]
+    masks += [({"attn_mask": causal_upper_left(*lengths)}, everything.tril())]
+    if queries <= keys:
+        masks += [({"attn_mask": causal_lower_right(*lengths)}, everything.tril(keys - queries))]
+    for options, seen in masks:
+        torch.testing.assert_close(scaled_dot_product_attention(q, k, v, **options), original(q, k, v, seen))
+
+
+def test_a_mask_reaches_the_backend_as_it_is():
+    mask = torch.ones(2, 1, 3, 3, dtype=torch.bool)
+    with patch.object(Attention, "run", autospec=True, side_effect=Attention.run) as run:
+        scaled_dot_product_attention(*[X.transpose(1, 2).contiguous().transpose(1, 2)] * 3, mask)
+    bias = run.call_args.kwargs["bias"]
+    assert (run.call_count, bias.data_ptr(), bias.shape) == (1, mask.data_ptr(), mask.shape)
 
 
 def test_it_compiles_whole():
@@ -87,7 +116,9 @@ def test_the_output_is_laid_out_as_torch_has_it(tokens_first):
 
 def test_autocast_casts_the_inputs():
     q, k, v = torch.randn(3, 1, 2, 5, 8)
+    scaled_dot_product_attention(q, k, v)
     with torch.autocast("cpu", torch.bfloat16):
+        assert scaled_dot_product_attention(q, k, v).dtype == torch.bfloat16
         got, want = (each(q, k, v.bfloat16()) for each in (scaled_dot_product_attention, original))
     assert got.dtype == want.dtype
     assert_close(got, want, torch.bfloat16)
@@ -110,6 +141,10 @@ X = torch.ones(2, 4, 3, 8)
         ({"dropout_p": 0.1, "attn_mask": torch.ones(3, 3)}, "dropout_p"),
         ({"value": X.clone().requires_grad_()}, "value requires gradients"),
         ({"attn_mask": torch.ones(3, 3, requires_grad=True)}, "attn_mask requires gradients"),
+        ({"attn_mask": torch.ones(3, 4)}, r"attn_mask must broadcast to \[2, 4, 3, 3\]"),
+        ({"attn_mask": torch.ones(3, 3, dtype=torch.long)}, "attn_mask must have dtype"),
+        ({"attn_mask": causal_lower_right(2, 3)}, "attn_mask is for 2 queries"),
+        ({"attn_mask": causal_lower_right(3, 3), "is_causal": True}, "attn_mask is a CausalBias"),
         ({"key": X.double()}, "key must have dtype"),
         ({"key": X[:, :2], "value": X[:, :2]}, "enable_gqa=True"),
         ({"key": X[:, :3], "enable_gqa": True}, "divide"),
@@ -120,5 +155,6 @@ X = torch.ones(2, 4, 3, 8)
     ],
 )
 def test_a_refusal_names_the_argument(mistake, words):
+    scaled_dot_product_attention(X, X, X)  # its shortcut must not let the mistake through
     with pytest.raises(AttnlibError, match=words):
         scaled_dot_product_attention(**{"query": X, "key": X, "value": X} | mistake)
