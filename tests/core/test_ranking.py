@@ -174,3 +174,10 @@ def test_the_cost_of_sinks_is_added_only_to_times_that_lack_it(measured_with_sin
     monkeypatch.setattr(registry.declared("beta"), "sinks_cost_us", 15.0)
     save(by_kind({"alpha": 110, "beta": 100}, layer=replace(LAYER, sinks=measured_with_sinks)))
     assert chosen(sinks=True) == winner
+
+
+@pytest.mark.parametrize("field", ["key_ranges", "tree", "bias"])
+def test_triton_leads_the_default_order_for_a_callers_mask(field):
+    assert attnlib.select(gpu="A100").name != "triton"
+    assert attnlib.select(gpu="A100", **{field: True}).name == "triton"
+    assert "it comes first for key ranges" in str(attnlib.explain(gpu="A100", **{field: True}))
