@@ -1,13 +1,17 @@
 """One `Attention` over several backends: which of them runs each plan, and that the results are right."""
 
+from dataclasses import replace
+from itertools import product
+
 import pytest
 import torch
 
 import attnlib
 from attnlib import Batch
 from attnlib.selection import router
+from attnlib.selection.ranking import COMPUTE_BOUND
 from tests.benchmarks import plugins
-from tests.benchmarks.support import FIELDS, by_kind, machine_in, save
+from tests.benchmarks.support import FIELDS, LAYER, by_kind, machine_in, save
 from tests.cases import Case, assert_close, assert_lse_close
 
 LENGTHS = {
@@ -232,7 +236,9 @@ def test_a_routed_backend_refuses_what_no_member_supports():
 
 
 def test_the_routed_backend_passes_conformance():
-    favour("beta", "paged prefill", "packed prefill")
+    for dtype, mask in product(("float32", "float16"), ("", "key_ranges", "tree", "bias")):
+        layer = replace(LAYER.in_dtype(dtype), name=dtype + mask, **dict.fromkeys(mask.split(), True))
+        save(by_kind({"alpha": 100, "beta": 200}, {kind: {"beta": 10} for kind in COMPUTE_BOUND}, layer))
     report = attnlib.conformance.check(attnlib.select(**FIELDS), cases=60, seed=0)
     assert report.passed, report
     assert set(plugins.RAN) == {"alpha", "beta"}
