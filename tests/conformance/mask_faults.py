@@ -121,6 +121,7 @@ class SharedAsFarAsTheFirstTwo(Sharing):
 
 
 class ParentsFrozenAtCapture(Planned):
+    named = "a tree read as a chain"
     first = None
 
     @classmethod

@@ -236,9 +236,9 @@ class SecondPlanKeepsFirstPages(Planned):
     first = None
 
     def run(self, plan, call):
-        self.first = self.first or plan
-        if plan.page_table is not None and plan.page_table.shape == self.first.page_table.shape:
-            plan = replace(plan, page_table=self.first.page_table)
+        if plan.page_table is not None:
+            self.first = plan.page_table.clone() if self.first is None else self.first
+            plan = replace(plan, page_table=self.first) if plan.page_table.shape == self.first.shape else plan
         return super().run(plan, call)
 
 

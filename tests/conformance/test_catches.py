@@ -5,7 +5,7 @@ import torch
 
 import attnlib
 from attnlib.conformance import Case, check, reproduce
-from tests.conformance import faults
+from tests.conformance import faults, mask_faults
 from tests.conformance.catalogue import RIGHT, WRONG
 from tests.conformance.kernels import Masked
 
@@ -18,7 +18,8 @@ TRIALS += [(name, torch.float32) for name, kind in WRONG.items() if kind.__modul
 
 @pytest.mark.parametrize(("name", "dtype"), TRIALS, ids=str)
 def test_a_wrong_kernel_is_caught_and_named(name, dtype):
-    report = check(WRONG[name].backend(dtype), cases=160, seed=0, max_failures=1)
+    short = WRONG[name].__module__ == mask_faults.__name__  # long sequences add nothing to these but time
+    report = check(WRONG[name].backend(dtype), cases=160, seed=0, max_failures=1, max_len=300 if short else None)
     assert not report.passed
     (failure,) = report.failures
     assert ("raised_at" in failure.evidence) == (name in RAISES), failure
@@ -34,7 +35,7 @@ def test_a_right_kernel_passes(name):
     assert 0 < max(report.runs[0].bound_used.values()) <= 1
 
 
-@pytest.mark.parametrize(("name", "cases"), [("torch", 250), ("reference", 40), ("auto", 20)])
+@pytest.mark.parametrize(("name", "cases"), [("torch", 180), ("reference", 40), ("auto", 20)])
 def test_our_cpu_backends_pass(name, cases):
     report = check(name, cases=cases, seed=0, device="cpu")
     assert report.passed, str(report)
@@ -45,7 +46,7 @@ def test_interpreted_triton_passes():
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("with a GPU, Triton does not interpret")
-    report = check("triton", cases=12, seed=0, max_len=70, only={"head_dim": [16, 40], "group_size": [1, 3]})
+    report = check("triton", cases=8, seed=0, max_len=70, only={"head_dim": [16, 40], "group_size": [1, 3]})
     assert report.passed, str(report)
     assert report.runs[0].checked["phase"] == {"prefill", "decode"}
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import attnlib
+from attnlib import registry
 from attnlib.conformance.records import FORMAT, saved_folder
 from attnlib.diagnostics.rows import MATRIX_ROWS
 from attnlib.hardware import named_gpu
@@ -39,11 +40,13 @@ def test_the_manuals_copy_is_current():
 
 @pytest.mark.parametrize("card", CARDS)
 def test_supported_is_what_selection_admits(card):
+    by_name = {region.by_name_only for backend in registry.loadable().values() for region in backend.regions}
     found = columns("--gpu", card)
     for feature in (each for each in MATRIX_ROWS if "return_lse" not in each.change):
         spec = feature.spec(named_gpu(card))
         verdicts = [each for phase in feature.phases for each in attnlib.explain(spec, phase=phase, gpu=card).verdicts]
-        admitted = {each.backend for each in verdicts if each.status != "refused"} | {"reference"}
+        admitted = {each.backend for each in verdicts if each.status != "refused" or by_name >= set(each.reasons)}
+        admitted.add("reference")
         assert {name for name in found if found[name]["features"][feature.name]["supported"]} == admitted, feature
 
 
