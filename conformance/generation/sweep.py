@@ -60,6 +60,8 @@ def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random, gpu: boo
     # A narrow window would hide most of a long sequence.
     windows = windows[-3:] + windows[-1:] * 2 + [random.choice(windows)] if step.heavy else windows
     window = random.choice([*windows, *windows, max(longest + random.randint(-1, 1), 1), 2 * longest + 5])
+    if prefixes and random.random() < 0.6:  # kernels may share only what every query sees
+        window = longest + random.choice([-1, 0, 1, longest])
     return replace(
         shape,
         lengths=lengths,
@@ -97,10 +99,10 @@ def mask_fields(shape: Case, choose: Callable[[Sequence[Any]], Any]) -> dict[str
 def _sharing(shape: Case, gpu: bool, uniform: bool, random: Random) -> tuple[Lengths, tuple[int, ...]]:
     """Decode steps behind nested prefixes. A GPU's kernels share only those that are megabytes long."""
     width, page = shape.kv_heads * shape.head_dim, min(shape.page_size, 256)
-    size = min(random.randint(2**21, 2**22) // width, 2**14) if gpu else random.randint(130, 300)
+    size = min(random.randint(2**21, 2**22) // width, 2**15) if gpu else random.randint(130, 300)
     ends = [size, size + size // 2 + 64, 2 * size][: random.choice([1, 2, 2, 3])]
     ends = sorted({random.choice([end, *[-(-end // page) * page] * 2]) for end in ends})
-    count = max(min(random.choice([24, 40, 64]), 2**27 // (ends[-1] * width)), 16) if gpu else random.randint(5, 12)
+    count = max(min(random.choice([32, 48, 64]), 2**27 // (ends[-1] * width)), 16) if gpu else random.randint(5, 12)
     few = random.choice([1, 1, 2, 4])
     pairs = [(few, random.choice([*ends, ends[-1]]) + random.randint(few, 70)) for _ in range(count)]
     # Forks: their own keys lie on shared pages too.

@@ -1,19 +1,21 @@
 """Wrong kernels fail and right ones pass, on one seed and a fixed number of cases."""
 
+import re
+
 import pytest
 import torch
 
 import attnlib
 from attnlib.conformance import Case, check, reproduce
-from tests.conformance import faults, mask_faults
+from tests.conformance import mask_faults
 from tests.conformance.catalogue import RIGHT, WRONG
 from tests.conformance.kernels import Masked
 
 # An error inside a wrong kernel would count as catching it, so only this one may raise.
 RAISES = {"SmallPagesRaise"}
-# The dtype decides what a fault in arithmetic can hide behind. `record.py` tries every fault in both.
-TRIALS = [(name, torch.bfloat16) for name in WRONG]
-TRIALS += [(name, torch.float32) for name, kind in WRONG.items() if kind.__module__ == faults.__name__]
+# bfloat16 has the widest bound. Faults of precision are tried in float32 too, and `record.py` tries all in both.
+IMPRECISE = [name for name in WRONG if re.search("16|Fp8$|Flushed|Percent|NotRepeatable|Neighbours", name)]
+TRIALS = [(name, torch.bfloat16) for name in WRONG] + [(name, torch.float32) for name in IMPRECISE]
 
 
 @pytest.mark.parametrize(("name", "dtype"), TRIALS, ids=str)
