@@ -30,7 +30,7 @@ class _KernelState:
     captured_size: int | None = None
     """The pages, or packed keys, of the smallest input that a graph has captured."""
     captured_biases: frozenset[torch.Size] = frozenset()
-    passed: tuple[Any, ...] | None = None
+    passed: list[Any] | None = None
     """The `_signature` of the last call under this plan that passed every check, and needed no copy or padding."""
 
 
@@ -138,8 +138,11 @@ class Attention:
             given = Call(q, keys, values, cache, alibi_slopes, sinks, None, return_lse, bias)  # type: ignore[arg-type]
             signature = _signature(given, k is None, self._backend.alignment)
             if signature and signature == state.passed:  # as for every layer but the first
-                with self._on_device(self._spec.device.index):
+                if self._on_device is nullcontext:
                     out, lse = state.kernel.run(state.plan, given)
+                else:
+                    with self._on_device(self._spec.device.index):
+                        out, lse = state.kernel.run(state.plan, given)
                 return (out, lse) if return_lse and lse is not None else out
         spec = self._spec
         checks.tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), spec.device)
@@ -184,7 +187,7 @@ class Attention:
             return None
         return checks.tensor(name, values, (self._spec.num_heads,), checks.FLOAT_DTYPES, self._spec.device)
 
-    def _execute(self, call: Call, signature: tuple[Any, ...] | None = None) -> Result:
+    def _execute(self, call: Call, signature: list[Any] | None = None) -> Result:
         """The part of `run` that depends on the plan, and so hides from the compiler inside a custom op."""
         state = self._current
         if state is None:
@@ -267,14 +270,17 @@ class Attention:
         return f"Attention({self._backend.name}: {self._spec})"
 
 
-def _signature(call: Call, paged: bool, alignment: int) -> tuple[Any, ...] | None:
+def _signature(call: Call, paged: bool, alignment: int) -> list[Any] | None:
     """All that `run`'s checks look at. `None` if an argument is not even a dense tensor, which they will report."""
-    flags = paged, type(call.cache), call.return_lse is True, call.return_lse is False, torch.is_grad_enabled()
+    q, k, v, cache, slopes, sinks, _, return_lse, bias = call
+    tensors = (q, k, v) if slopes is sinks is bias is None else (q, k, v, slopes, sinks, bias)
     try:
-        return flags, [
-            None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % alignment)
-            for x in (call.q, call.k, call.v, call.alibi_slopes, call.sinks, call.bias)
-        ]
+        found = [paged, type(cache), type(return_lse), return_lse is True, torch.is_grad_enabled()]
+        for x in tensors:
+            found.append(
+                x is None or (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % alignment)
+            )
+        return found
     except (AttributeError, RuntimeError):
         return None
 

@@ -154,7 +154,7 @@ def _batch(query_lens: Any, kv_lens: Any, page_table: Any, max_kv_len: int | Non
     if max_kv_len is None:
         kv_lens, page_table = _on_host(kv_lens), _on_host(page_table)
     if query_lens is None and page_table is not None:
-        kv_lens = checks.lengths("kv_lens", kv_lens)
+        kv_lens, _, _ = checks.lengths("kv_lens", kv_lens)
         query_lens = [1] * len(kv_lens)
     return Batch(_on_host(query_lens), kv_lens, page_table, max_kv_len=max_kv_len, **per_query)
 

@@ -35,17 +35,22 @@ class Batch:
         key_ranges: Sequence[Sequence[int]] | Tensor | None = None,
         parents: Ints | None = None,
     ) -> None:
-        queries = checks.lengths("query_lens", query_lens)
-        if isinstance(queries, Tensor):
+        queries, fewest_keys, most_keys = checks.lengths("query_lens", query_lens)
+        if not isinstance(queries, list):
             raise InvalidInputError(f"query_lens must live on the host, not on device {queries.device}")
-        self.query_lens = queries
-        self.kv_lens = queries if kv_lens is None else checks.lengths("kv_lens", kv_lens)
-        self.max_kv_len = _longest(self.kv_lens, max_kv_len)
+        self.query_lens, self._max_query_len = queries, most_keys
+        self.kv_lens: list[int] | Tensor = queries
+        if kv_lens is not None:
+            self.kv_lens, fewest_keys, most_keys = checks.lengths("kv_lens", kv_lens)
+        self._min_kv_len, self.max_kv_len = fewest_keys, _longest(self.kv_lens, most_keys, max_kv_len)
         self.page_table: Tensor | None
         self.pages_per_row: list[int]
         self.page_table, self.pages_per_row = (None, []) if page_table is None else _table(page_table)
-        for name, rows in (("kv_lens", self.kv_lens), ("page_table", self.page_table)):
-            if rows is not None and len(rows) != len(queries):
+        for name, rows in (
+            ("kv_lens", self.kv_lens),
+            ("page_table", queries if page_table is None else self.pages_per_row),
+        ):
+            if len(rows) != len(queries):
                 raise InvalidInputError(f"{name} has {len(rows)} sequences, but query_lens has {len(queries)}")
         self.key_ranges: Tensor | None = None
         if key_ranges is not None:
@@ -53,7 +58,7 @@ class Batch:
             self.key_ranges = per_query.key_ranges(key_ranges, queries, bounds)
         self.parents = None if parents is None else per_query.parents(parents, queries)
         self._given_max_kv_len = max_kv_len
-        kv_lens = self.kv_lens if isinstance(self.kv_lens, Tensor) else self.kv_lens[:]
+        kv_lens = self.kv_lens[:] if isinstance(self.kv_lens, list) else self.kv_lens
         self._validated = queries[:], kv_lens, self.page_table, self._extent(), self.max_kv_len
 
     def _extent(self) -> tuple[object, ...]:
@@ -92,14 +97,13 @@ def _same(now: object, before: list[int] | Tensor) -> bool:
     return now is before or (type(now) is type(before) is list and now == before)
 
 
-def _longest(kv_lens: list[int] | Tensor, bound: int | None) -> int:
+def _longest(kv_lens: list[int] | Tensor, longest: int, bound: int | None) -> int:
     if bound is not None:
         bound = checks.count("max_kv_len", bound, least=0)
-    if isinstance(kv_lens, Tensor):
+    if not isinstance(kv_lens, list):
         if bound is None:
             raise InvalidInputError("max_kv_len is required when kv_lens is a device tensor, which is never read back")
         return bound
-    longest = max(kv_lens, default=0)
     if bound is not None and longest > bound:
         raise InvalidInputError(f"kv_lens holds {longest}, above max_kv_len={bound}")
     return longest
@@ -109,7 +113,8 @@ def _table(page_table: PageTable) -> tuple[Tensor, list[int]]:
     """The table as one 2-D tensor, and how many entries each row was given."""
     if isinstance(page_table, Tensor):
         table = checks.integers("page_table", page_table, dims=2)
-        return table, [table.shape[1]] * table.shape[0]
+        count, width = table.shape
+        return table, [width] * count
     listed = checks.ordered("page_table", page_table, "a list of rows or a 2-D tensor")
     if listed and all(map(checks.plain_integers, listed)):
         counts = list(map(len, listed))

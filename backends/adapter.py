@@ -71,7 +71,7 @@ class LibraryKernel(Kernel):
         if sinks is not None:
             call = call._replace(sinks=None, return_lse=True)
         try:
-            if self._rows is None and plan.max_kv_len and len(call.k):
+            if self._rows is None and plan.max_kv_len and call.k.numel():
                 out, lse = self.attend(plan, call)
             else:
                 out, lse = self._attend_in_part(call)

@@ -1,10 +1,10 @@
 """FlashAttention 2: upstream's `flash_attn`, or the fork inside vLLM, which takes smaller pages."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
-
-from torch import Tensor
 
 from attnlib.backends.adapter import HALF, VLLM_FLASH_ATTN, FlashAdapter, LibraryKernel, flash_lse, is_uniform
 from attnlib.capabilities import Exclusion, Region
@@ -28,7 +28,11 @@ _ALL = Region(
 
 
 class _FA2Kernel(LibraryKernel):
-    def options(self, call: Call, max_keys: int) -> dict[str, Any]:
+    def translate(self, plan: Plan) -> None:
+        self.calls: dict[bool, Callable[..., Any]] = {}
+        """The library's call with all that the plan fixes, by whether the LSE is wanted."""
+
+    def options(self, max_keys: int) -> dict[str, Any]:
         spec, window = self.spec, self.window
         if spec.alibi and spec.causal:
             # Its causal kernel adds `slope * key`, which shifts the LSE and loses digits on long sequences. Its
@@ -39,61 +43,53 @@ class _FA2Kernel(LibraryKernel):
             "causal": spec.causal,
             "window_size": window,
             "softcap": spec.soft_cap or 0.0,
-            "alibi_slopes": call.alibi_slopes,
         }
 
-    def bounds(self, plan: Plan, call: Call) -> tuple[int, int]:
-        """The longest query and KV lengths, as the variable-length kernel needs to hear them."""
+    def varlen(self, module: str, plan: Plan, with_lse: bool, **options: Any) -> Callable[..., Any]:
         # At a longest query of 1 it assumes one row per sequence, and lays the LSE out differently.
-        queries = plan.max_query_len if is_uniform(plan) and not call.return_lse else max(plan.max_query_len, 2)
+        queries = plan.max_query_len if is_uniform(plan) and not with_lse else max(plan.max_query_len, 2)
         # It discards a window as wide as the keys, though surplus queries may lie outside it.
-        return queries, max(plan.max_kv_len, plan.max_query_len)
+        keys = max(plan.max_kv_len, plan.max_query_len)
+        options |= {"max_seqlen_q": queries, "max_seqlen_k": keys, **self.options(keys)}
+        function = import_module(module).flash_attn_varlen_func
+        return partial(function, cu_seqlens_q=plan.query_starts, block_table=plan.page_table, **options)
 
 
 class _UpstreamFA2(_FA2Kernel):
-    def attend(self, plan: Plan, call: Call) -> Result:
-        from flash_attn import flash_attn_varlen_func
-
-        table = plan.page_table
-        if table is not None and is_uniform(plan) and (plan.graph or plan.max_query_len <= 64):
-            return self._split_keys(plan, call, table)
-        queries, keys = self.bounds(plan, call)
-        result = flash_attn_varlen_func(
-            *(call.q, call.k, call.v, plan.query_starts, plan.kv_starts, queries, keys),
-            **self.options(call, keys),
-            block_table=table,
-            return_attn_probs=call.return_lse,
-        )
-        return (result[0], flash_lse(result[1])) if call.return_lse else (result, None)
-
-    def _split_keys(self, plan: Plan, call: Call, table: Tensor) -> Result:
+    def translate(self, plan: Plan) -> None:
         """Only the entry point for equal query lengths spreads a long sequence over the card."""
-        from flash_attn import flash_attn_with_kvcache
+        super().translate(plan)
+        self.split_keys, table = None, plan.page_table
+        if table is not None and is_uniform(plan) and (plan.graph or plan.max_query_len <= 64):
+            self.split_keys = partial(
+                import_module("flash_attn").flash_attn_with_kvcache,
+                **self.options(table.shape[1] * (self.spec.page_size or 1)),
+                cache_seqlens=plan.kv_lens,
+                block_table=table,
+                return_softmax_lse=True,
+            )
 
-        out, lse = flash_attn_with_kvcache(
-            *(call.q.unflatten(0, (-1, plan.max_query_len)), call.k, call.v),
-            **self.options(call, table.shape[1] * call.k.shape[1]),
-            cache_seqlens=plan.kv_lens,
-            block_table=table,
-            return_softmax_lse=True,
-        )
-        return out.flatten(0, 1), flash_lse(lse.transpose(0, 1).flatten(1)) if call.return_lse else None
+    def attend(self, plan: Plan, call: Call) -> Result:
+        q, with_lse = call.q, call.return_lse
+        if self.split_keys:
+            dense = q.unflatten(0, (-1, plan.max_query_len))
+            out, lse = self.split_keys(dense, call.k, call.v, alibi_slopes=call.alibi_slopes)
+            return out.flatten(0, 1), flash_lse(lse.transpose(0, 1).flatten(1)) if with_lse else None
+        if with_lse not in self.calls:
+            options = {"cu_seqlens_k": plan.kv_starts, "return_attn_probs": with_lse}
+            self.calls[with_lse] = self.varlen("flash_attn", plan, with_lse, **options)
+        result = self.calls[with_lse](q, call.k, call.v, alibi_slopes=call.alibi_slopes)
+        return (result[0], flash_lse(result[1])) if with_lse else (result, None)
 
 
 class _VllmFA2(_FA2Kernel):
     def attend(self, plan: Plan, call: Call) -> Result:
-        from vllm.vllm_flash_attn import flash_attn_varlen_func
-
-        queries, keys = self.bounds(plan, call)
-        lengths = {"cu_seqlens_k": plan.kv_starts} if plan.page_table is None else {"seqused_k": plan.kv_lens}
-        out, lse = flash_attn_varlen_func(
-            *(call.q, call.k, call.v, queries, plan.query_starts, keys),
-            **lengths | self.options(call, keys),
-            block_table=plan.page_table,
-            return_softmax_lse=True,
-            fa_version=2,
-        )
-        return out, flash_lse(lse) if call.return_lse else None
+        if (with_lse := call.return_lse) not in self.calls:
+            lengths = {"cu_seqlens_k": plan.kv_starts} if plan.page_table is None else {"seqused_k": plan.kv_lens}
+            options = {"return_softmax_lse": True, "fa_version": 2}
+            self.calls[with_lse] = self.varlen(VLLM_FLASH_ATTN.module, plan, with_lse, **lengths, **options)
+        out, lse = self.calls[with_lse](call.q, call.k, call.v, alibi_slopes=call.alibi_slopes)
+        return out, flash_lse(lse) if with_lse else None
 
 
 class FlashAttention2(FlashAdapter):

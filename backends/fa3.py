@@ -1,9 +1,11 @@
 """FlashAttention 3, for Hopper: vLLM's build, or upstream's `flash_attn_interface`."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +15,9 @@ from attnlib.capabilities import Region
 from attnlib.kernel import Call, GraphSupport, Plan, Result
 from attnlib.libraries import Library
 from attnlib.spec import Spec
+
+Forward: TypeAlias = Callable[..., Any]
+"""Takes `q`, `k`, `v` and keywords. Its first two results are the output and the LSE."""
 
 _FP8 = torch.float8_e4m3fn
 _HALF = Region(
@@ -33,16 +38,22 @@ class _FA3Kernel(LibraryKernel):
     """FA3's division of a paged batch. Made in `plan`, it saves each layer a launch."""
 
     @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **options: Any) -> tuple[Tensor, Tensor]:
-        """`options` are the keywords that both builds spell alike."""
+    def bind(self, plan: Plan, **options: Any) -> Forward:
+        """The library's call, with all that a plan fixes. `options` are the keywords that both builds spell alike."""
 
     def max_keys(self, plan: Plan) -> int:
         """Some builds take this from the page table's width, and the schedule must have used the same."""
         return plan.max_kv_len if plan.page_table is None else plan.page_table.shape[1] * (self.spec.page_size or 1)
 
     def translate(self, plan: Plan) -> None:
+        options: dict[str, Any] = {"softmax_scale": self.spec.scale, "softcap": self.spec.soft_cap or 0.0}
         if plan.page_table is None:
-            return
+            self.forward = self.bind(plan, cu_seqlens_k=plan.kv_starts, **options)
+        else:
+            self._divide(plan)
+            self.forward = self.bind(plan, seqused_k=plan.kv_lens, scheduler_metadata=self.schedule, **options)
+
+    def _divide(self, plan: Plan) -> None:
         spec = self.spec
         schedule = import_module(self.module).get_scheduler_metadata(
             *(len(plan.host_query_lens), plan.max_query_len, self.max_keys(plan)),
@@ -63,16 +74,15 @@ class _FA3Kernel(LibraryKernel):
             self.schedule = schedule
 
     def attend(self, plan: Plan, call: Call) -> Result:
-        spec, q = self.spec, call.q
-        options: dict[str, Any] = {"softmax_scale": spec.scale, "softcap": spec.soft_cap or 0.0}
-        options |= {"cu_seqlens_k": plan.kv_starts} if plan.page_table is None else {"seqused_k": plan.kv_lens}
-        if call.cache is None or call.cache.scales is None:
-            options["out"] = call.out
+        q, cache = call.q, call.cache
+        if cache is None or cache.scales is None:
+            out, lse, *_ = self.forward(q, call.k, call.v, out=call.out)
         else:
-            q, options["q_descale"] = self._quantise(plan, q)
-            options["k_descale"], options["v_descale"] = (x.expand_as(options["q_descale"]) for x in call.cache.scales)
-        out, lse = self.forward(q, call.k, call.v, plan, scheduler_metadata=self.schedule, **options)
-        return out.to(spec.dtype), flash_lse(lse) if call.return_lse else None  # the fp8 path gives bfloat16
+            q, q_scales = self._quantise(plan, q)
+            k_scales, v_scales = (x.expand_as(q_scales) for x in cache.scales)
+            out, lse, *_ = self.forward(q, call.k, call.v, q_descale=q_scales, k_descale=k_scales, v_descale=v_scales)
+            out = out.to(self.spec.dtype)  # from bfloat16
+        return out, flash_lse(lse) if call.return_lse else None
 
     def _quantise(self, plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
         """Queries in fp8, and their scales: FA3 takes one per sequence and KV head."""
@@ -88,11 +98,12 @@ class _FA3Kernel(LibraryKernel):
 class _VllmFA3(_FA3Kernel):
     module = VLLM_FLASH_ATTN.module
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **options: Any) -> tuple[Tensor, Tensor]:
-        from vllm.vllm_flash_attn import flash_attn_varlen_func
-
-        out, lse = flash_attn_varlen_func(
-            *(q, k, v, plan.max_query_len, plan.query_starts, self.max_keys(plan)),
+    def bind(self, plan: Plan, **options: Any) -> Forward:
+        return partial(
+            import_module(self.module).flash_attn_varlen_func,
+            max_seqlen_q=plan.max_query_len,
+            cu_seqlens_q=plan.query_starts,
+            max_seqlen_k=self.max_keys(plan),
             block_table=plan.page_table,
             causal=self.spec.causal,
             window_size=self.window,
@@ -100,16 +111,15 @@ class _VllmFA3(_FA3Kernel):
             fa_version=3,
             **options,
         )
-        return out, lse
 
 
 class _UpstreamFA3(_FA3Kernel):
     module = "flash_attn_interface"
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, **options: Any) -> tuple[Tensor, Tensor]:
+    def bind(self, plan: Plan, **options: Any) -> Forward:
         """The operator itself: the Python functions over it have no `out`, and their signatures change by release."""
-        out, lse, *_ = torch.ops.flash_attn_3.fwd.default(
-            *(q, k, v),
+        return partial(
+            torch.ops.flash_attn_3.fwd.default,
             cu_seqlens_q=plan.query_starts,
             max_seqlen_q=plan.max_query_len,
             max_seqlen_k=self.max_keys(plan),
@@ -120,7 +130,6 @@ class _UpstreamFA3(_FA3Kernel):
             num_splits=0,
             **options,
         )
-        return out, lse
 
 
 class FlashAttention3(FlashAdapter):

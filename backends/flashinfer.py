@@ -65,7 +65,7 @@ class _WrapperKernel(LibraryKernel):
             self.wrappers[kernel] = self._wrapper(plan, kernel)
         self.wrapper = self.wrappers[kernel]
         heads = spec.num_heads, spec.num_kv_heads, spec.head_dim
-        options = {
+        options: dict[str, Any] = {
             "causal": spec.causal and longest > 1,
             "sm_scale": spec.scale,
             "window_left": self.window[0],
@@ -124,7 +124,11 @@ class _WrapperKernel(LibraryKernel):
 
     def attend(self, plan: Plan, call: Call) -> Result:
         q, k, v, cache = call.q, call.k, call.v, call.cache
-        out = call.out if call.out is not None and call.out.is_contiguous() else q.new_empty(q.shape)
+        out = (
+            call.out
+            if call.out is not None and call.out.is_contiguous()
+            else torch.empty_like(q, memory_format=torch.contiguous_format)
+        )
         if cache is None:
             k, v = (k, v) if k.stride() == v.stride() else (k.contiguous(), v.contiguous())
             result = self.wrapper.run(q, k, v, out=out, return_lse=call.return_lse)

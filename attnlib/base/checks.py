@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -112,7 +113,7 @@ def integers(name: str, values: Any, dims: int = 1) -> Tensor:
                 f"{name} must be a {dims}-D int32 or int64 tensor, "
                 f"not {show(values.dtype)} of shape {list(values.shape)}"
             )
-        return values.to(torch.int64, copy=True) if values.is_cpu else values
+        return torch.from_numpy(values.numpy().astype(np.int64)) if values.is_cpu else values
     items = ordered(name, values, "a list of integers or an integer tensor")
     try:
         packed = memory.host_ints(items)
@@ -124,16 +125,19 @@ def integers(name: str, values: Any, dims: int = 1) -> Tensor:
     return packed
 
 
-def lengths(name: str, values: Any) -> list[int] | Tensor:
-    """Host values as a new list, or a device tensor as it is."""
-    if not plain_integers(values) or max(values, default=0) > INT32_MAX:
+def lengths(name: str, values: Any) -> tuple[list[int] | Tensor, int, int]:
+    """Host values as a new list, with the least and the greatest; or a device tensor as it is, with zeros."""
+    if not plain_integers(values):
         values = integers(name, values)
         if not values.is_cpu:
-            return values  # type: ignore[no-any-return]
+            return values, 0, 0
         values = values.tolist()
-    if min(values, default=0) < 0:
-        raise InvalidInputError(f"{name} must not be negative, but holds {min(values)}")
-    return list(values)
+    ordered = sorted(values) or [0]  # faster than `min` and `max`
+    if ordered[0] < 0:
+        raise InvalidInputError(f"{name} must not be negative, but holds {ordered[0]}")
+    if ordered[-1] > INT32_MAX:
+        integers(name, values)  # which refuses what even int64 cannot hold
+    return values[:], ordered[0], ordered[-1]
 
 
 def plain_integers(values: Any) -> bool:

@@ -20,27 +20,27 @@ def reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Table, int
     """The table with page 0 wherever no query reaches, since libraries read whole tiles, and the pages it needs."""
     page_size, kv_lens = spec.page_size or 1, batch.kv_lens
     _check_coverage(batch, table, page_size)
-    if not batch.max_kv_len or not len(batch):
+    if not batch.max_kv_len or not batch.query_lens:
         return np.zeros((len(batch), 1), np.int32), 0
     width = -(-batch.max_kv_len // page_size)
-    if isinstance(kv_lens, Tensor) or not table.is_cpu:
+    if not (isinstance(kv_lens, list) and table.is_cpu):
         return _cleared_on_device(batch, table[:, :width], page_size, spec), None
     pages, mask = table.numpy()[:, :width], spec.mask
-    if min(kv_lens) <= (width - 1) * page_size or mask.window_left is not None:
+    if batch._min_kv_len <= (width - 1) * page_size or mask.window_left is not None:
         first_keys, keys = np.arange(0, width * page_size, page_size), np.array(kv_lens)[:, None]
         pages = pages * (first_keys < keys)
         if mask.window_left is not None:
             positions = torch.from_numpy(keys - np.array(batch.query_lens)[:, None])
             pages *= first_keys + page_size > mask.first_key(positions).numpy()
-    highest = int(pages.view(np.uint64).max())  # read so, a negative page is the highest
-    if highest > checks.INT32_MAX:
-        raise InvalidInputError(f"page_table holds page {min(pages.min(), 0) or highest}, which is out of range")
+    highest = pages.item(pages.view(np.uint64).argmax())  # read so, a negative page is the highest
+    if not 0 <= highest <= checks.INT32_MAX:
+        raise InvalidInputError(f"page_table holds page {highest}, which is out of range")
     return pages.astype(np.int32), highest + 1
 
 
 def _check_coverage(batch: Batch, table: Tensor, page_size: int) -> None:
     rows = batch.pages_per_row if isinstance(batch.kv_lens, list) else [table.shape[1]] * len(batch)
-    if batch.max_kv_len <= min(rows, default=0) * page_size:
+    if not rows or batch.max_kv_len <= sorted(rows)[0] * page_size:  # faster than `min`
         return
     bounds = [batch.max_kv_len] * len(batch) if isinstance(batch.kv_lens, Tensor) else batch.kv_lens
     for i, (length, pages) in enumerate(zip(bounds, rows, strict=True)):

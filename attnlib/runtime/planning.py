@@ -49,15 +49,11 @@ class CheckedBatch(NamedTuple):
 def check(
     batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] | None, support: GraphSupport
 ) -> CheckedBatch:
-    per_query = {}
-    for name, field in PER_QUERY.items():
-        checks.goes_with(name, values := getattr(batch, name), field, getattr(spec, field))
-        if values is not None:
-            per_query[name] = values
-    for name, values in (("kv_lens", batch.kv_lens), ("page_table", batch.page_table), *per_query.items()):
-        if isinstance(values, Tensor) and not values.is_cpu:
+    per_query = _per_query(batch, spec)
+    for name, values in (("kv_lens", batch.kv_lens), ("page_table", batch.page_table)):
+        if not (values is None or isinstance(values, list) or values.is_cpu):
             checks.on_device(name, values, spec.device)
-    extent = len(batch.query_lens), max(batch.query_lens, default=0), batch.max_kv_len
+    extent = len(batch.query_lens), batch._max_query_len, batch.max_kv_len
     _within("the batch", (extent[0], sum(batch.query_lens), extent[2]), limits)
     bucket = None if graph is None else _bucket(graph, limits)
     query_lens = batch.query_lens[:] if bucket is None else _pad(batch.query_lens, bucket, support)
@@ -73,6 +69,18 @@ def check(
     )
 
 
+def _per_query(batch: Batch, spec: Spec) -> dict[str, Tensor]:
+    found = {}
+    for name, field in PER_QUERY.items():
+        values, declared = getattr(batch, name), getattr(spec, field)
+        if declared or values is not None:
+            checks.goes_with(name, values, field, declared)
+            if not values.is_cpu:
+                checks.on_device(name, values, spec.device)
+            found[name] = values
+    return found
+
+
 class Uploader:
     """Puts one kernel's batches on the device. A bucket's shapes never change, so its tensors keep their addresses."""
 
@@ -85,7 +93,7 @@ class Uploader:
     def upload(self, checked: CheckedBatch) -> Plan:
         _, kv_lens, bucket, query_lens, table, _, per_query, (_, *longest), _ = checked
         seqs, tokens, host_kv_lens = len(query_lens), sum(query_lens), kv_lens if isinstance(kv_lens, list) else None
-        host_table = None if isinstance(table, Tensor) else table
+        host_table = table if isinstance(table, np.ndarray) else None
         shapes: dict[str, tuple[int, ...]] = {"query_starts": (seqs + 1,), "kv_lens": (seqs,), "kv_starts": (seqs + 1,)}
         for name, values in per_query.items():
             shapes[name] = tokens, *values.shape[1:]
@@ -98,12 +106,10 @@ class Uploader:
         if bucket is not None:
             longest = [bucket.max_query_len, self._limits.max_kv_len]
             table = None if table is None else self._widened(table, seqs, max(longest))
-        return Plan(
-            *(bucket is not None, tokens, longest[0], longest[1]),
-            *(tensors["query_starts"], tensors["kv_lens"], tensors["kv_starts"]),
-            tensors.get("page_table", table),  # type: ignore[arg-type]
-            *(query_lens, host_kv_lens, host_table, tensors.get("key_ranges"), tensors.get("parents")),
-        )
+        sizes: Any = bucket is not None, tokens, *longest
+        lengths = tensors["query_starts"], tensors["kv_lens"], tensors["kv_starts"], tensors.get("page_table", table)
+        host = query_lens, host_kv_lens, host_table
+        return Plan(*(*sizes, *lengths, *host, tensors.get("key_ranges"), tensors.get("parents")))
 
     def _fill(self, buffers: Buffers, checked: CheckedBatch) -> None:
         """Where only device values have changed, nothing is staged, so that a graph can capture the plan."""
@@ -119,7 +125,7 @@ class Uploader:
         if new_queries or isinstance(kv_lens, list):
             buffers.upload()
             self._query_lens = checked.query_lens
-        if isinstance(kv_lens, Tensor):
+        if not isinstance(kv_lens, list):
             self._put(tensors["kv_lens"], kv_lens, 0)
             torch.cumsum(tensors["kv_lens"], 0, dtype=torch.int32, out=tensors["kv_starts"][1:])
         for name, values in checked.per_query.items():

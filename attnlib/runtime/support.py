@@ -3,8 +3,6 @@
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
-
 from attnlib.batch import Batch
 from attnlib.capabilities import demand_of
 from attnlib.errors import UnsupportedError
@@ -45,7 +43,7 @@ class Support(BackendHooks):
             raise UnsupportedError(f"{self.name} cannot run {phase} for {spec}: {'; '.join(reasons)}")
 
     def require_lengths(self, spec: Spec, batch: Batch) -> None:
-        if isinstance(batch.kv_lens, Tensor):
+        if not isinstance(batch.kv_lens, list):
             self.require(spec, batch.phase, device_lengths=True, any_lengths=True)
         elif self._refusals(spec, batch.phase, any_lengths=True):
             self.require(spec, batch.phase)

@@ -10,30 +10,44 @@ from attnlib.backends.triton import compat
 _MOST_BUILDS = 256
 
 
-class Builds(dict[Hashable, Any]):
-    """The builds that one launch has used, by a key of the caller's."""
+class Memo(dict[Hashable, Any]):
+    """Holds builds or addresses, so a copy starts empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts empty."""
-        return Builds, ()
+        return type(self), ()
+
+
+class Builds(Memo):
+    """The builds that one launch has used, by a key of the caller's."""
 
     def launch(
         self, kernel: Any, key: Hashable, device: torch.device, grid: tuple[int, int], *args: Any, **options: Any
-    ) -> None:
+    ) -> Any:
         """Launches with equal keys must need the same build. A key of `None` leaves the choice to Triton.
 
         Triton has builds for each dtype and constant, for `None`, for pointers that are 16-byte aligned, and for
-        integers that are 1, a multiple of 16 or wider than 32 bits.
+        integers that are 1, a multiple of 16 or wider than 32 bits. Returns the build, if `call` may be given it.
         """
         if (build := self.get(key)) is not None:
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            build.run(*grid, 1, stream, build.function, build.packed_metadata, None, None, None, *args)
-            return
+            call(build, device.index, grid, args)
+            return build
         build = kernel[grid](*args, **options, **compat.OPTIONS)
-        if key is not None and device.type == "cuda" and compat.DIRECT_LAUNCH:
-            if len(self) == _MOST_BUILDS:
-                self.clear()
-            self[key] = build
+        if key is None or device.type != "cuda" or not compat.DIRECT_LAUNCH:
+            return None
+        if len(self) == _MOST_BUILDS:
+            self.clear()
+        self[key] = build
+        return build
+
+
+def call(build: Any, device_index: int, grid: tuple[int, int], args: tuple[Any, ...]) -> None:
+    """An address may stand for a tensor, and is quicker."""
+    stream = torch._C._cuda_getCurrentRawStream(device_index)
+    build.run(grid[0], grid[1], 1, stream, build.function, build.packed_metadata, None, None, None, *args)
+
+
+def addresses(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.data_ptr() if isinstance(x, torch.Tensor) else x for x in args)
 
 
 def kind_of(n: int) -> tuple[bool, bool, bool]:

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnlib.backends.triton import sharing, tiles
+from attnlib.backends.triton import direct, sharing, tiles
 from attnlib.backends.triton.arguments import Args, Strides
 from attnlib.backends.triton.attention import attend
-from attnlib.backends.triton.direct import Builds, kind_of
+from attnlib.backends.triton.direct import Builds, Memo, kind_of
 from attnlib.backends.triton.mask import MASK_SIZE
 from attnlib.backends.triton.query_masks import fold_masks
 from attnlib.backends.triton.sharing import SharedPass
-from attnlib.backends.triton.work import UNBOUNDED, Work, config_for, num_sms, split_floats, window
+from attnlib.backends.triton.work import Work, config_for, num_sms, split_floats, window
 from attnlib.base.checks import INT32_MAX
 from attnlib.kernel import Call, Kernel, Limits, Plan, Result
 from attnlib.spec import Phase, Spec
@@ -24,6 +24,7 @@ from attnlib.spec import Phase, Spec
 # Short sequences fill the memory's bandwidth from few multiprocessors, so long ones get more than their share.
 _LONG_BIAS = 4
 _OPERATIONS_PER_BYTE = 200  # Hopper's attention kernels take as long for this many operations as to read a byte
+_LAYER_TENSORS, _MOST_REPEATS = Args._fields.index("bias") + 1, 16
 _NO_BIAS = None, (None,) * 4, None
 
 
@@ -46,7 +47,7 @@ class TritonKernel(Kernel):
         self.shared = SharedPass(spec, long, self.on_hopper, boundary - 1, parts) if shares else None
         self.window, self.long_sms = window(spec), num_sms(spec.device)
         self.masks: Tensor | None = None
-        self._mask_builds = Builds()
+        self._mask_builds, self._repeats = Builds(), Memo()
 
     @cached_property
     def unaligned(self) -> tuple[Work, Work]:
@@ -58,6 +59,7 @@ class TritonKernel(Kernel):
         )
 
     def prepare(self, plan: Plan) -> None:
+        self._repeats.clear()
         if plan.key_ranges is not None or plan.parents is not None:
             self._fold_masks(plan)
         share = self._long_share(plan)
@@ -88,60 +90,80 @@ class TritonKernel(Kernel):
 
     def run(self, plan: Plan, call: Call) -> Result:
         q, k, v, cache, slopes, sinks, out, return_lse, bias = call
+        if out is None:
+            out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+        tensors = q, k, v, out, plan.page_table, lse, sinks, None if cache is None else cache.scales, slopes, bias
+        pointers, bits = [None if x is None else x.data_ptr() for x in tensors], 0
+        for pointer in pointers:
+            bits |= pointer or 0
+        strides, key = (q.stride(), k.stride(), v.stride(), out.stride()), None
+        if bits % 16 == 0:  # later layers of a step repeat the first one's launches, at other addresses
+            key = strides, return_lse, None if bias is None else (bias.shape, bias.stride(), bias.dtype)
+            if launches := self._repeats.get(key):
+                for build, device, grid, numbers, rest in launches:
+                    direct.call(build, device, grid, ((*pointers, *numbers), *rest))
+                return out, lse
+        launches = self._launch_all(plan, tensors, strides, aligned=key is not None)
+        if launches and all(launches):
+            if len(self._repeats) == _MOST_REPEATS:
+                self._repeats.clear()
+            self._repeats[key] = launches
+        return out, lse
+
+    def _launch_all(self, plan: Plan, tensors: tuple[Any, ...], layout: tuple[Any, ...], aligned: bool) -> list[Any]:
+        """Returns how to repeat each launch, or `None` where it cannot be."""
+        q, k, v, out, table, lse, sinks, scales, slopes, bias = tensors
         spec, short, long, shared = self.spec, self.short, self.long, self.shared
-        out = torch.empty_like(q, memory_format=torch.contiguous_format) if out is None else out
-        scales = None if cache is None else cache.scales
-        addresses = q.data_ptr() | out.data_ptr(), k.data_ptr(), v.data_ptr()
-        layout = q.stride(), k.stride(), v.stride(), out.stride(), scales is not None, *(n % 16 for n in addresses)
-        strides, head_strides, hopper_can_read, build = _layout(*layout)
+        offsets = (0, 0, 0) if aligned else ((q.data_ptr() | out.data_ptr()) % 16, k.data_ptr() % 16, v.data_ptr() % 16)
+        strides, head_strides, hopper_can_read, build = _layout(*layout, scales is not None, *offsets)
         if scales is not None:
             k, v = k.view(torch.uint8), v.view(torch.uint8)
         bias, bias_strides, bias_build = _NO_BIAS if bias is None else _bias(bias)
-        if (slopes is not None and slopes.data_ptr() % 16) or (sinks is not None and sinks.data_ptr() % 16):
-            build = None
-        build = build and (build, bias_build, return_lse)
-
-        hopper = self.on_hopper and hopper_can_read
+        build = (build, bias_build, lse is None) if aligned else None
+        rest: Any = sinks, scales, slopes, bias, *head_strides, *bias_strides, spec.scale, spec.soft_cap, *self.window
+        hopper, launches = self.on_hopper and hopper_can_read, list[Any]()
         if shared and not shared.active:
             shared = None
         if self.on_hopper and not hopper and (long.programs or shared):
             (short, long), shared = self.unaligned, None
             short.schedule(plan, self.masks)
             long.schedule(plan, self.masks)
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse or shared else None
-        inputs = q, k, v, out, plan.page_table
-        rest = sinks, scales, slopes, bias, *head_strides, *bias_strides, spec.scale, spec.soft_cap, *self.window
+            launches.append(None)
 
+        short_lse = lse
         if shared:
-            args = Args(*inputs, lse, *rest, *short.tensors)._replace(window_left=UNBOUNDED, window_right=UNBOUNDED)
-            self._launch(shared, shared.programs, hopper, build, *shared.arguments(args, strides))
+            short_lse = q.new_empty(q.shape[:2], dtype=torch.float32) if lse is None else lse
+            args, own_strides = shared.arguments(Args(q, k, v, out, table, lse, *rest, *short.tensors), strides)
+            self._launch(shared, hopper, build, shared.programs, args, own_strides)
         if long.programs:
-            args = Args(*inputs, lse if return_lse else None, *rest, *long.tensors)
-            self._launch(
-                long, min(long.programs, self.long_sms) if hopper else long.programs, hopper, build, args, strides
-            )
+            args, most = Args(q, k, v, out, table, lse, *rest, *long.tensors), self.long_sms if hopper else INT32_MAX
+            launches.append(self._launch(long, hopper, build, min(long.programs, most), args, strides))
         if short.programs:
-            args, overlapped = Args(*inputs, lse, *rest, *short.tensors), int(hopper and bool(long.programs or shared))
-            self._launch(
-                short, short.programs + overlapped, False, build and (build, not shared), args, strides, overlapped
-            )
-        if shared and lse is not None:
-            shared.merge(out, lse, build)
-        return out, lse if return_lse else None
+            args = Args(q, k, v, out, table, short_lse, *rest, *short.tensors)
+            overlapped, own_build = int(hopper and bool(long.programs or shared)), build and (build, not shared)
+            launches.append(self._launch(short, False, own_build, short.programs, args, strides, overlapped))
+        if shared:
+            shared.merge(out, short_lse, build)
+            launches.append(None)
+        return launches
 
     def _launch(
         self,
         work: Work | SharedPass,
-        programs: int,
         hopper: bool,
-        build: Hashable,
+        key: Hashable,
+        programs: int,
         args: Args,
         strides: Strides,
         overlapped: int = 0,
-    ) -> None:
-        kernel, last = (_hopper_kernel(), ()) if hopper else (attend, (overlapped,))
-        device, grid = self.spec.device, (programs, 1)
-        work.builds.launch(kernel, build, device, grid, args, strides, work.config, *last, **work.options)
+    ) -> tuple[Any, ...] | None:
+        kernel, rest = (
+            (_hopper_kernel(), (strides, work.config)) if hopper else (attend, (strides, work.config, overlapped))
+        )
+        device, grid = self.spec.device, (programs + overlapped, 1)
+        build = work.builds.launch(kernel, key, device, grid, args, *rest, **work.options)
+        return build and (build, device.index, grid, direct.addresses(args[_LAYER_TENSORS:]), rest)
 
 
 @lru_cache(maxsize=1)
@@ -156,21 +178,21 @@ def _layout(
 ) -> tuple[Strides, tuple[int, ...], bool, Hashable]:
     """From strides, and the addresses of `q | out`, `k` and `v` modulo 16: the kernel's strides, its head strides,
     whether all is aligned to 8 elements of 16 bits or less, and a key for the build."""
-    heads = q[1], k[-2], v[-2], out[1]
+    heads: tuple[int, ...] = q[1], k[-2], v[-2], out[1]
     step = 1 if any(n % 8 for n in heads) else 8
     paired = fp8 and not any(n % 2 for n in (*v[:-1], offsets[2]))
     strides, heads = Strides(step, q[0], k[0], k[-3], v[0], v[-3], out[0], paired), tuple(n // step for n in heads)
     rows_aligned = not any(n % 8 for each in (q, k, v, out) for n in each[:-1])
     aligned = rows_aligned and not offsets[0] and not (offsets[1] | offsets[2]) % (8 if fp8 else 16)
     # A string keeps its hash.
-    return strides, heads, aligned, None if any(offsets) else str((strides, *map(kind_of, heads)))
+    return strides, heads, aligned, str((strides, *map(kind_of, heads)))
 
 
 def _bias(bias: Tensor) -> tuple[Tensor, tuple[int, ...], Hashable]:
     """The tensor and the strides for `Args`, and a key for the build."""
     *outer, key = (0 if size == 1 else stride for size, stride in zip(bias.shape, bias.stride(), strict=True))
     strides = *(2 * n + 3 for n in outer), key
-    build = bias.dtype, bias.data_ptr() % 16 == 0, *map(kind_of, strides)
+    build = bias.dtype, *map(kind_of, strides)
     return bias.view(torch.uint8) if bias.dtype == torch.bool else bias, strides, build
 
 

@@ -81,8 +81,9 @@ def hopper_tile_for(spec: Spec) -> Tile | None:
     if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2:
         return None
     tile = next((tile for head_dim, tile in HOPPER.items() if spec.head_dim <= head_dim), None)
-    loads_per_score = spec.bias or (spec.tree and spec.alibi)  # which take registers
-    return tile._replace(block_n=64) if tile and loads_per_score else tile
+    if tile and tile.block_n > 64 and (spec.bias or spec.tree):  # whose masks take registers
+        return tile._replace(block_n=64, stages=4)
+    return tile
 
 
 def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:

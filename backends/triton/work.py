@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from attnlib.backends.triton import tiles
+from attnlib.backends.triton import direct, tiles
 from attnlib.backends.triton.arguments import Config
-from attnlib.backends.triton.direct import Builds
+from attnlib.backends.triton.direct import Builds, Memo
 from attnlib.backends.triton.schedule import ITEM_SIZE, schedule
 from attnlib.backends.triton.tiles import Tile
 from attnlib.backends.triton.utilities import MANTISSA
@@ -36,6 +36,7 @@ class Work:
         self._queue: tuple[Tensor, ...] = ()
         self._room, self._row_tiles = 0, 0
         self._counted: list[int] | None = None
+        self._last = Memo()
 
     def schedule(
         self, plan: Plan, masks: Tensor | None, skipped: Tensor | None = None, overlapped: bool = False
@@ -44,8 +45,15 @@ class Work:
         if plan.host_query_lens != self._counted:
             self._counted = plan.host_query_lens
             self._row_tiles = _most_tiles(plan, self.query_lens, config.group, tile.block_m)
+            self._last.clear()
         if not (row_tiles := self._row_tiles):
             self.programs = 0
+            return
+        # From one step to the next, only the lengths on the device differ. The memo's tensors keep their ids in use.
+        same = id(plan.kv_lens), id(masks), id(skipped), plan.max_kv_len // tile.min_keys, overlapped
+        width = 0 if plan.page_table is None else plan.page_table.shape[1]
+        if last := self._last.get((same, width)):
+            direct.call(*last[0])
             return
         ctas_per_sm = tile.ctas_per_sm
         if overlapped:
@@ -60,13 +68,14 @@ class Work:
             sizes = (self._room, ITEM_SIZE.value), (2,), (most_slots, config.kv_heads, 2)
             self._queue = tuple(torch.zeros(n, dtype=torch.int32, device=spec.device) for n in sizes)
         self.tensors = masks, None, *self._queue, self.split_workspace
-        self._schedules.launch(
-            *(schedule, skipped is None, spec.device, (seqs, 1), *self._queue[:2]),
-            *(plan.query_starts, plan.kv_lens, plan.kv_starts, masks, skipped),
-            *(seqs, self.query_lens[0], self.query_lens[-1], self.window_left),
-            *(0 if plan.page_table is None else plan.page_table.shape[1], slots, tile.min_keys),
+        args = (
+            *(*self._queue[:2], plan.query_starts, plan.kv_lens, plan.kv_starts, masks, skipped),
+            *(seqs, self.query_lens[0], self.query_lens[-1], self.window_left, width, slots, tile.min_keys),
             *(config.page_size, config.group, tile.block_m),
         )
+        self._last.clear()
+        if build := self._schedules.launch(schedule, skipped is None, spec.device, (seqs, 1), *args):
+            self._last[same, width] = (build, spec.device.index, (seqs, 1), direct.addresses(args)), args
 
 
 def window(spec: Spec) -> tuple[int, int]:

@@ -25,7 +25,7 @@ class GemvTile(NamedTuple):
 
 
 # Measured on an H100. A small matrix is bound by latency, so each program prefetches more of it before `pdl_wait`.
-_SMALL_TILE, _LARGE_TILE, _SMALL = GemvTile(8192, 2048, 4, 2), GemvTile(4096, 1024, 4, 4), 2**23
+_SMALL_TILE, _LARGE_TILE, _SMALL = GemvTile(8192, 2048, 4, 2), GemvTile(8192, 2048, 8, 2), 2**23
 # `skinny_gemm` beats cuBLAS on a small matrix, up to this many tokens. A tile is (block_n, block_k, num_stages). The
 # fastest is the first whose grid has at most one program per SM. The last is the fallback: two of it fit on an SM.
 _SKINNY_MAX_TOKENS, _SKINNY_BLOCK_M = 256, 64

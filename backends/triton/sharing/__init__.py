@@ -5,6 +5,7 @@ on the kernel for long sequences. The short launch skips the pages, and a last k
 """
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import triton
@@ -18,7 +19,7 @@ from attnlib.backends.triton.sharing import groups
 from attnlib.backends.triton.sharing.choice import Chooser, Span
 from attnlib.backends.triton.sharing.merge import merge_parts
 from attnlib.backends.triton.tiles import Tile
-from attnlib.backends.triton.work import config_for, num_sms, window
+from attnlib.backends.triton.work import UNBOUNDED, config_for, num_sms, window
 from attnlib.kernel import Plan
 from attnlib.runtime.buffers import Buffers
 from attnlib.spec import Spec
@@ -44,7 +45,8 @@ class SharedPass:
     def __init__(self, spec: Spec, tile: Tile, on_hopper: bool, most_queries: int, workspace: Tensor) -> None:
         self.spec, self.on_hopper, self.most_queries = spec, on_hopper, most_queries
         self.config = config_for(spec, tile, True, on_hopper)._replace(windowed=False, tree=False)
-        self.options = tile.options | ({"launch_pdl": True} if on_hopper else {})
+        self._pdl: dict[str, Any] = {"launch_pdl": True} if on_hopper else {}
+        self.options = tile.options | self._pdl
         tokens = len(workspace) // (spec.num_heads * (spec.head_dim + 1))
         self.lses, self.outs = workspace.tensor_split([tokens * spec.num_heads])
         self.most_programs = _PROGRAMS_PER_SM * num_sms(spec.device)
@@ -132,7 +134,8 @@ class SharedPass:
         spec, tensors = self.spec, self._buffers.tensors
         outputs = {"out": self.outs, "lse": self.lses, "out_head_stride": spec.head_dim // strides.head_step}
         work = {name: tensors[name] for name in ("query_rows", "items", "queue")}
-        args = args._replace(sinks=None, query_masks=None, **outputs, **work)  # type: ignore[arg-type]
+        unmasked = {"query_masks": None, "window_left": UNBOUNDED, "window_right": UNBOUNDED}
+        args = args._replace(sinks=None, **unmasked, **outputs, **work)  # type: ignore[arg-type]
         return args, strides._replace(out_token=spec.num_heads * spec.head_dim)
 
     def merge(self, out: Tensor, lse: Tensor, build: Hashable) -> None:
@@ -153,11 +156,11 @@ class SharedPass:
                 step,
                 self.on_hopper,
             ),
-            **({"launch_pdl": True} if self.on_hopper else {}),
+            **self._pdl,
         )
 
 
-def _ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+def _ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> Any:
     """`range(start, start + length)` for each, end to end."""
     ends = lengths.cumsum()
     return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1])

@@ -64,7 +64,7 @@ class Chooser:
         return chosen if total_gain > self.launches_ns else []
 
     def split(self, spans: list[Span], keys_beside: int) -> list[Span]:
-        """Parts enough for the pass to take no longer than the `keys_beside` it, on as few multiprocessors as can."""
+        """Parts short enough for the pass to end with the `keys_beside` it, and leave those the rest of the card."""
         own_ns, beside_ns = sum(map(self._time, spans)), keys_beside * self.read_ns
         share = own_ns / max(beside_ns, own_ns + _SMS_FOR_MEMORY * beside_ns)
         programs = min(num_sms(self.spec.device) * share / self.spec.num_kv_heads, self.most_items)
@@ -74,9 +74,10 @@ class Chooser:
         for span in spans:
             pages = span.end_page - span.first_page
             room = 1 + min(tokens_left // span.tokens, items_left // span.tiles)
-            splits = max(min(int(self._keys(span) / each), room, pages, _MOST_SPLITS), 1)
+            step = max(ceil(each / self.page_size), ceil(pages / min(room, _MOST_SPLITS)))
+            cuts = [*range(span.first_page, span.end_page - self.fewest_pages + 1, step), span.end_page]
+            splits = len(cuts) - 1
             tokens_left, items_left = tokens_left - (splits - 1) * span.tokens, items_left - (splits - 1) * span.tiles
-            cuts = [span.first_page + pages * i // splits for i in range(splits + 1)]
             parts += [span._replace(first_page=a, end_page=b) for a, b in pairwise(cuts)]
         return sorted(parts, key=self._keys, reverse=True)
 

@@ -35,7 +35,7 @@ def find(table: Ints, shareable: NDArray[np.int64]) -> Iterator[Group]:
     outermost: list[Group] = []
     unfinished = [(0, 0, outermost)]
     for row, pages in enumerate([*common, 0]):
-        first, inner = row, []
+        first, inner = row, list[Group]()
         while unfinished[-1][1] > pages:
             first, depth, subgroups = unfinished.pop()
             inner = [Group(seqs[first : row + 1], depth, subgroups + inner)]

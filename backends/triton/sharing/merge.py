@@ -57,7 +57,7 @@ def merge_parts(
             alpha = tl.exp(row_max - zero_if_neg_inf(new_max))
             row_max, row_sum, acc = new_max, row_sum * alpha, acc * alpha
             for n in tl.static_range(_PARTS):
-                part_lse, part_out = loaded[n]
+                part_lse, part_out = loaded[n]  # type: ignore[var-annotated]
                 weight = tl.exp(part_lse - zero_if_neg_inf(row_max))
                 row_sum, acc = row_sum + weight, acc + weight * part_out
         row_sum = tl.where(row_sum == 0, 1.0, row_sum)
