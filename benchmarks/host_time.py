@@ -9,6 +9,7 @@ from functools import partial
 from importlib import import_module
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,10 +24,10 @@ from attnlib.compat.flash_attn import flash_attn_func
 from attnlib.selection.router import candidates
 
 _TOKENS, _ROUNDS, _CALLS = 128, 15, 50
-_SDPA = {"is_causal": True, "enable_gqa": True}
+_SDPA: dict[str, Any] = {"is_causal": True, "enable_gqa": True}
 
 
-def _dense(*packed: Tensor) -> list[Tensor]:
+def _dense(*packed: Tensor) -> list[Any]:
     return [x.transpose(0, 1)[None] for x in packed]
 
 

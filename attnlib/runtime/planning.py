@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 from operator import le
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
