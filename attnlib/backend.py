@@ -78,10 +78,12 @@ class Backend(Support):
         """
         key = None
         if not torch.compiler.is_compiling():
-            key = kept_plans.key_of(self._handle, q, k, query_lens, kv_lens, options)
+            bias = options.get("bias")  # the plan depends only on whether there is one
+            plain = options if bias is None else options | {"bias": True}
+            key = kept_plans.key_of(self._handle, q, k, query_lens, kv_lens, plain)
             attention: Attention | None = kept_plans.recall(key)
             if attention:
-                return attention.run(q, k=k, v=v, return_lse=return_lse)
+                return attention.run(q, k=k, v=v, bias=bias, return_lse=return_lse)
         return self._once(q, {"k": k, "v": v}, query_lens, kv_lens, None, return_lse, options, key)
 
     @overload
