@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from attnlib import InvalidInputError
+from attnlib import InvalidInputError, UnsupportedError
 from attnlib.compat.attend import Packed, Paged, attend
 from attnlib.compat.dense import as_pages, attend_rows
 from attnlib.compat.options import Options, Results, custom_op, unseen
@@ -16,7 +16,12 @@ from attnlib.compat.options import Options, Results, custom_op, unseen
 def varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, table: Tensor | None, options: Options
 ) -> Results:
-    """A plan needs the query lengths on the host, so the offsets are read back."""
+    """A plan needs the query lengths on the host, so the offsets are read back.
+
+    They are not remembered by tensor: inference mode, a graph or a kernel can rewrite one and leave no trace.
+    """
+    if (cu_seqlens_q.is_cuda or cu_seqlens_k.is_cuda) and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError("cu_seqlens_q and cu_seqlens_k are read back, which a CUDA graph cannot capture")
     query_starts = cu_seqlens_q.tolist()
     kv_starts = query_starts if cu_seqlens_k is cu_seqlens_q else cu_seqlens_k.tolist()
     query_lens, rows = _lengths("cu_seqlens_q", query_starts, len(q)), slice(query_starts[0], query_starts[-1])

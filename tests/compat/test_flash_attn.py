@@ -86,12 +86,34 @@ def test_a_step_over_a_cache_never_waits_for_the_gpu():
     caches = torch.zeros(2, 2, 512, 4, 64, dtype=torch.float16, device="cuda")
     lens = torch.tensor([5, 300], dtype=torch.int32, device="cuda")
     first = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lens)
+    sliced = flash_attn_func(q, *caches[:, :, :300])
     torch.cuda.set_sync_debug_mode("error")
     try:
         again = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lens)
+        sliced_again = flash_attn_func(q, *caches[:, :, :300])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, again)
+    assert torch.equal(sliced, sliced_again)
+
+
+@pytest.mark.gpu
+def test_offsets_on_the_gpu_are_refused_in_a_graph():
+    x, starts = torch.ones(6, 4, 64, dtype=torch.float16, device="cuda"), STARTS.cuda()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        doubled = x * 2  # torch warns of an empty graph
+        with pytest.raises(AttnlibError, match=r"cu_seqlens_q.*CUDA graph"):
+            flash_attn_varlen_func(doubled, x, x, starts, starts, 3, 3)
+
+
+def test_offsets_that_change_without_a_trace_are_followed():
+    q, k, v = Calls(0, dtype=torch.float32).randn(3, 9, 2, 8)
+    with torch.inference_mode():
+        starts = torch.tensor([0, 0, 9])
+        for cut in (2, 5):
+            starts.numpy()[1] = cut
+            out = flash_attn_varlen_func(q, k, v, starts, starts, 9, 9)
+            assert_close(out[cut:], definition.attention(q[cut:], k[cut:], v[cut:])[0], torch.float32)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
