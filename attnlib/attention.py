@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, overload
 import torch
 from torch import Tensor
 
-from attnlib.base import checks, memory
+from attnlib.base import checks, memory, per_query
 from attnlib.batch import Batch
 from attnlib.cache import KVCache
 from attnlib.errors import InvalidInputError, UnsupportedError
@@ -41,7 +41,7 @@ class Attention:
         self._backend, self._spec = backend, spec
         self.graph_support: GraphSupport = backend.graph_support(spec)
         self.workspace = _workspace(workspace, backend.workspace_bytes(spec, limits), spec.device)
-        self._limits = limits
+        self._limits, self._latent = limits, spec.latent
         # Making a device the current one takes time on the host, and only one of several needs it.
         several = spec.device.index is not None and torch.accelerator.device_count() > 1
         self._on_device: Any = torch.accelerator.device_index if several else nullcontext
@@ -64,8 +64,8 @@ class Attention:
         if state := self._current:
             kv_lens = state.checked.kv_lens  # a device tensor may have changed since, and the plan holds its values
             kv_lens = state.plan.kv_lens[: len(kv_lens)] if isinstance(kv_lens, Tensor) else kv_lens
-            per_query = {name: getattr(state.plan, name)[: len(x)] for name, x in state.checked.per_query.items()}
-            twin._load(state.checked._replace(kv_lens=kv_lens, per_query=per_query))
+            values = {name: getattr(state.plan, name)[: len(x)] for name, x in state.checked.per_query.items()}
+            twin._load(state.checked._replace(kv_lens=kv_lens, per_query=values))
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -128,15 +128,21 @@ class Attention:
         alibi_slopes: Tensor | None = None,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
+        indices: Tensor | None = None,
         out: Tensor | None = None,
         return_lse: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Attend with `q`, `[tokens, heads, head_dim]`, over `cache`, or over packed `k` and `v`, with no sync."""
+        """Attend with `q`, `[tokens, heads, head_dim]`, over `cache`, or over packed `k` and `v`, with no sync.
+
+        A latent spec needs no `v`.
+        """
         compiling, signature = torch.compiler.is_compiling(), None
         if not compiling and out is None and (state := self._current):
             keys, values = (cache.k, cache.v) if isinstance(cache, KVCache) and k is None and v is None else (k, v)
-            given = Call(q, keys, values, cache, alibi_slopes, sinks, None, return_lse, bias)  # type: ignore[arg-type]
+            given = Call(q, keys, values, cache, alibi_slopes, sinks, None, return_lse, bias, indices)  # type: ignore[arg-type]
             signature = _signature(given, k is None, self._backend.alignment)
+            if self._latent and signature:
+                signature.append(_is_latent(given))
             if signature and signature == state.passed:  # as for every layer but the first
                 if self._on_device is nullcontext:
                     out, lse = state.kernel.run(state.plan, given)
@@ -147,7 +153,7 @@ class Attention:
         spec = self._spec
         checks.tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), spec.device)
         if out is not None:
-            checks.tensor("out", out, tuple(q.shape), (spec.dtype,), spec.device)
+            checks.tensor("out", out, (*q.shape[:2], spec.head_dim_v), (spec.dtype,), spec.device)
         k, v = self._keys(cache, k, v)
         alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi)
         sinks = self._per_head("sinks", sinks, "sinks", spec.sinks)
@@ -155,7 +161,9 @@ class Attention:
         if bias is not None:
             dims = ("any",) * checks.instance("bias", bias, Tensor).dim()  # the plan decides its shape
             checks.tensor("bias", bias, dims, (torch.bool, *checks.FLOAT_DTYPES), spec.device)
-        call = Call(q, k, v, cache, alibi_slopes, sinks, out, checks.flag("return_lse", return_lse), bias)
+        if indices is not None or spec.top_k:
+            self._check_indices(indices, len(q))
+        call = Call(q, k, v, cache, alibi_slopes, sinks, out, checks.flag("return_lse", return_lse), bias, indices)
         if compiling:
             out, lse = custom_op.trace_run(self._handle, call)
         elif out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
@@ -171,12 +179,14 @@ class Attention:
             raise InvalidInputError("run takes either a cache, or k and v; write new keys with cache.write first")
         if cache is None:
             k = checks.tensor("k", k, ("keys", spec.num_kv_heads, spec.head_dim), (spec.dtype,), spec.device)
-            return k, checks.tensor("v", v, tuple(k.shape), (spec.dtype,), spec.device)
+            if v is None and spec.latent:
+                return k, k[..., : spec.head_dim_v]
+            return k, checks.tensor("v", v, (*k.shape[:2], spec.head_dim_v), (spec.dtype,), spec.device)
         checks.instance("cache", cache, KVCache)
-        found = cache.page_size, cache.num_kv_heads, cache.head_dim, cache.dtype, cache.device
-        wanted = spec.page_size, spec.num_kv_heads, spec.head_dim, spec.kv_dtype, spec.device
+        found = cache.page_size, cache.num_kv_heads, cache.head_dim, cache.head_dim_v, cache.dtype, cache.device
+        wanted = spec.page_size, spec.num_kv_heads, spec.head_dim, spec.head_dim_v, spec.kv_dtype, spec.device
         if found != wanted:
-            names = "page_size", "num_kv_heads", "head_dim", "kv_dtype", "device"
+            names = "page_size", "num_kv_heads", "head_dim", "head_dim_v", "kv_dtype", "device"
             name, has, wants = next(each for each in zip(names, found, wanted, strict=True) if each[1] != each[2])
             raise InvalidInputError(f"the cache's {name} is {checks.show(has)}, but the spec's is {checks.show(wants)}")
         return cache.k, cache.v
@@ -187,6 +197,15 @@ class Attention:
             return None
         return checks.tensor(name, values, (self._spec.num_heads,), checks.FLOAT_DTYPES, self._spec.device)
 
+    def _check_indices(self, indices: Tensor | None, rows: int) -> None:
+        spec = self._spec
+        if indices is None or spec.top_k is None:
+            raise InvalidInputError(
+                f"indices is {'missing' if indices is None else 'given'}, but the spec has top_k={spec.top_k}"
+            )
+        heads = (spec.num_kv_heads,) if checks.instance("indices", indices, Tensor).dim() > 2 else ()
+        checks.tensor("indices", indices, (rows, *heads, spec.top_k), (torch.int32, torch.int64), spec.device)
+
     def _execute(self, call: Call, signature: list[Any] | None = None) -> Result:
         """The part of `run` that depends on the plan, and so hides from the compiler inside a custom op."""
         state = self._current
@@ -196,18 +215,24 @@ class Attention:
         q, out, rows, alignment = call.q, call.out, state.plan.tokens, self._backend.alignment
         surplus = len(q) > rows
         if out is None and (surplus or not rows):
-            out = q.new_zeros(q.shape)
+            out = q.new_zeros(*q.shape[:2], self._spec.head_dim_v)
         target = out[:rows] if out is not None and surplus else out
         lse = None
         if rows:
             k, v = (x if call.cache else memory.aligned(x, alignment) for x in (call.k, call.v))
+            if self._latent and (k is not call.k or v.stride() != k.stride() or v.data_ptr() != k.data_ptr()):
+                v = k[..., : v.shape[-1]]
+            indices = call.indices
+            if indices is not None:
+                indices = (indices[:rows] if surplus else indices).int().contiguous()
+                signature = None if indices.is_cpu else signature  # their values are checked on every call
             slopes, sinks = (x if x is None else x.float().contiguous() for x in (call.alibi_slopes, call.sinks))
             direct = target if target is not None and _writable(target, call, alignment) else None
             q = memory.aligned(q[:rows] if surplus else q, alignment)
             bias = (
                 call.bias if call.bias is None or call.bias.dim() == 4 else call.bias[(None,) * (4 - call.bias.dim())]
             )
-            ready = Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse, bias)
+            ready = Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse, bias, indices)
             with self._on_device(q.device.index):
                 result, lse = state.kernel.run(state.plan, ready)
             if not state.plan.graph and all(map(is_, ready, call)):  # a capture must note the size of its cache
@@ -241,6 +266,13 @@ class Attention:
         spec, alignment = self._spec, self._backend.alignment
         if call.bias is not None:
             bias_shapes.check(call.bias.shape, spec, checked)
+        if call.indices is not None and call.indices.is_cpu and plan.host_kv_lens is not None:
+            seqs = checked.extent[0]
+            per_query.check_indices(call.indices, spec.index_block, checked.query_lens[:seqs], plan.host_kv_lens[:seqs])
+        if self._latent and cache is not None:
+            cache._check_latent()
+        elif self._latent and not memory.leads(call.v, call.k):
+            raise InvalidInputError("the spec is latent, so v must be left out or be the view k[..., :head_dim_v]")
         if cache is not None:
             cache._check_pages()
             if alignment > 1 and not (memory.is_aligned(cache.k, alignment) and memory.is_aligned(cache.v, alignment)):
@@ -272,8 +304,8 @@ class Attention:
 
 def _signature(call: Call, paged: bool, alignment: int) -> list[Any] | None:
     """All that `run`'s checks look at. `None` if an argument is not even a dense tensor, which they will report."""
-    q, k, v, cache, slopes, sinks, _, return_lse, bias = call
-    tensors = (q, k, v) if slopes is sinks is bias is None else (q, k, v, slopes, sinks, bias)
+    q, k, v, cache, slopes, sinks, _, return_lse, bias, indices = call
+    tensors = (q, k, v) if slopes is sinks is bias is indices is None else (q, k, v, slopes, sinks, bias, indices)
     try:
         found = [paged, type(cache), type(return_lse), return_lse is True, torch.is_grad_enabled()]
         for x in tensors:
@@ -283,6 +315,13 @@ def _signature(call: Call, paged: bool, alignment: int) -> list[Any] | None:
         return found
     except (AttributeError, RuntimeError):
         return None
+
+
+def _is_latent(call: Call) -> bool:
+    """What a `_signature` leaves out."""
+    if isinstance(call.cache, KVCache):
+        return call.cache.latent and call.cache._same_scales
+    return call.v is not None and call.k is not None and call.v.data_ptr() == call.k.data_ptr()
 
 
 def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:

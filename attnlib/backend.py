@@ -62,15 +62,15 @@ class Backend(Support):
 
     # fmt: off
     @overload
-    def prefill(self, q: Tensor, k: Tensor, v: Tensor, query_lens: Ints, kv_lens: Ints | None = None,
+    def prefill(self, q: Tensor, k: Tensor, v: Tensor | None, query_lens: Ints, kv_lens: Ints | None = None,
                 *, return_lse: Literal[False] = False, **options: Any) -> Tensor: ...
     @overload
-    def prefill(self, q: Tensor, k: Tensor, v: Tensor, query_lens: Ints, kv_lens: Ints | None = None,
+    def prefill(self, q: Tensor, k: Tensor, v: Tensor | None, query_lens: Ints, kv_lens: Ints | None = None,
                 *, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
     @overload
-    def prefill(self, q: Tensor, k: Tensor, v: Tensor, query_lens: Ints, kv_lens: Ints | None = None,
+    def prefill(self, q: Tensor, k: Tensor, v: Tensor | None, query_lens: Ints, kv_lens: Ints | None = None,
                 *, return_lse: bool, **options: Any) -> Tensor | tuple[Tensor, Tensor]: ...
-    def prefill(self, q: Tensor, k: Tensor, v: Tensor, query_lens: Ints, kv_lens: Ints | None = None,
+    def prefill(self, q: Tensor, k: Tensor, v: Tensor | None, query_lens: Ints, kv_lens: Ints | None = None,
                 *, return_lse: bool = False, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
         """Attend over packed keys. Tensors are `[total tokens, heads, head_dim]`. By default, lengths are equal.
 
@@ -83,7 +83,10 @@ class Backend(Support):
             key = kept_plans.key_of(self._handle, q, k, query_lens, kv_lens, plain)
             attention: Attention | None = kept_plans.recall(key)
             if attention:
-                return attention.run(q, k=k, v=v, bias=bias, return_lse=return_lse)
+                try:
+                    return attention.run(q, k=k, v=v, bias=bias, return_lse=return_lse)
+                except InvalidInputError:
+                    pass  # the key leaves out V, which may have another width this time
         return self._once(q, {"k": k, "v": v}, query_lens, kv_lens, None, return_lse, options, key)
 
     @overload
@@ -118,9 +121,14 @@ class Backend(Support):
         cache, k = keys.get("cache"), keys.get("k")
         implied: tuple[Any, ...]
         if cache is None:
-            implied = (checks.tensor("k", k, ("keys", "kv_heads", "head_dim"), checks.FLOAT_DTYPES).shape[1],)
+            k = checks.tensor("k", k, ("keys", "kv_heads", "head_dim"), checks.FLOAT_DTYPES)
+            if keys["v"] is None:
+                keys["v"] = _latent_values(k, options)
+            v = checks.tensor("v", keys["v"], ("keys", "kv_heads", "head_dim_v"), checks.FLOAT_DTYPES)
+            implied = k.shape[1], v.shape[2], False
         else:
-            implied = cache.num_kv_heads, cache.dtype, cache.page_size, cache.layout
+            narrow_view = cache.latent and cache.head_dim_v < cache.head_dim
+            implied = cache.num_kv_heads, cache.head_dim_v, narrow_view, cache.dtype, cache.page_size, cache.layout
             if page_table is None or kv_lens is None:
                 raise InvalidInputError(f"{'page_table' if page_table is None else 'kv_lens'} must be given, not None")
         if torch.compiler.is_compiling():
@@ -134,6 +142,8 @@ class Backend(Support):
         tensors = {name: x for name in TENSORS if (x := options.pop(name, None)) is not None}
         if spec is None:
             options |= {INPUTS[name]: True for name in (*tensors, *per_query)}
+            if "indices" in tensors:
+                options["top_k"] = _top_k(tensors["indices"])
             hashable = all(isinstance(value, int | float | None) for value in options.values())
             spec = (_spec if hashable else _spec.__wrapped__)(heads, head_dim, q.dtype, q.device, *implied, **options)
         elif options:
@@ -161,14 +171,35 @@ def _batch(query_lens: Any, kv_lens: Any, page_table: Any, max_kv_len: int | Non
     return Batch(_on_host(query_lens), kv_lens, page_table, max_kv_len=max_kv_len, **per_query)
 
 
+def _latent_values(k: Tensor, options: dict[str, Any]) -> Tensor:
+    spec = options.get("spec")
+    given = options if spec is None else {"latent": checks.instance("spec", spec, Spec).latent}
+    if not given.get("latent"):
+        raise InvalidInputError("v must be a Tensor, not NoneType; only latent attention needs none")
+    width = options.get("head_dim_v") if spec is None else spec.head_dim_v
+    if width is None:
+        raise InvalidInputError("latent attention needs head_dim_v, or v as the view k[..., :head_dim_v]")
+    return k[..., : checks.count("head_dim_v", width)]
+
+
+def _top_k(indices: Any) -> int:
+    shape = checks.instance("indices", indices, Tensor).shape
+    if len(shape) not in (2, 3) or not shape[-1]:
+        raise InvalidInputError(
+            f"indices must have shape [tokens, top_k] or [tokens, kv_heads, top_k], not {list(shape)}"
+        )
+    return shape[-1]
+
+
 def _on_host(values: Any) -> Any:
     return values.cpu() if isinstance(values, Tensor) else values
 
 
 @lru_cache(maxsize=256, typed=True)
 def _spec(heads: int, head_dim: int, dtype: torch.dtype, device: torch.device, *implied: Any, **options: Any) -> Spec:
-    """`implied` is what the keys say: their heads, and a cache's dtype, page size and layout."""
-    options.update(zip(("num_kv_heads", "kv_dtype", "page_size", "layout"), implied, strict=False))
+    """`implied` is what the keys say: their heads, V's width and place, and a cache's dtype, page size and layout."""
+    names = "num_kv_heads", "head_dim_v", "latent", "kv_dtype", "page_size", "layout"
+    options |= {name: value for name, value in zip(names, implied, strict=False) if options.get(name) is None}
     return Spec(heads, head_dim, dtype=dtype, device=device, **options)
 
 

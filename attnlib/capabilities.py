@@ -59,6 +59,10 @@ class Region(_FeatureSwitches):
     group_size: Collection[int] | None = None
     causal: Collection[bool] = (True, False)
     scale: bool = True
+    head_dim_v: bool | Collection[int] = False  # type: ignore[assignment]
+    """The widths that V may have besides the head dim, or `True` for any."""
+    index_block: bool | Collection[int] = False  # type: ignore[assignment]
+    """The sizes that a chosen block may have besides 1, or `True` for any."""
     return_lse: bool = False
     query_len: Collection[int] | None = None
     kv_len: Collection[int] | None = None
@@ -109,7 +113,8 @@ class Exclusion:
 def demand_of(spec: Spec, phase: Phase, hardware: Hardware) -> dict[str, Any]:
     demand: dict[str, Any] = {"phase": phase, "device": hardware.device, "arch": hardware.arch}
     demand |= {field: getattr(spec, field) for field in ("dtype", "head_dim", "group_size", "causal")}
-    demand |= {field: True for field in features_on(spec) if field in DECLARED}
+    on = features_on(spec)
+    demand |= {field: on[field] if each.by_value else True for field, each in DECLARED.items() if field in on}
     demand["scale"] = not isclose(spec.scale, spec.head_dim**-0.5)
     if phase == "decode":
         demand["layout"] = spec.layout
@@ -175,7 +180,8 @@ def _allows(allowed: bool | Collection[Any] | None, value: Any) -> bool:
 
 
 def _name(field: str, value: Any) -> str:
-    return _WORDING.get(field) or (field if field in (*DECLARED, "return_lse") else f"{field} {show(value)}")
+    switch = field in (*DECLARED, "return_lse") and isinstance(value, bool)
+    return _WORDING.get(field) or (field if switch else f"{field} {show(value)}")
 
 
 def _never(regions: Sequence[Region], field: str, value: Any) -> str:

@@ -72,6 +72,7 @@ class Call(NamedTuple):
     k: Tensor
     """Packed keys `[keys, kv_heads, head_dim]`, or `cache.k`."""
     v: Tensor
+    """Like `k`, but `head_dim_v` wide, as `out` and the result are. For a latent spec, `k[..., :head_dim_v]`."""
     cache: KVCache | None
     alibi_slopes: Tensor | None
     """Float32 `[heads]`, as is `sinks`."""
@@ -82,6 +83,9 @@ class Call(NamedTuple):
     bias: Tensor | None = None
     """4-D, with any strides and any bool or float dtype. In a bucket it may be larger than the batch, and yet not
     cover the spare sequences."""
+    indices: Tensor | None = None
+    """Contiguous int32 `[plan.tokens, top_k]` or `[plan.tokens, kv_heads, top_k]`. A negative one means none. On a GPU,
+    and in a bucket's spare rows, a block may lie past the end of its sequence, and is then not seen."""
 
 
 class Kernel(ABC):

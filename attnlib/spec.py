@@ -1,6 +1,6 @@
 """What stays fixed across the calls of one attention layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from inspect import Signature, signature
 from typing import Any, Literal, TypeAlias
@@ -42,10 +42,13 @@ class Spec(Features, _Layer):
     """The shape, types and features of an attention layer.
 
     Defaults are resolved on construction, so specs that mean the same are equal. When you change `head_dim` or `dtype`
-    with `dataclasses.replace`, pass `scale=None` or `kv_dtype=None` too if they should follow.
+    with `dataclasses.replace`, pass `scale=None` or `kv_dtype=None` too if they should follow. A `head_dim_v` that
+    was not given follows by itself.
     """
 
     __slots__ = ("_hash",)
+    _head_dim_v: int | None = field(default=None, repr=False, compare=False)
+    """`head_dim_v` as it was given."""
 
     def __init__(
         self,
@@ -80,23 +83,36 @@ class Spec(Features, _Layer):
             "causal": checks.flag("causal", causal),
             "scale": head_dim**-0.5 if scale is None else checks.positive("scale", scale),
         }
+        features.setdefault("head_dim_v", features.pop("_head_dim_v", None))
         for name, feature in FEATURES.items():
             values[name] = feature.checked(name, features.pop(name)) if name in features else feature.default
+        values["_head_dim_v"] = values.pop("head_dim_v")
         if features:
             raise TypeError(f"Spec() got an unexpected keyword argument {next(iter(features))!r}")
         self.__dict__.update(values)
+        if self.latent and self.head_dim_v > head_dim:
+            raise InvalidInputError(
+                f"a latent V is part of K, so head_dim_v ({self.head_dim_v}) must not exceed head_dim ({head_dim})"
+            )
+        if self.index_block != 1 and self.top_k is None:
+            raise InvalidInputError(f"index_block={self.index_block} needs top_k, or indices in a single call")
 
     def __hash__(self) -> int:
         """Kept, because a repeated call looks its spec up several times."""
         try:
             return self._hash  # type: ignore[attr-defined, no-any-return]
         except AttributeError:
-            object.__setattr__(self, "_hash", hash(tuple(self.__dict__.values())))
+            object.__setattr__(self, "_hash", hash(tuple(getattr(self, name) for name in FIELDS)))
             return hash(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the hash, which differs from process to process."""
         return self.__dict__
+
+    @property
+    def head_dim_v(self) -> int:  # type: ignore[override]
+        """The width of V and of the output."""
+        return self._head_dim_v or self.head_dim
 
     @property
     def group_size(self) -> int:
@@ -127,6 +143,10 @@ class Spec(Features, _Layer):
         return ", ".join(parts)
 
 
+FIELDS = tuple(each.name for each in fields(Spec) if each.compare)
+"""The keywords of a `Spec`, which are also its attributes."""
+# `dataclasses.replace` passes on each field that it finds here. It must pass the width as given, not as resolved.
+del Spec.__dataclass_fields__["head_dim_v"]
 # `help` and `inspect` show each feature as the keyword that it is.
 *_own, _ = signature(Spec.__init__).parameters.values()
 Spec.__init__.__signature__ = Signature([*_own, *signature(Features).parameters.values()])  # type: ignore[attr-defined]

@@ -27,7 +27,7 @@ _VALUE_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "kv_dtype": lambda name, value: checks.one_of(name, value, checks.FLOAT_DTYPES + checks.FP8_DTYPES),
     "layout": lambda name, value: checks.one_of(name, value, LAYOUTS),
     "causal": checks.flag,
-    **dict.fromkeys(("head_dim", "page_size", "group_size"), checks.count),
+    **dict.fromkeys(("head_dim", "head_dim_v", "index_block", "page_size", "group_size"), checks.count),
     **dict.fromkeys(("query_len", "kv_len"), lambda name, value: checks.count(name, value, least=0)),
 }
 
@@ -58,7 +58,7 @@ def wrap(name: str, *, prefill: Function | None = None, decode: Function | None 
 
 
 def _declaration(field: str, value: Any) -> Any:
-    if field not in _VALUE_CHECKS:
+    if field not in _VALUE_CHECKS or (field in DECLARED and isinstance(value, bool)):
         return checks.flag(field, value)
     check = _VALUE_CHECKS[field]
     if isinstance(value, range) and value:
@@ -86,7 +86,7 @@ class _Caller(Kernel):
         features = (
             each.tensor or each.per_query or name
             for name, each in DECLARED.items()
-            if each.changes_result and getattr(region, name)
+            if each.changes_result and getattr(region, name) and name != "head_dim_v"  # V itself shows that
         )
         self.options = ["causal", "scale", *features, *["return_lse"] * region.return_lse]
 
@@ -100,11 +100,12 @@ class _Caller(Kernel):
             result = self.function(call.q, call.k[:keys], call.v[:keys], query_lens, kv_lens, **options)
         else:
             result = self.function(call.q, call.cache, plan.page_table, kv_lens, query_lens, **options)
+        shape = torch.Size((*call.q.shape[:2], spec.head_dim_v))
         if not call.return_lse:
-            return self._checked("output", result, call.q.shape, spec.dtype), None
+            return self._checked("output", result, shape, spec.dtype), None
         if not isinstance(result, tuple) or len(result) != 2:
             raise AttnlibError(f"{self.label} must return (output, LSE) when return_lse is true")
-        out = self._checked("output", result[0], call.q.shape, spec.dtype)
+        out = self._checked("output", result[0], shape, spec.dtype)
         return out, self._checked("LSE", result[1], call.q.shape[:2], torch.float32)
 
     def _checked(self, what: str, value: object, shape: torch.Size, dtype: torch.dtype) -> Tensor:

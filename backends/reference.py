@@ -35,7 +35,7 @@ def geometry(spec: Spec, kv_len: int, j: Tensor, query_len: int, ranges: Tensor 
 
 
 def attend(spec: Spec, q: Tensor, k: Tensor, v: Tensor, added: Tensor, visible: Tensor, sink: float) -> Pair:
-    """One head of one sequence: `q` is `[queries, head_dim]`, and `k` and `v` are `[keys, head_dim]`."""
+    """One head of one sequence: `q` is `[queries, head_dim]`, and `k` and `v` have a row for each key."""
     scores = spec.scale * (q @ k.T)
     if spec.soft_cap:
         scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
@@ -49,7 +49,7 @@ def attend(spec: Spec, q: Tensor, k: Tensor, v: Tensor, added: Tensor, visible: 
 class ReferenceKernel(Kernel):
     def run(self, plan: Plan, call: Call) -> Result:
         spec, q = self.spec, call.q.double()
-        out, lse = torch.empty_like(q), q.new_empty(q.shape[:2])
+        out, lse = q.new_empty(*q.shape[:2], spec.head_dim_v), q.new_empty(q.shape[:2])
         slopes = [0.0] * spec.num_heads if call.alibi_slopes is None else call.alibi_slopes.tolist()
         sinks = [-torch.inf] * spec.num_heads if call.sinks is None else call.sinks.tolist()
         starts = plan.query_starts.tolist()
@@ -65,6 +65,10 @@ class ReferenceKernel(Kernel):
                 kv_head, added = head // spec.group_size, -slopes[head] * distance.abs().double()
                 if call.bias is not None and added.numel():
                     added += _bias(call.bias, seq, head, query_len, kv_len)[:, first:]
+                if call.indices is not None:
+                    chosen = call.indices[rows] if call.indices.dim() == 2 else call.indices[rows, kv_head]
+                    for row, blocks in enumerate(chosen):
+                        added[row, ~torch.isin(j // spec.index_block, blocks)] = -torch.inf
                 out[rows, head], lse[rows, head] = attend(
                     spec, q[rows, head], k[:, kv_head], v[:, kv_head], added, visible, sinks[head]
                 )
@@ -105,6 +109,10 @@ class Reference(Backend):
             key_ranges=True,
             tree=True,
             bias=True,
+            head_dim_v=True,
+            latent=True,
+            top_k=True,
+            index_block=True,
             return_lse=True,
             batch_invariant=True,
             device_lengths=True,

@@ -10,10 +10,11 @@ from attnlib.base.features import DECLARED, FEATURES, Features
 
 Lengths: TypeAlias = tuple[tuple[int, int], ...]
 
-_SWITCHES = [name for name, each in DECLARED.items() if each.default is False]
+_DRAWN = {name: each for name, each in DECLARED.items() if not each.beside and name != "top_k"}
+_SWITCHES = [name for name, each in _DRAWN.items() if each.default is False]
 SWITCHES = (*_SWITCHES[:2], "return_lse", *_SWITCHES[2:])
 """In the order in which they are drawn, on which a seed's cases depend."""
-VALUED = {"scale": 0.1} | {name: each.small for name, each in DECLARED.items() if name not in _SWITCHES}
+VALUED = {"scale": 0.1} | {name: each.small for name, each in _DRAWN.items() if name not in _SWITCHES}
 """The options that have a value when they are on, each with one that stands for all."""
 STRIDES = ("dense", "fused", "transposed", "odd")
 SCORES = ("flat", "normal", "sharp", "graded", "needle", "tail", "low", "high", "huge")

@@ -152,7 +152,7 @@ def tensor(
     dtypes: Collection[torch.dtype],
     device: torch.device | None = None,
 ) -> Tensor:
-    """A floating-point tensor. A string in `shape` names a dimension that may have any size."""
+    """A dense tensor. A string in `shape` names a dimension that may have any size."""
     x = instance(name, value, Tensor)
     if x.layout != torch.strided or x.is_nested:
         raise InvalidInputError(f"{name} must be a dense tensor, not a sparse or nested one")

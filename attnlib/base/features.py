@@ -5,7 +5,7 @@ profile's rows; an option of `prefill`, `decode`, `select` and `wrap`; a flag of
 matrix. Every backend refuses it until one of its regions names it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -26,6 +26,10 @@ class Feature:
     """A value that models use. `True` stands for it in `select`, and the matrix asks about it."""
     small: Any = True
     """A value that has an effect on a few dozen keys, for probes and conformance."""
+    beside: Mapping[str, Any] = field(default_factory=dict)
+    """The other fields of a `Spec` that go with `typical`."""
+    by_value: bool = False
+    """Whether kernels are built for each value, so that a `Region` may list values, and a probe keeps the spec's."""
     tensor: str | None = None
     """The tensor that it brings to each layer. For speed, `Attention.run`, `Call` and the custom op spell it out."""
     per_query: str | None = None
@@ -59,6 +63,40 @@ class Features:
     key_ranges: bool = _field(help="With a run of keys for each query.", row="key ranges", per_query="key_ranges")
     tree: bool = _field(help="With trees of draft tokens.", row="draft trees", per_query="parents")
     bias: bool = _field(help="With a mask or a bias as a tensor.", row="bias", tensor="bias")
+    head_dim_v: int | None = _field(
+        help="The width of V and of the output, if not the head dim.",
+        row="V of its own width",
+        default=None,
+        check=checks.count,
+        typical=128,
+        small=8,
+        beside={"head_dim": 192},
+        by_value=True,
+    )
+    latent: bool = _field(
+        help="V is the first channels of K, as in MLA.",
+        row="latent attention",
+        beside={"head_dim": 576, "head_dim_v": 512, "num_kv_heads": 1},
+    )
+    top_k: int | None = _field(
+        help="With sparse attention over chosen keys.",
+        row="sparse, top-k keys",
+        default=None,
+        check=checks.count,
+        typical=2048,
+        small=6,
+        tensor="indices",
+    )
+    index_block: int = _field(
+        help="The keys in each block that sparse attention chooses.",
+        row="sparse, top-k blocks",
+        default=1,
+        check=checks.count,
+        typical=64,
+        small=4,
+        beside={"top_k": 16},
+        by_value=True,
+    )
     batch_invariant: bool = _field(
         help="The same bits whatever shares the batch.", row="batch invariance", changes_result=False
     )
@@ -85,5 +123,8 @@ OPTIONS = ("causal", "scale", *(name for name, f in FEATURES.items() if f.one_sh
 
 
 def features_on(holder: Features) -> dict[str, Any]:
-    """The features that are not off, with their values."""
-    return {name: value for name, each in FEATURES.items() if (value := getattr(holder, name)) != each.default}
+    """The features that are not off, with their values. A `head_dim_v` that equals the head dim is off."""
+    on = {name: value for name, each in FEATURES.items() if (value := getattr(holder, name)) != each.default}
+    if on.get("head_dim_v", 0) == getattr(holder, "head_dim", None):
+        del on["head_dim_v"]
+    return on

@@ -35,6 +35,13 @@ def aligned(x: Tensor, alignment: int) -> Tensor:
     return x if is_aligned(x, alignment) else x.clone(memory_format=torch.contiguous_format)
 
 
+def leads(part: Tensor, whole: Tensor) -> bool:
+    """Whether `part`, which has the same leading dimensions, is the view `whole[..., :n]`."""
+    steps = zip(part.shape, part.stride(), whole.stride(), strict=True)
+    same_rows = part.data_ptr() == whole.data_ptr() and all(a == b or size == 1 for size, a, b in steps)
+    return part.shape[-1] <= whole.shape[-1] and (same_rows or not part.numel())
+
+
 def unexpanded(x: Tensor) -> Tensor:
     """Size 1 where the stride is 0, so that a copy holds no repeats."""
     return x[tuple(slice(None if step else 1) for step in x.stride())]

@@ -1,4 +1,4 @@
-"""The values that a batch may have for each query: a range of keys, and a parent in a tree."""
+"""The values that a step may have for each query: a range of keys, a parent in a tree, and chosen blocks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -53,6 +53,22 @@ def parents(given: Any, query_lens: list[int]) -> Tensor:
                 f"only a sequence's last {TREE_NODES} queries may branch"
             )
     return values
+
+
+def check_indices(indices: Tensor, block: int, query_lens: list[int], kv_lens: list[int]) -> None:
+    """Host indices, of which only the rows of these queries count."""
+    blocks = -(-np.repeat(np.array(kv_lens, dtype=np.int64), query_lens) // block)
+    chosen = np.sort(indices.numpy()[: len(blocks)], axis=-1)
+    outside = (chosen < -1) | (blocks <= chosen.T).T
+    if (i := _first(outside)) is not None:
+        row, unit = i // chosen[0].size, "keys" if block == 1 else f"blocks of {block} keys"
+        raise InvalidInputError(
+            f"indices[{row}] holds {chosen.flat[i]}, but that query's sequence has {blocks[row]} {unit}; "
+            "indices count from the start of the sequence, and -1 means none"
+        )
+    later = chosen[..., 1:]
+    if (i := _first((later == chosen[..., :-1]) & (later >= 0))) is not None:
+        raise InvalidInputError(f"indices[{i // later[0].size}] holds {later.flat[i]} twice; fill spare places with -1")
 
 
 def _check_shape(name: str, values: Tensor, *shape: int) -> None:

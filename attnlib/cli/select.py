@@ -11,6 +11,7 @@ import attnlib
 from attnlib.base import checks
 from attnlib.base.features import FEATURES
 from attnlib.cli.shared import AsJson, Device, print_json
+from attnlib.spec import FIELDS
 
 
 def select(
@@ -42,7 +43,7 @@ def select(
     found = attnlib.explain(**fields)
     if as_json:
         plain = {name: value for name, value in asdict(found).items() if name != "spec"}
-        print_json(1, indent=2, chosen=found.chosen, spec=vars(found.spec), **plain)
+        print_json(1, indent=2, chosen=found.chosen, spec={name: getattr(found.spec, name) for name in FIELDS}, **plain)
     else:
         print(f"{found.chosen or 'No backend can run this.'}\n\n{found}")
     if not found.chosen:

@@ -23,7 +23,7 @@ class MatrixRow:
     def spec(self, hardware: Hardware) -> Spec:
         usual = {"head_dim": 128, "dtype": hardware.usual_dtype, "device": hardware.device, "page_size": None}
         fields: dict[str, Any] = usual | {name: value for name, value in self.change.items() if name != "return_lse"}
-        return Spec(32, num_kv_heads=8, **fields)
+        return Spec(32, **{"num_kv_heads": 8} | fields)
 
     def supported(self, backend: Backend, installed: Installed | None, hardware: Hardware) -> list[Phase]:
         """The phases in which one build or, with `None`, some build declares it."""
@@ -40,9 +40,9 @@ MATRIX_ROWS = (
     *(MatrixRow(f"pages of {size}", {"page_size": size}, _PAGED) for size in (1, 16, 256)),
     MatrixRow("HND layout", {"layout": "HND"}, _PAGED),
     *(MatrixRow(name, {"dtype": getattr(torch, name)}) for name in ("float16", "bfloat16", "float32")),
-    *(MatrixRow(f"head dim {size}", {"head_dim": size}) for size in (64, 72, 80, 96, 128, 256)),
+    *(MatrixRow(f"head dim {size}", {"head_dim": size}) for size in (64, 72, 80, 96, 128, 256, 512)),
     MatrixRow("not causal", {"causal": False}),
-    *(MatrixRow(feature.row, {name: feature.typical}) for name, feature in FEATURES.items() if feature.row),
+    *(MatrixRow(each.row, {name: each.typical, **each.beside}) for name, each in FEATURES.items() if each.row),
     MatrixRow("window, not causal", {"sliding_window": 4096, "causal": False}),
     MatrixRow("LSE", {"return_lse": True}),
     MatrixRow("e4m3 cache", {"kv_dtype": torch.float8_e4m3fn}, _PAGED),

@@ -32,6 +32,10 @@ def _options(spec: Spec, batch: list[tuple[int, int]]) -> dict[str, Any]:
         "key_ranges": [(i % 5, keys) for queries, keys in batch for i in range(queries)],
         "parents": [i - 1 if i < queries - 8 else i // 2 - 1 for queries, _ in batch for i in range(queries)],
     }
+    if spec.top_k:
+        blocks = [-(-keys // spec.index_block) for queries, keys in batch for _ in range(queries)]
+        order = torch.stack([torch.randperm(max(n, spec.top_k))[: spec.top_k] for n in blocks])
+        inputs["indices"] = order.masked_fill(order >= torch.tensor(blocks)[:, None], -1).int().to(spec.device)
     given = {name: inputs[name] for name, field in INPUTS.items() if getattr(spec, field)}
     return {name: getattr(spec, name) for name in OPTIONS} | given
 
@@ -45,7 +49,8 @@ def launch(backend: Any, oracle: Any, probe: Probe, tuned: bool = False) -> None
         query_lens, kv_lens = [q for q, _ in batch], [n for _, n in batch]
         q, options = draw(sum(query_lens), spec.num_heads, spec.head_dim), _options(spec, batch)
         if probe.phase == "prefill":
-            k, v = draw(2, sum(kv_lens), spec.num_kv_heads, spec.head_dim)
+            k, v = (draw(sum(kv_lens), spec.num_kv_heads, width) for width in (spec.head_dim, spec.head_dim_v))
+            v = k[..., : spec.head_dim_v] if spec.latent else v
             got, want = (each.prefill(q, k, v, query_lens, kv_lens, **options) for each in (backend, oracle))
         else:
             table = torch.arange(len(batch) * -(-max(kv_lens) // page_size)).view(len(batch), -1)

@@ -25,7 +25,7 @@ def probe_for(backend: BackendHooks, installed: Installed, spec: Spec, phase: Ph
     """The spec with one value for everything that no library compiles in. The build must declare the spec."""
     hardware, paged = hardware_of(spec.device), phase == "decode"
     page_size = (spec.page_size or backend.nearest_page_size(spec, installed)) if paged else None
-    on = features_on(spec)
+    on = [name for name in features_on(spec) if not FEATURES[name].by_value]
     features = {name: each.small if each.probed else each.default for name, each in FEATURES.items() if name in on}
     features["allow_fp8_query"] = spec.allow_fp8_query and spec.fp8_kv and paged
     small = replace(

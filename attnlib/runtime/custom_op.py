@@ -1,7 +1,6 @@
 """`run`, `prefill` and `decode` as custom ops, so that `torch.compile` passes through them and traces no backend."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from itertools import count, islice
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,12 +13,11 @@ from attnlib.base import checks
 from attnlib.base.features import INPUTS, PER_QUERY
 from attnlib.cache import KVCache
 from attnlib.kernel import Call, Result
-from attnlib.spec import Spec
+from attnlib.spec import FIELDS, Spec
 
 # An op takes only tensors, numbers and text. So an `Attention` or a `Backend`, from the layers above, is a number.
 _objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _handles = count()
-_SPEC_FIELDS = tuple(field.name for field in fields(Spec))
 # The compiler's own CUDA graphs cannot follow a new plan.
 _OPAQUE: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe,)}
 
@@ -32,7 +30,8 @@ def register(owner: object) -> int:
 
 def trace_run(handle: int, call: Call) -> Result:
     scales = (None, []) if call.cache is None else call.cache._scales_for_op()
-    out, lse = _run(handle, call.q, call.k, call.v, *scales, call.alibi_slopes, call.sinks, call.bias, call.return_lse)
+    tensors = call.alibi_slopes, call.sinks, call.bias, call.indices
+    out, lse = _run(handle, call.q, call.k, call.v, *scales, *tensors, call.return_lse)
     return out if call.out is None else call.out.copy_(out), lse if call.return_lse else None
 
 
@@ -47,12 +46,14 @@ def _run(
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
     bias: Tensor | None,
+    indices: Tensor | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor]:
     cache = KVCache._reassemble(k, v, scales, shared_scales) if k.dim() == 4 else None
     if cache is not None:
         k, v = cache.k, cache.v
-    return _dense(*_objects[handle]._execute(Call(q, k, v, cache, alibi_slopes, sinks, None, return_lse, bias)))
+    call = Call(q, k, v, cache, alibi_slopes, sinks, None, return_lse, bias, indices)
+    return _dense(*_objects[handle]._execute(call))
 
 
 def trace_single(
@@ -64,7 +65,7 @@ def trace_single(
     # A whole spec travels as its fields, with a dot before each name. Values that are not numbers travel as text.
     given = {name: value for name, value in options.items() if name != "spec" and name not in INPUTS}
     if spec is not None:
-        given |= {f".{name}": getattr(checks.instance("spec", spec, Spec), name) for name in _SPEC_FIELDS}
+        given |= {f".{name}": getattr(checks.instance("spec", spec, Spec), name) for name in FIELDS}
     numbers = {name: value for name, value in given.items() if isinstance(value, bool | int | float)}
     texts = [f"{name}={checks.show(value)}" for name, value in given.items() if name not in numbers]
 
@@ -125,5 +126,5 @@ def _dense(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
 
 @_run.register_fake
 @_single.register_fake
-def _shapes(handle: int, q: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2] if rest[-1] else 0, dtype=torch.float32)
+def _shapes(handle: int, q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:2], v.shape[-1]), q.new_empty(q.shape[:2] if rest[-1] else 0, dtype=torch.float32)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +20,7 @@ from attnlib.selection.explanation import Explanation, explain_choice
 from attnlib.selection.ranking import Kind
 from attnlib.selection.router import Routed
 from attnlib.selection.selector import Request, Selector
-from attnlib.spec import PHASES, Phase, Spec
+from attnlib.spec import FIELDS, PHASES, Phase, Spec
 
 _log = logging.getLogger("attnlib")
 _reported: set[str] = set()
@@ -138,11 +138,14 @@ def _request(
 
 def _query(given: dict[str, Any], card: Hardware | None) -> Spec:
     """A spec from some of its fields, with typical values where a `Spec` would insist on one."""
-    checks.known_keywords(given, [*(field.name for field in fields(Spec)), "fp8_kv"])
-    values = {"head_dim": 128, **given}
-    for name, feature in FEATURES.items():
+    checks.known_keywords(given, [*FIELDS, "fp8_kv"])
+    values = dict(given)
+    for name, feature in reversed(FEATURES.items()):  # `latent` has more to say of the widths than `head_dim_v`
         if isinstance(values.get(name), bool):
             values[name] = feature.typical if values[name] else feature.default
+        if given.get(name) is True and "head_dim" not in given.keys() & feature.beside.keys():
+            values |= {other: x for other, x in feature.beside.items() if isinstance(values.get(other, True), bool)}
+    values.setdefault("head_dim", 128)
     if "num_heads" not in values:
         kv_heads = checks.count("num_kv_heads", values.get("num_kv_heads") or 32)
         values["num_heads"] = max(32 // kv_heads, 1) * kv_heads

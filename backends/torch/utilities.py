@@ -6,10 +6,12 @@ from torch import Tensor
 from attnlib.cache import KVCache
 
 
-def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def write(cache: KVCache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+    parts = [(cache.k, k)] if v is None else [(cache.k, k), (cache.v, v)]
     if slots.is_cpu and cache.scales is None and slots.min() >= 0:
         pages, offsets = slots.long() // cache.page_size, slots.long() % cache.page_size
-        cache.k[pages, offsets], cache.v[pages, offsets] = k, v
+        for target, values in parts:
+            target[pages, offsets] = values
         return
     # Dropping the rows with slot -1 would wait for the device, so they repeat a real row's write instead.
     # If there is no real row, they write back what slot 0 holds.
@@ -17,7 +19,8 @@ def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
     rows = torch.where(slots >= 0, torch.arange(len(slots), device=slots.device), slots.argmax())
     real, slots = (slots[rows] >= 0)[:, None, None], slots[rows].clamp(min=0)
     index = slots // cache.page_size, slots % cache.page_size
-    for i, (pages, values) in enumerate(((cache.k, k[rows]), (cache.v, v[rows]))):
+    for i, (pages, values) in enumerate(parts):
+        values = values[rows]
         if cache.scales is not None:
             largest = torch.finfo(cache.dtype).max
             values = (values / cache.scales[i, :, None]).clamp(-largest, largest).to(cache.dtype)

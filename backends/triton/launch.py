@@ -89,7 +89,7 @@ class TritonKernel(Kernel):
         return min(_LONG_BIAS * long / (long + short), 1.0)
 
     def run(self, plan: Plan, call: Call) -> Result:
-        q, k, v, cache, slopes, sinks, out, return_lse, bias = call
+        q, k, v, cache, slopes, sinks, out, return_lse, bias, _ = call
         if out is None:
             out = torch.empty_like(q, memory_format=torch.contiguous_format)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None

@@ -1,7 +1,7 @@
 """The table of features: no field of a `Spec` goes unasked, and no backend gets a feature without naming it."""
 
 import inspect
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from attnlib.conformance import Case
 from attnlib.diagnostics.rows import MATRIX_ROWS
 from attnlib.hardware import hardware_of
 from attnlib.kernel import Call
+from attnlib.spec import FIELDS
 
 BASE = Spec(8, 64, num_kv_heads=4, dtype=torch.float16, kv_dtype=torch.float8_e4m3fn, device="cpu")
 OTHER_VALUES = {name: feature.typical for name, feature in FEATURES.items()} | {
@@ -31,38 +32,44 @@ OTHER_VALUES = {name: feature.typical for name, feature in FEATURES.items()} | {
 }
 
 
+def typical(name):
+    return {"head_dim": 64, name: FEATURES[name].typical, **FEATURES[name].beside}
+
+
 def demand(spec):
     return demand_of(spec, "decode", hardware_of(spec.device))
 
 
-@pytest.mark.parametrize("name", [field.name for field in fields(Spec)])
+@pytest.mark.parametrize("name", FIELDS)
 def test_backends_are_asked_about_every_field_of_a_spec(name):
     assert name in OTHER_VALUES, "put the new field in the table of features, or give it another value above"
-    changed = replace(BASE, **{name: OTHER_VALUES[name]})
-    assert demand(changed) != demand(BASE), "every backend would accept this field: ask about it in demand_of"
-    assert str(changed) != str(BASE) or name == "device"  # a probe's finding is kept under this text
+    base = replace(BASE, top_k=16) if name == "index_block" else BASE
+    changed = replace(base, **{name: OTHER_VALUES[name]})
+    assert demand(changed) != demand(base), "every backend would accept this field: ask about it in demand_of"
+    assert str(changed) != str(base) or name == "device"  # a probe's finding is kept under this text
 
 
 @pytest.mark.parametrize("name", DECLARED)
 def test_a_backend_has_a_feature_only_by_naming_it(name):
-    spec = Spec(8, 64, device="cpu", **{name: DECLARED[name].typical})
-    silent = Region(device=None, dtype=(spec.dtype,), head_dim=None)
+    spec = Spec(8, device="cpu", **typical(name))
+    others = dict.fromkeys(DECLARED[name].beside.keys() & DECLARED.keys(), True)
+    silent = Region(device=None, dtype=(spec.dtype,), head_dim=None, **others)
     assert silent.misses(demand(spec)) == [name]
     assert replace(silent, **{name: True}).misses(demand(spec)) == []
-    with pytest.raises(UnsupportedError, match=f"{name} is not supported"):
+    with pytest.raises(UnsupportedError, match=rf"{name}( \d+)? is not supported"):
         attnlib.wrap("silent", prefill=print, device="cpu").build(spec).plan(Batch([1]))
 
 
 @pytest.mark.parametrize("name", DECLARED)
 def test_the_oracle_defines_each_feature_and_the_matrix_shows_it(name):
-    assert attnlib.get_backend("reference").supports(Spec(8, 64, device="cpu", **{name: DECLARED[name].typical}))
-    assert any([*row.change] == [name] for row in MATRIX_ROWS)
+    assert attnlib.get_backend("reference").supports(Spec(8, device="cpu", **typical(name)))
+    assert any([*row.change][:1] == [name] for row in MATRIX_ROWS)
 
 
 @pytest.mark.parametrize("name", FEATURES)
 def test_cases_workloads_and_select_carry_each_feature_into_their_spec(name):
-    on = {name: FEATURES[name].typical}
-    case = Case(phase="decode", dtype="float32", head_dim=8, **on)
+    on = {field: value for field, value in typical(name).items() if field != "num_kv_heads"}
+    case = Case(phase="decode", dtype="float32", **on)
     asked = attnlib.explain(gpu="H100", **{name: True})
     assert [getattr(spec, name) for spec in (case.spec("cpu"), Workload(**on).spec("cpu"), asked.spec)] == [
         on[name]
@@ -84,7 +91,7 @@ def test_a_single_call_passes_each_option_on(name):
             return super().kernel(spec, *rest)
 
     backend, x = Recording(), torch.zeros(1, 1, 8)
-    backend.prefill(x, x, x, [1], **{name: FEATURES[name].small})
+    backend.prefill(x, x, x, [1], indices=torch.zeros(1, 1, dtype=torch.int32), **{name: FEATURES[name].small})
     assert getattr(backend.spec, name) == FEATURES[name].small
 
 
