@@ -1,5 +1,6 @@
 import os
 import signal
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -26,6 +27,13 @@ def _private_cache_folder(tmp_path_factory):
 def _no_kept_plans():
     """A test that patches a backend must not be served a kernel that an earlier test built."""
     kept_plans.forget()
+
+
+def pytest_configure():
+    if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
+        from tests import interpreter
+
+        interpreter.speed_up()
 
 
 def pytest_collection_modifyitems(items):
