@@ -15,7 +15,7 @@ Sequences: TypeAlias = tuple[tuple[int, int, int], ...]
 """Each is `(query_len, kv_len, count)`."""
 
 FP8 = "float8_e4m3fn"
-_LENGTHS = "sliding_window", "span", "shared"
+_LENGTHS = "sliding_window", "span", "shared", "top_k"
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Workload(Features):
     """Without `sequences` it stands for a layer, and its name is a prefix for those of its batches.
 
     With `tree`, each sequence's queries are a binary tree, level by level. A `bias` is one matrix for each head, as
-    T5's is. The counts of work leave a window out of trees, spans and layers that are not causal.
+    T5's is. With `top_k`, each query chooses at random among the keys up to its own. The counts of work leave a window
+    out of trees, spans, choices and layers that are not causal.
     """
 
     name: str = ""
@@ -42,6 +43,7 @@ class Workload(Features):
     """With `key_ranges`: a query sees the keys up to its own, and every second run of so many sees itself whole."""
     shared: int = 0
     """How many leading keys all sequences have in the same pages."""
+    scale: float | None = None
 
     @property
     def phase(self) -> Phase:
@@ -67,31 +69,51 @@ class Workload(Features):
     def operations(self) -> int:
         """Multiplications and additions in the two products, for the visible pairs alone."""
         visible = sum(count * self._pairs(queries, keys) for queries, keys, count in self.sequences)
-        return 4 * visible * self.num_heads * self.head_dim
+        return 2 * visible * self.num_heads * self._both_widths
 
     @property
     def bytes_moved(self) -> int:
-        """The least traffic: each visible key, value, query and bias read once, and each output written once."""
-        mask = Mask(sliding_window=self.sliding_window)
-        keys = sum(count * min(n, mask.max_keys(queries) or n) for queries, n, count in self.sequences)
+        """The least traffic: each visible key, value, query and bias read once, and each output written once.
+
+        Latent values come with their keys.
+        """
+        keys = sum(count * self._keys(queries, n) for queries, n, count in self.sequences)
         keys -= self.shared_pages * (self.page_size or 0) * (sum(count for *_, count in self.sequences) - 1)
         tokens = sum(queries * count for queries, _, count in self.sequences)
         size, kv_size = (int(getattr(torch, name).itemsize) for name in (self.dtype, self.kv_dtype))
         bias = self.bias * self.num_heads * max(x[0] for x in self.sequences) * max(x[1] for x in self.sequences) * size
-        return 2 * self.head_dim * (keys * self.num_kv_heads * kv_size + tokens * self.num_heads * size) + bias
+        per_key = self.num_kv_heads * (self.head_dim if self.latent else self._both_widths) * kv_size
+        return keys * per_key + tokens * self.num_heads * self._both_widths * size + bias
+
+    @property
+    def _both_widths(self) -> int:
+        return self.head_dim + (self.head_dim_v or self.head_dim)
+
+    @property
+    def _chosen(self) -> int | None:
+        """The most keys that a sparse query sees."""
+        return self.top_k and self.top_k * self.index_block
+
+    def _keys(self, queries: int, keys: int) -> int:
+        """Those of one sequence that any query sees. Of random choices, the expected number."""
+        if self._chosen:
+            return round(keys * (1 - max(1 - self._chosen / keys, 0) ** queries))
+        return min(keys, Mask(sliding_window=self.sliding_window).max_keys(queries) or keys)
 
     def _pairs(self, queries: int, keys: int) -> int:
         """Those that one sequence's mask shows."""
 
         def prefill(length: int) -> int:
-            seen = min(length, self.sliding_window or length)
+            seen = min(length, self._chosen or self.sliding_window or length)
             runs, rest = divmod(length, self.span) if self.span else (0, 0)
             ahead = runs // 2 * comb(self.span, 2) + runs % 2 * comb(rest, 2)
             return comb(seen + 1, 2) + (length - seen) * seen + ahead
 
         if self.tree:  # a node sees one node of each level down to its own
             return queries * (keys - queries) + sum(queries + 1 - 2**level for level in range(queries.bit_length()))
-        return prefill(keys) - prefill(max(keys - queries, 0)) if self.causal or self.key_ranges else queries * keys
+        if self.causal or self.key_ranges or self.top_k:
+            return prefill(keys) - prefill(max(keys - queries, 0))
+        return queries * keys
 
     def spec(self, device: torch.device | str | None = None, **fields: Any) -> Spec:
         return Spec(
@@ -103,7 +125,7 @@ class Workload(Features):
             page_size=self.page_size,
             device=device,
             causal=self.causal,
-            **features_on(self) | fields,
+            **{"scale": self.scale} | features_on(self) | fields,
         )
 
     def with_batch(self, name: str, sequences: Sequences | None = None) -> "Workload":
@@ -115,7 +137,7 @@ class Workload(Features):
         return replace(self, dtype=dtype, kv_dtype=dtype if self.kv_dtype == self.dtype else self.kv_dtype)
 
     def small(self) -> "Workload":
-        """For a CPU: a sixteenth of each length and of the window, and an eighth of the sequences."""
+        """For a CPU: a sixteenth of each length, of the window and of `top_k`, and an eighth of the sequences."""
 
         def shorter(length: int) -> int:
             return max(length // 16, min(length, 8))
@@ -146,6 +168,8 @@ BATCHES: dict[str, Sequences] = {
     "decode-64x2k": ((1, 2048, 64),),
     "decode-64x4k": ((1, 4096, 64),),
     "decode-64x8k": ((1, 8192, 64),),
+    "decode-128x4k": ((1, 4096, 128),),
+    "decode-128x32k": ((1, 32768, 128),),
     "decode-256x1k": ((1, 1024, 256),),
     "decode-skewed": ((1, 65536, 1), (1, 512, 63)),
     # No profile has the ones below.
@@ -182,11 +206,24 @@ BASELINE = (
 )
 
 _T5 = Workload("bias", num_heads=16, num_kv_heads=16, head_dim=64, page_size=None, causal=False, bias=True)
+# DeepSeek's layer with its weights absorbed, which keeps the scale of the expanded heads.
+_MLA = Workload(num_kv_heads=1, head_dim=576, head_dim_v=512, latent=True, page_size=64, scale=192**-0.5)
+_EXPANDED = Workload("mla", num_kv_heads=32, head_dim=192, head_dim_v=128, page_size=None)
+_SPARSE64 = replace(_MLA, name="sparse64", num_heads=64, top_k=2048)
+_D512 = Workload("d512", num_heads=16, num_kv_heads=2, head_dim=512)
 VARIANTS = (
     Workload("spans", causal=False, key_ranges=True, span=256).with_batch("prefill-8k"),
     Workload("tree", tree=True).with_batch("32x16", ((16, 4096, 32),)),
     Workload("shared", shared=8192).with_batch("256x8k", ((1, 8192 + 256, 256),)),
     _T5.with_batch("32x512", ((512, 512, 32),)),
+    *batches(replace(_MLA, name="mla16", num_heads=16), "decode-128x4k decode-1x32k"),
+    replace(_MLA, name="mla128", num_heads=128).with_batch("decode-128x4k"),
+    _EXPANDED.with_batch("prefill-2x4k", ((4096, 4096, 2),)),
+    replace(_SPARSE64, name="sparse16", num_heads=16).with_batch("decode-128x32k"),
+    _SPARSE64.with_batch("decode-128x32k"),
+    _SPARSE64.with_batch("chunk-2k-of-32k", ((2048, 32768, 1),)),
+    _D512.with_batch("prefill-4k", ((4096, 4096, 1),)),
+    _D512.with_batch("decode-64x4k"),
 )
 
 # A kernel is compiled for each layer, so there are few layers with many batches each.

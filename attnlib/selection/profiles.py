@@ -43,7 +43,7 @@ _PLAIN_NAMES = {"h100-80gb-hbm3": "h100"}  # the SXM card; the PCIe and NVL ones
 _DTYPES = tuple(checks.show(dtype) for dtype in checks.FLOAT_DTYPES + checks.FP8_DTYPES)
 _ROW_FIELDS = ("backend", "build", "version", "kernel", "us", "host_us", "plan_us")
 _NOT_SHAPE = (*_ROW_FIELDS, "source", "workload")
-_OPTIONAL = {"kernel": None, "host_us": 0.0, "plan_us": 0.0, "causal": True, "span": 0, "shared": 0}
+_OPTIONAL = {"kernel": None, "host_us": 0.0, "plan_us": 0.0, "causal": True, "span": 0, "shared": 0, "scale": None}
 """Fields that a file leaves out when they have these values."""
 
 _saves = 0

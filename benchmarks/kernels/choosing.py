@@ -9,7 +9,7 @@ import torch
 
 from attnlib import InvalidInputError
 from attnlib.base import checks
-from attnlib.base.features import FEATURES
+from attnlib.base.features import features_on
 from attnlib.benchmarks import workloads
 from attnlib.benchmarks.workloads import Workload
 from attnlib.hardware import hardware_of
@@ -81,9 +81,9 @@ def model_layers(model: str) -> list[Workload]:
     folder = path.parent if path.name == "config.json" else path
     checkpoint = Checkpoint(model if folder is path else folder.absolute(), trust_remote_code=False)
     name = (folder.resolve() if folder.is_dir() else folder).name.lower()
-    shapes = ("num_heads", "num_kv_heads", "head_dim", *FEATURES)
+    shapes = ("num_heads", "num_kv_heads", "head_dim")
     layers = dict.fromkeys(
-        Workload(**{field: getattr(spec, field) for field in shapes})
+        Workload(**{field: getattr(spec, field) for field in shapes}, **features_on(spec))
         for spec in layer_specs(checkpoint, torch.bfloat16, device="cpu")
     )
     dtype = "float16" if checkpoint.config.dtype == torch.float16 else "bfloat16"

@@ -22,9 +22,9 @@ class Inputs:
         generator = torch.Generator(spec.device).manual_seed(0)
 
         def normal(*shape: int) -> Tensor:
-            return torch.randn(*shape, spec.head_dim, dtype=spec.dtype, device=spec.device, generator=generator)
+            return torch.randn(*shape, dtype=spec.dtype, device=spec.device, generator=generator)
 
-        self.q = normal(sum(self.query_lens), spec.num_heads)
+        self.q = normal(sum(self.query_lens), spec.num_heads, spec.head_dim)
         if spec.soft_cap:
             self.q[-1] *= 4  # ordinary scores are too small to tell whether the cap was applied
         page_size = spec.page_size or 1  # packed keys are pages of one, in order
@@ -32,7 +32,9 @@ class Inputs:
         shared = workload.shared_pages
         own = [count - shared for count in counts]
         total = shared + sum(own)
-        self._k, self._v = (normal(total, page_size, spec.num_kv_heads).to(spec.kv_dtype) for _ in "kv")
+        slots = total, page_size, spec.num_kv_heads
+        self._k = normal(*slots, spec.head_dim).to(spec.kv_dtype)
+        self._v = self._k[..., : spec.head_dim_v] if spec.latent else normal(*slots, spec.head_dim_v).to(spec.kv_dtype)
         self.keys: dict[str, Any]
         """What `Attention.run` takes beside `q`."""
         if spec.page_size is None:
@@ -51,6 +53,8 @@ class Inputs:
             self.keys["bias"] = torch.randn(shape, dtype=spec.dtype, device=spec.device, generator=generator)
         if spec.sinks:
             self.keys["sinks"] = torch.linspace(0, 8, spec.num_heads, device=spec.device)
+        if spec.top_k:
+            self.keys["indices"] = self._indices(spec.top_k, generator)
 
     def plan(self, backend: Backend) -> Attention:
         """Build for exactly this batch, and plan it."""
@@ -84,6 +88,16 @@ class Inputs:
             run = positions // span
             ends.append(torch.where(run % 2 == 1, (run + 1) * span, positions + 1).clamp(max=keys))
         return torch.nn.functional.pad(torch.cat(ends)[:, None], (1, 0))
+
+    def _indices(self, top_k: int, generator: torch.Generator) -> Tensor:
+        """In random order, one block from each of `top_k` equal runs, so that none comes twice. Empty runs give -1."""
+        device, lengths = self.spec.device, zip(self.query_lens, self.kv_lens, strict=True)
+        positions = torch.cat([torch.arange(keys - queries, keys) for queries, keys in lengths])
+        blocks = positions.to(device)[:, None] // self.spec.index_block + 1
+        order, place = torch.randint(2**30, (2, len(blocks), top_k), device=device, generator=generator)
+        runs = order.argsort()
+        first, end = runs * blocks // top_k, (runs + 1) * blocks // top_k
+        return torch.where(first < end, first + place % (end - first).clamp(min=1), -1).int()
 
     @cached_property
     def _sample(self) -> tuple[list[int], Tensor]:
@@ -127,4 +141,7 @@ class Inputs:
         if spec.tree:  # numbered from 1, a node's ancestors are its leading bits
             ancestors = (positions - prefix + 1)[..., None] >> torch.arange(32)
             seen[:, prefix:] &= (ancestors == (keys[prefix:] - prefix + 1)[:, None]).any(-1)
+        if spec.top_k:
+            rows = self.keys["indices"][sum(self.query_lens[:seq]) :][queries].cpu()
+            seen &= torch.stack([torch.isin(keys // spec.index_block, row) for row in rows])
         return seen

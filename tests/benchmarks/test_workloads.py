@@ -8,6 +8,7 @@ import torch
 
 import attnlib
 from attnlib import InvalidInputError
+from attnlib.base.features import features_on
 from attnlib.benchmarks.kernels import timing
 from attnlib.benchmarks.kernels.choosing import choose
 from attnlib.benchmarks.kernels.inputs import Inputs
@@ -28,6 +29,10 @@ VARIED = {
     "tree": replace(RAGGED, tree=True),
     "shared": replace(RAGGED, shared=16),
     "bias": replace(RAGGED, page_size=None, causal=False, bias=True),
+    "own-v": replace(RAGGED, page_size=None, head_dim_v=16),
+    "latent": replace(RAGGED, head_dim_v=24, latent=True, scale=0.3),
+    "sparse": replace(RAGGED, top_k=6),
+    "blocks": replace(RAGGED, top_k=3, index_block=4),
 }
 
 
@@ -70,7 +75,14 @@ def test_the_check_notices_a_dropped_feature(dropped):
 
 @pytest.mark.parametrize(
     ("name", "dropped"),
-    [("spans", {"span": 0}), ("tree", {"tree": False}), ("shared", {"shared": 0}), ("bias", {"bias": False})],
+    [
+        ("spans", {"span": 0}),
+        ("tree", {"tree": False}),
+        ("shared", {"shared": 0}),
+        ("bias", {"bias": False}),
+        ("latent", {"latent": False}),
+        ("sparse", {"top_k": None}),
+    ],
 )
 def test_the_check_notices_a_dropped_variant(name, dropped):
     inputs, _ = output(VARIED[name])
@@ -91,12 +103,24 @@ def test_the_work_of_a_variant_is_what_is_seen(name):
     )
 
 
+def test_a_sparse_query_chooses_distinct_keys_and_only_those_count():
+    inputs = Inputs(workload := replace(VARIED["latent"], top_k=6), CPU)
+    positions = [at for q, n in zip(inputs.query_lens, inputs.kv_lens, strict=True) for at in range(n - q, n)]
+    for row, position in zip(inputs.keys["indices"].tolist(), positions, strict=True):
+        chosen = [key for key in row if key != -1]
+        assert len(chosen) == len(set(chosen) & set(range(position + 1))) == min(6, position + 1)
+    assert workload.operations == int((inputs.keys["indices"] >= 0).sum()) * 4 * (2 * 32 + 2 * 24)
+    assert replace(workload, sequences=((1, 70, 3),)).bytes_moved == 3 * (6 * 2 * 32 + 4 * (32 + 24)) * 4
+    assert replace(workload, sequences=((200, 200, 1),)).bytes_moved == (200 * 2 * 32 + 200 * 4 * (32 + 24)) * 4
+
+
 def test_the_variants_survive_a_report_and_a_profile(tmp_path):
     report = report_of({each: {"a": 100} for each in VARIANTS + BASELINE[:1]})
     (path := tmp_path / "run.json").write_text(report.to_json())
     assert load(path) == report
-    kept = [(row.causal, row.span, row.shared) for row in report.timings()]
-    assert kept == [(False, 256, 0), (True, 0, 0), (True, 0, 8192), (False, 0, 0), (True, 0, 0)]
+    for row, workload in zip(report.timings(), report.results, strict=True):
+        assert features_on(row) == features_on(workload)
+        assert (row.causal, row.span, row.shared) == (workload.causal, workload.span, workload.shared)
 
 
 def test_the_check_notices_nan_in_any_row():
