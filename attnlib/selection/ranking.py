@@ -88,8 +88,9 @@ def work_in(us: float, spec: Spec, hardware: Hardware) -> Work:
     """The most that the card does in this time, at the best rates in its profile."""
     key_us = pair_us = inf
     for row in (row for rows in profiles.timings(hardware).values() for row in rows):
-        if _same_width(row, spec, spec.fp8_kv) and row.causal and not row.shared:
-            seen = [(q, min(n, row.sliding_window or n), count) for q, n, count in row.sequences]
+        if _same_width(row, spec, spec.fp8_kv) and _family(row) == _family(spec) and row.causal and not row.shared:
+            most = row.top_k * row.index_block if row.top_k else row.sliding_window
+            seen = [(q, min(n, most or n), count) for q, n, count in row.sequences]
             keys = sum(n * count for _, n, count in seen)
             pairs = sum(q * (n - min(q, n) // 2) * count for q, n, count in seen)
             key_us = min(key_us, row.us / (keys * row.num_kv_heads * row.head_dim))
@@ -138,9 +139,15 @@ def _host_time(rows: list[Timing], packed: bool) -> Estimate | None:
 
 def _fits(row: Timing, spec: Spec, kind: Kind) -> bool:
     masks, wanted = (_OWN_MASKS & features_on(each).keys() for each in (row, spec))
-    if row.shared or not masks <= wanted or (wanted and not masks):
+    if row.shared or not masks <= wanted or (wanted and not masks) or _family(row) != _family(spec):
         return False
     return _same_width(row, spec, spec.fp8_kv and kind not in ("packed prefill", HOST_BOUND["prefill"]))
+
+
+def _family(layer: Timing | Spec) -> tuple[bool, ...]:
+    """Latent, sparse and wide heads and a V of its own width have kernels of their own, so only like times count."""
+    own_v = "head_dim_v" in features_on(layer) and not layer.latent
+    return layer.latent, layer.top_k is not None, layer.head_dim > 256 and not layer.latent, own_v
 
 
 def _same_width(row: Timing, spec: Spec, fp8: bool) -> bool:

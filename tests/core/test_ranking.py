@@ -146,6 +146,21 @@ def test_a_callers_mask_is_ranked_by_its_own_rows_alone_and_shared_pages_rank_no
     assert slowdown(tree=True) is None
 
 
+def test_latent_sparse_and_wide_heads_are_ranked_only_by_their_own_times():
+    latent = {"head_dim": 576, "head_dim_v": 512, "latent": True}
+    layers = [{}, latent, latent | {"top_k": 64}, {"head_dim": 512}, {"head_dim_v": 16}]
+
+    def slowdown(fields):
+        spec = replace(LAYER, **fields).spec("cpu")
+        found = ranking.estimate(registry.declared("beta"), None, spec, hardware_of(spec.device), ["decode"])
+        return found and round(found.slowdown, 6)
+
+    for n, fields in enumerate(layers):
+        assert slowdown(fields) is None
+        save(by_kind({"alpha": 100, "beta": 200 + 100 * n}, layer=replace(LAYER, name=f"layer{n}", **fields)))
+    assert [slowdown(fields) for fields in layers] == [2, 3, 4, 5, 6]
+
+
 def test_the_fastest_cannot_win_what_it_does_not_support():
     save(by_kind({"fa3": 1, "reference": 1, "alpha": 200, "beta": 100}))
     assert chosen() == "beta"
