@@ -142,7 +142,8 @@ class Attention:
             given = Call(q, keys, values, cache, alibi_slopes, sinks, None, return_lse, bias, indices)  # type: ignore[arg-type]
             signature = _signature(given, k is None, self._backend.alignment)
             if self._latent and signature:
-                signature.append(_is_latent(given))
+                given, shared = _as_latent(given, self._spec.head_dim_v)
+                signature.append(shared)
             if signature and signature == state.passed:  # as for every layer but the first
                 if self._on_device is nullcontext:
                     out, lse = state.kernel.run(state.plan, given)
@@ -154,6 +155,7 @@ class Attention:
         checks.tensor("q", q, ("tokens", spec.num_heads, spec.head_dim), (spec.dtype,), spec.device)
         if out is not None:
             checks.tensor("out", out, (*q.shape[:2], spec.head_dim_v), (spec.dtype,), spec.device)
+        given_v = v
         k, v = self._keys(cache, k, v)
         alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi)
         sinks = self._per_head("sinks", sinks, "sinks", spec.sinks)
@@ -165,7 +167,7 @@ class Attention:
             self._check_indices(indices, len(q))
         call = Call(q, k, v, cache, alibi_slopes, sinks, out, checks.flag("return_lse", return_lse), bias, indices)
         if compiling:
-            out, lse = custom_op.trace_run(self._handle, call)
+            out, lse = custom_op.trace_run(self._handle, call, given_v)
         elif out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
             with torch.inference_mode():  # torch allows no other write to it
                 out, lse = self._execute(call)
@@ -317,11 +319,15 @@ def _signature(call: Call, paged: bool, alignment: int) -> list[Any] | None:
         return None
 
 
-def _is_latent(call: Call) -> bool:
-    """What a `_signature` leaves out."""
+def _as_latent(call: Call, width: int) -> tuple[Call, bool]:
+    """The call with any V that it left out, and whether V starts where K does, which a `_signature` does not show."""
     if isinstance(call.cache, KVCache):
-        return call.cache.latent and call.cache._same_scales
-    return call.v is not None and call.k is not None and call.v.data_ptr() == call.k.data_ptr()
+        return call, call.cache.latent and call.cache._same_scales
+    if call.k is None or not call.k.dim():
+        return call, False
+    if call.v is None:
+        return call._replace(v=call.k[..., :width]), True
+    return call, call.v.data_ptr() == call.k.data_ptr()
 
 
 def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:

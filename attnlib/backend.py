@@ -122,10 +122,7 @@ class Backend(Support):
         implied: tuple[Any, ...]
         if cache is None:
             k = checks.tensor("k", k, ("keys", "kv_heads", "head_dim"), checks.FLOAT_DTYPES)
-            if keys["v"] is None:
-                keys["v"] = _latent_values(k, options)
-            v = checks.tensor("v", keys["v"], ("keys", "kv_heads", "head_dim_v"), checks.FLOAT_DTYPES)
-            implied = k.shape[1], v.shape[2], False
+            implied = k.shape[1], _width(keys["v"], options), False
         else:
             narrow_view = cache.latent and cache.head_dim_v < cache.head_dim
             implied = cache.num_kv_heads, cache.head_dim_v, narrow_view, cache.dtype, cache.page_size, cache.layout
@@ -134,7 +131,7 @@ class Backend(Support):
         if torch.compiler.is_compiling():
             lengths = query_lens, kv_lens, page_table
             return custom_op.trace_single(
-                self._handle, q, keys, lengths, checks.flag("return_lse", return_lse), options
+                self._handle, q, keys, implied[1], lengths, checks.flag("return_lse", return_lse), options
             )
         per_query = {name: x for name in PER_QUERY if (x := options.pop(name, None)) is not None}
         batch = _batch(query_lens, kv_lens, page_table, options.pop("max_kv_len", None), per_query)
@@ -171,15 +168,15 @@ def _batch(query_lens: Any, kv_lens: Any, page_table: Any, max_kv_len: int | Non
     return Batch(_on_host(query_lens), kv_lens, page_table, max_kv_len=max_kv_len, **per_query)
 
 
-def _latent_values(k: Tensor, options: dict[str, Any]) -> Tensor:
-    spec = options.get("spec")
-    given = options if spec is None else {"latent": checks.instance("spec", spec, Spec).latent}
-    if not given.get("latent"):
-        raise InvalidInputError("v must be a Tensor, not NoneType; only latent attention needs none")
-    width = options.get("head_dim_v") if spec is None else spec.head_dim_v
-    if width is None:
-        raise InvalidInputError("latent attention needs head_dim_v, or v as the view k[..., :head_dim_v]")
-    return k[..., : checks.count("head_dim_v", width)]
+def _width(v: Any, options: dict[str, Any]) -> int:
+    """That of packed values, which latent attention may leave out."""
+    if v is None and (spec := options.get("spec")) is not None and checks.instance("spec", spec, Spec).latent:
+        return int(spec.head_dim_v)
+    if v is None and options.get("latent"):
+        if options.get("head_dim_v") is None:
+            raise InvalidInputError("latent attention needs head_dim_v, or v as the view k[..., :head_dim_v]")
+        return checks.count("head_dim_v", options["head_dim_v"])
+    return checks.tensor("v", v, ("keys", "kv_heads", "head_dim_v"), checks.FLOAT_DTYPES).shape[2]
 
 
 def _top_k(indices: Any) -> int:

@@ -37,9 +37,10 @@ def aligned(x: Tensor, alignment: int) -> Tensor:
 
 def leads(part: Tensor, whole: Tensor) -> bool:
     """Whether `part`, which has the same leading dimensions, is the view `whole[..., :n]`."""
+    if part.data_ptr() != whole.data_ptr() or part.shape[-1] > whole.shape[-1]:
+        return False
     steps = zip(part.shape, part.stride(), whole.stride(), strict=True)
-    same_rows = part.data_ptr() == whole.data_ptr() and all(a == b or size == 1 for size, a, b in steps)
-    return part.shape[-1] <= whole.shape[-1] and (same_rows or not part.numel())
+    return not part.numel() or all(a == b or size == 1 for size, a, b in steps)
 
 
 def unexpanded(x: Tensor) -> Tensor:

@@ -38,5 +38,6 @@ def probe_for(backend: BackendHooks, installed: Installed, spec: Spec, phase: Ph
         scale=spec.head_dim**-0.5,
         **features,
     )
-    usual = replace(small, num_heads=4, num_kv_heads=2)
+    heads, kv_heads = (16, 1) if spec.latent else (4, 2)
+    usual = replace(small, num_heads=heads, num_kv_heads=kv_heads)
     return Probe(small if backend.refusals(demand_of(usual, phase, hardware), installed) else usual, phase)

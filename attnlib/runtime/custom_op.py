@@ -28,10 +28,17 @@ def register(owner: object) -> int:
     return handle
 
 
-def trace_run(handle: int, call: Call) -> Result:
-    scales = (None, []) if call.cache is None else call.cache._scales_for_op()
+def _take_apart(cache: KVCache | None, k: Any, v: Tensor | None, width: int) -> tuple[Any, ...]:
+    """A latent V travels as its width alone, because the compiler is free to copy a view."""
+    if cache is None:
+        return k, v, width, None, []
+    return cache.k, None if cache.latent else cache.v, width, *cache._scales_for_op()
+
+
+def trace_run(handle: int, call: Call, given_v: Tensor | None) -> Result:
+    keys = _take_apart(call.cache, call.k, given_v, call.v.shape[-1])
     tensors = call.alibi_slopes, call.sinks, call.bias, call.indices
-    out, lse = _run(handle, call.q, call.k, call.v, *scales, *tensors, call.return_lse)
+    out, lse = _run(handle, call.q, *keys, *tensors, call.return_lse)
     return out if call.out is None else call.out.copy_(out), lse if call.return_lse else None
 
 
@@ -40,7 +47,8 @@ def _run(
     handle: int,
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
+    width: int,
     scales: Tensor | None,
     shared_scales: list[float],
     alibi_slopes: Tensor | None,
@@ -49,6 +57,7 @@ def _run(
     indices: Tensor | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor]:
+    v = k[..., :width] if v is None else v
     cache = KVCache._reassemble(k, v, scales, shared_scales) if k.dim() == 4 else None
     if cache is not None:
         k, v = cache.k, cache.v
@@ -57,11 +66,16 @@ def _run(
 
 
 def trace_single(
-    handle: int, q: Tensor, keys: dict[str, Any], batch: Sequence[Any], return_lse: bool, options: dict[str, Any]
+    handle: int,
+    q: Tensor,
+    keys: dict[str, Any],
+    width: int,
+    batch: Sequence[Any],
+    return_lse: bool,
+    options: dict[str, Any],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`batch` holds `query_lens`, `kv_lens` and `page_table` as they were given. The op validates them when it runs."""
-    cache, spec = keys.get("cache"), options.get("spec")
-    kv = (keys["k"], keys["v"], None, []) if cache is None else (cache.k, cache.v, *cache._scales_for_op())
+    kv, spec = _take_apart(keys.get("cache"), keys.get("k"), keys.get("v"), width), options.get("spec")
     # A whole spec travels as its fields, with a dot before each name. Values that are not numbers travel as text.
     given = {name: value for name, value in options.items() if name != "spec" and name not in INPUTS}
     if spec is not None:
@@ -95,7 +109,8 @@ def _single(
     handle: int,
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
+    width: int,
     scales: Tensor | None,
     shared_scales: list[float],
     tensors: Sequence[Tensor | None],
@@ -115,6 +130,7 @@ def _single(
     if own := {name[1:]: options.pop(name) for name in list(options) if name.startswith(".")}:
         options["spec"] = Spec(**own)
     options |= dict(zip(INPUTS, tensors[3:], strict=True))
+    v = k[..., :width] if v is None else v
     keys = {"cache": KVCache._reassemble(k, v, scales, shared_scales)} if shared_scales else {"k": k, "v": v}
     result = _objects[handle]._once(q, keys, *batch[:2], batch[2] if shared_scales else None, return_lse, options)
     return _dense(*result) if return_lse else _dense(result, None)
@@ -126,5 +142,5 @@ def _dense(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
 
 @_run.register_fake
 @_single.register_fake
-def _shapes(handle: int, q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(*q.shape[:2], v.shape[-1]), q.new_empty(q.shape[:2] if rest[-1] else 0, dtype=torch.float32)
+def _shapes(handle: int, q: Tensor, k: Tensor, v: Tensor | None, width: int, *rest: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:2], width), q.new_empty(q.shape[:2] if rest[-1] else 0, dtype=torch.float32)

@@ -40,7 +40,7 @@ def select(
 ) -> Backend:
     """The best backend that runs a `Spec`, or its fields as keywords; or `NoBackendError` with every reason.
 
-    `soft_cap`, `sliding_window` and `fp8_kv` may be `True`, for "with some value". `backend` forces one, as
+    `fp8_kv`, and a feature such as `soft_cap`, may be `True`, for "with some value". `backend` forces one, as
     `ATTNLIB_BACKEND` does. `gpu` names a card to judge by declared support alone, whatever is installed here.
     The backend does not remember the request: pass the spec on to `build`, `prefill` or `decode`.
     """
@@ -143,7 +143,8 @@ def _query(given: dict[str, Any], card: Hardware | None) -> Spec:
     for name, feature in reversed(FEATURES.items()):  # `latent` has more to say of the widths than `head_dim_v`
         if isinstance(values.get(name), bool):
             values[name] = feature.typical if values[name] else feature.default
-        if given.get(name) is True and "head_dim" not in given.keys() & feature.beside.keys():
+        usual_width = feature.beside.get("head_dim")
+        if given.get(name) is True and (usual_width is None or given.get("head_dim", usual_width) == usual_width):
             values |= {other: x for other, x in feature.beside.items() if isinstance(values.get(other, True), bool)}
     values.setdefault("head_dim", 128)
     if "num_heads" not in values:

@@ -23,6 +23,10 @@ _EVERYTHING = Region(
     key_ranges=True,
     tree=True,
     bias=True,
+    head_dim_v=True,
+    latent=True,
+    top_k=True,
+    index_block=True,
     return_lse=True,
 )
 

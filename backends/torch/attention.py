@@ -1,17 +1,19 @@
 """Whole batches where SDPA can express them, and otherwise blocks of bounded size.
 
-For blocks, like sequences are padded into one call, and long ones are cut by query.
+For blocks, like sequences are padded into one call, and long ones are cut by query. In sparse attention, each
+query gathers keys of its own.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnlib.backends.torch import masks, sdpa
+from attnlib.backends.torch import masks, sdpa, sparse
 from attnlib.base import memory
 from attnlib.base.mask import Mask
 from attnlib.base.per_query import TREE_NODES
@@ -79,10 +81,11 @@ class TorchKernel(Kernel):
         with torch.autocast(q.device.type, enabled=False):
             if (out := self._whole_batch(plan, call)) is not None:
                 return out, None
-            out = q.new_empty(q.shape) if call.out is None else call.out
+            out = q.new_empty(*q.shape[:2], call.v.shape[-1]) if call.out is None else call.out
             lse = q.new_empty(q.shape[:2], dtype=torch.float32) if call.return_lse else None
+            blocks = self._blocks if call.indices is None else self._sparse_blocks
             for group, keys in zip(self.groups, self.keys, strict=True):
-                for rows, (block_out, block_lse) in self._blocks(call, group, keys or _locate(self.spec, plan, group)):
+                for rows, (block_out, block_lse) in blocks(call, group, keys or _locate(self.spec, plan, group)):
                     out[rows] = block_out.to(out.dtype)
                     if lse is not None and block_lse is not None:
                         lse[rows] = block_lse.float()
@@ -91,7 +94,7 @@ class TorchKernel(Kernel):
     def _whole_batch(self, plan: Plan, call: Call) -> Tensor | None:
         """Packed sequences that are all alike are a dense batch, which SDPA reads in place."""
         spec, seqs = self.spec, len(plan.host_query_lens)
-        if call.cache or plan.graph or spec.batch_invariant or spec.key_ranges or spec.tree:
+        if call.cache or plan.graph or spec.batch_invariant or spec.key_ranges or spec.tree or spec.top_k:
             return None
         if not _fusable(spec, call) or len(set(plan.host_query_lens)) != 1 or len(set(plan.host_kv_lens or ())) != 1:
             return None
@@ -103,10 +106,8 @@ class TorchKernel(Kernel):
 
     def _blocks(self, call: Call, group: _Group, found: _Keys) -> Iterator[tuple[Tensor, Result]]:
         spec, (seqs, query_len) = self.spec, group.rows.shape
-        fused, dequantised = _fusable(spec, call), call.cache is not None and spec.fp8_kv
-        narrow = fused and not dequantised and (call.bias is None or sdpa.takes(call.bias, spec.dtype))
-        dtype = spec.dtype if narrow else torch.promote_types(spec.dtype, torch.float32)
-        (k, v), kv_lens = _gather(call, found.places, dtype), found.counts
+        fused, dtype = _fusable(spec, call), _working_dtype(spec, call)
+        (k, v), kv_lens = _gather(spec, call, found.places, dtype), found.counts
         unmasked = fused and not (spec.key_ranges or spec.bias or (spec.tree and query_len > 1))
         if query_len == 1 and unmasked and group.fewest_keys:  # a lone query sees every real key that was gathered
             q = call.q[group.rows].to(dtype).reshape(seqs, spec.num_kv_heads, spec.group_size, -1)
@@ -125,10 +126,38 @@ class TorchKernel(Kernel):
             distance, visible, added = _mask(spec, call.bias, group, found, queries, keys)
             # A KV head's query heads become rows of one matrix: [seqs, kv_heads, group_size, queries, head_dim].
             q = call.q[rows].to(dtype).unflatten(2, (spec.num_kv_heads, -1)).permute(0, 2, 3, 1, 4)
-            block = q, k[:, :, keys], v[:, :, keys], visible, added
-            out, lse = _sdpa(spec, *block) if fused and visible.numel() else _explicit(spec, call, *block, distance)
-            out = out.masked_fill(~visible.any(-1, keepdim=True), 0)
-            yield rows, (out.flatten(1, 2).transpose(1, 2), None if lse is None else lse.flatten(1, 2).transpose(1, 2))
+            yield rows, _attend(spec, call, q, k[:, :, keys], v[:, :, keys], visible, added, distance)
+
+    def _sparse_blocks(self, call: Call, group: _Group, found: _Keys) -> Iterator[tuple[Tensor, Result]]:
+        """Each query becomes a sequence of its own, whose keys are those that it chose."""
+        assert call.indices is not None
+        spec, (seqs, query_len), dtype = self.spec, group.rows.shape, _working_dtype(self.spec, call)
+        each = prod(sparse.most_keys(spec, group.width)) * max(spec.num_heads, _key_elements(spec))
+        step = max(_block_size(spec) // max(seqs * each, 1), 1)
+        for first in range(0, query_len, step):
+            queries = slice(first, min(first + step, query_len))
+            rows = group.rows[:, queries]
+            keys, real = sparse.chosen_keys(spec, call.indices[rows], found.skipped, found.counts, group.width)
+            shape = rows.numel(), keys.shape[2], 1, 1, keys.shape[3]
+            distance, visible = (x.view(shape) for x in _geometry(spec, group, found, queries, keys.flatten(2)))
+            visible, added = visible & real.view(shape), None
+            if call.bias is not None and call.bias.numel():
+                part = sparse.bias_at(spec, call.bias, group.seqs, queries, keys + found.skipped[..., None])
+                visible, added = _with_bias(spec, visible, part)
+            places = (x.gather(1, keys.flatten(1)).view_as(keys).flatten(0, 1) for x in found.places)
+            k, v = _gather(spec, call, tuple(x.mT.squeeze(2) for x in places), dtype)
+            q = call.q[rows].to(dtype).reshape(shape[0], spec.num_kv_heads, spec.group_size, 1, -1)
+            yield rows.reshape(-1, 1), _attend(spec, call, q, k, v, visible, added, distance)
+
+
+def _attend(
+    spec: Spec, call: Call, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, added: Tensor | None, distance: Tensor
+) -> Result:
+    """One block's output and LSE, with queries before heads."""
+    block = q, k, v, visible, added
+    out, lse = _sdpa(spec, *block) if _fusable(spec, call) and k.shape[2] else _explicit(spec, call, *block, distance)
+    out = out.masked_fill(~visible.any(-1, keepdim=True), 0)
+    return out.flatten(1, 2).transpose(1, 2), None if lse is None else lse.flatten(1, 2).transpose(1, 2)
 
 
 def _reach(spec: Spec, group: _Group, found: _Keys, queries: slice) -> slice:
@@ -146,9 +175,18 @@ def _reach(spec: Spec, group: _Group, found: _Keys, queries: slice) -> slice:
 def _mask(
     spec: Spec, bias: Tensor | None, group: _Group, found: _Keys, queries: slice, reach: slice
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A block's distances, what it sees and what a float bias adds. The last two broadcast to its scores."""
+    """A block's distances, what it sees and what a float bias adds. They broadcast to its scores."""
+    keys = torch.arange(reach.start, reach.stop, device=found.counts.device)
+    distance, visible = (x[:, None, None] for x in _geometry(spec, group, found, queries, keys))
+    if bias is None or not bias.numel() or not len(keys):
+        return distance, visible, None
+    part = masks.bias_block(bias, group.seqs, queries, reach if group.whole else keys + found.skipped)
+    return distance, *_with_bias(spec, visible, part.unflatten(1, (min(part.shape[1], spec.num_kv_heads), -1)))
+
+
+def _geometry(spec: Spec, group: _Group, found: _Keys, queries: slice, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Distances and what is visible, as `[seqs, queries, keys]`, to which `keys` broadcasts."""
     query_len, kv_lens = group.rows.shape[1], found.counts
-    keys = torch.arange(reach.start, reach.stop, device=kv_lens.device)
     nodes, visible = keys - (kv_lens - query_len), keys < kv_lens
     if found.trees is None:
         distance = torch.arange(queries.start, queries.stop, device=keys.device)[:, None] - nodes
@@ -159,20 +197,29 @@ def _mask(
     visible = visible & (distance >= -right) & (distance <= left)
     if found.ranges is not None:
         visible &= (keys >= found.ranges[:, queries, :1]) & (keys < found.ranges[:, queries, 1:])
-    visible = visible[:, None, None]
-    if bias is None or not bias.numel() or not len(keys):
-        return distance, visible, None
-    part = masks.bias_block(bias, group.seqs, queries, reach if group.whole else keys + found.skipped)
-    part = part.unflatten(1, (min(part.shape[1], spec.num_kv_heads), -1))
+    return distance, visible
+
+
+def _with_bias(spec: Spec, visible: Tensor, part: Tensor) -> tuple[Tensor, Tensor | None]:
     if part.dtype == torch.bool:
-        return distance, visible & part, None
+        return visible & part, None
     part = part.float() if part.dtype == torch.float64 != spec.dtype else part  # which may overflow to -inf
-    return distance, visible & (part != -torch.inf), part
+    return visible & (part != -torch.inf), part
 
 
 def _fusable(spec: Spec, call: Call) -> bool:
     """Whether SDPA has an argument for everything that is asked."""
     return not (spec.soft_cap or spec.alibi or spec.sinks or call.return_lse)
+
+
+def _working_dtype(spec: Spec, call: Call) -> torch.dtype:
+    dequantised = call.cache is not None and spec.fp8_kv
+    narrow = _fusable(spec, call) and not dequantised and (call.bias is None or sdpa.takes(call.bias, spec.dtype))
+    return spec.dtype if narrow else torch.promote_types(spec.dtype, torch.float32)
+
+
+def _key_elements(spec: Spec) -> int:
+    return spec.num_kv_heads * max(spec.head_dim, spec.head_dim_v)
 
 
 def _block_size(spec: Spec) -> int:
@@ -182,10 +229,11 @@ def _block_size(spec: Spec) -> int:
 def _like_sequences(spec: Spec, query_lens: list[int], widths: list[int]) -> Iterator[list[int]]:
     """Groups of sequences, widest first, that waste at most half of a padded block."""
     group: list[int] = []
+    key_elements = _key_elements(spec)
     for seq in sorted((i for i, n in enumerate(query_lens) if n), key=lambda i: (query_lens[i], -widths[i])):
         if group:
             width = widths[group[0]]
-            each = width * max(query_lens[seq] * spec.num_heads, spec.num_kv_heads * spec.head_dim)
+            each = width * max(query_lens[seq] * spec.num_heads, key_elements)
             alike = query_lens[seq] == query_lens[group[0]] and 2 * widths[seq] >= width
             if spec.batch_invariant or not alike or (len(group) + 1) * each > _block_size(spec):
                 yield group
@@ -211,20 +259,20 @@ def _locate(spec: Spec, plan: Plan, group: _Group) -> _Keys:
     return _Keys(places, counts[:, :, None], skipped[:, :, None], ranges, trees)
 
 
-def _gather(call: Call, places: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Keys and values as `[seqs, kv_heads, width, head_dim]`."""
-    if not len(call.k):
-        k = v = call.k.new_zeros(*places[0].shape, *call.k.shape[1:], dtype=dtype)
-    else:
-        places = places if call.cache else (places[0].clamp(max=len(call.k) - 1),)
-        k, v = _rows(call.k, places).to(dtype), _rows(call.v, places).to(dtype)
-    if call.cache is not None and call.cache.scales is not None:
-        k, v = k * call.cache.scales[0, :, None], v * call.cache.scales[1, :, None]
-    return k.transpose(1, 2), v.transpose(1, 2)
+def _gather(spec: Spec, call: Call, places: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Keys and values as `[seqs, kv_heads, width, head_dim]`. Places are `[seqs, width]`, or one for each head."""
+    places = places if call.cache else (places[0].clamp(max=len(call.k) - 1),)
+    scales, found = None if call.cache is None else call.cache.scales, []
+    for i, source in enumerate((call.k,) if spec.latent else (call.k, call.v)):
+        x = _rows(source, places) if len(source) else source.new_zeros(*places[0].shape[:2], *source.shape[1:])
+        found.append((x.to(dtype) if scales is None else x.to(dtype) * scales[i, :, None]).transpose(1, 2))
+    return found[0], found[0][..., : spec.head_dim_v] if spec.latent else found[1]
 
 
 def _rows(x: Tensor, index: tuple[Tensor, ...]) -> Tensor:
     """`x[index]`. Where slots are evenly spaced, `index_select` copies whole rows, five times as fast on a CPU."""
+    if index[0].dim() == 3:
+        return x[(*index, torch.arange(x.shape[-2], device=x.device))]
     if not x.is_cpu or (len(index) == 2 and x.stride(0) != x.shape[1] * x.stride(1)):
         return x[index]
     slots = index[0] * x.shape[1] + index[1] if len(index) == 2 else index[0]
@@ -246,7 +294,7 @@ def _explicit(
     if spec.soft_cap:
         scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
     if call.alibi_slopes is not None:
-        scores.addcmul_(call.alibi_slopes.view(per_head), distance.abs()[:, None, None].to(scores.dtype), value=-1)
+        scores.addcmul_(call.alibi_slopes.view(per_head), distance.abs().to(scores.dtype), value=-1)
     if added is not None:
         scores.add_(added)
     scores.masked_fill_(~visible, -torch.inf)

@@ -30,9 +30,10 @@ class Trees(NamedTuple):
         return cls(chain_end + tail.sum(-1) - 1, chain_end, tail)
 
     def block(self, queries: slice, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """Distances, and which keys are ancestors. `nodes`, `[seqs, 1, keys]`, counts keys from the first query."""
+        """Distances, and which keys are ancestors. `nodes`, `[seqs, 1 or queries, keys]`, count from query 0."""
         query_len, tail = self.depth.shape[1], self.tail[:, queries]
-        key_depth = torch.where(nodes < 0, nodes, self.depth[:, None].gather(2, nodes.clamp(0, query_len - 1)))
+        node_depth = self.depth.gather(1, nodes.clamp(0, query_len - 1).flatten(1)).view_as(nodes)
+        key_depth = torch.where(nodes < 0, nodes, node_depth)
         in_tail = nodes - (query_len - tail.shape[2])
         seen = tail.gather(2, in_tail.clamp(0, tail.shape[2] - 1).expand(-1, tail.shape[1], -1)) & (in_tail >= 0)
         return self.depth[:, queries, None] - key_depth, seen | (nodes < self.chain_end[:, queries, None])

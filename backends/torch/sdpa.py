@@ -1,9 +1,12 @@
 """Chooses among SDPA's kernels. On a GPU they are called by name: `sdpa_kernel` would switch them for every thread."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._C._nn import scaled_dot_product_attention  # users patch the drop-in into torch.nn.functional
 from torch.backends import cuda
+from torch.nn.functional import pad
 
 from attnlib.base import memory
 from attnlib.hardware import hardware_of, sm
@@ -27,8 +30,8 @@ def dense(spec: Spec, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
     # SDPA aligns a causal mask with the first key, but its FlashAttention with the last, as we do.
     square, grouped = queries == keys or not causal, spec.group_size > 1
     if q.is_cpu and square:
-        return scaled_dot_product_attention(q, k, v, is_causal=causal, scale=spec.scale, enable_gqa=grouped)
-    if not q.is_cuda or spec.head_dim % 8:
+        return _any_widths(q, k, v, None, is_causal=causal, scale=spec.scale, enable_gqa=grouped)
+    if not q.is_cuda or spec.head_dim % 8 or spec.head_dim_v % 8:
         return None
     q, k, v = (memory.aligned(x, 16) for x in (q, k, v))
     params, out = cuda.SDPAParams(q, k, v, None, 0.0, causal and square, grouped), None
@@ -55,7 +58,7 @@ def biased(spec: Spec, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor 
         return None
     if q.is_cpu:
         mask = _in_known_dtype(bias[..., :keys], q.dtype)
-        return scaled_dot_product_attention(q, k, v, mask, scale=spec.scale, enable_gqa=spec.group_size > 1)
+        return _any_widths(q, k, v, mask, scale=spec.scale, enable_gqa=spec.group_size > 1)
     k, v = (x.repeat_interleave(spec.group_size, 1) if spec.group_size > 1 else x for x in (k, v))
     return _efficient_masked(q, k, v, bias[..., :keys], spec.scale)
 
@@ -63,7 +66,19 @@ def biased(spec: Spec, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor 
 def masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
     """`mask`, bool or added, is `[seqs, 1 or heads, queries, keys]`. Blocks have any length, so cuDNN is left out."""
     out = _efficient_masked(q, k, v, mask, scale)
-    return scaled_dot_product_attention(q, k, v, _in_known_dtype(mask, q.dtype), scale=scale) if out is None else out
+    return _any_widths(q, k, v, _in_known_dtype(mask, q.dtype), scale=scale) if out is None else out
+
+
+def _any_widths(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """The CPU's fused kernel needs V as wide as K. Without it, SDPA would hold all scores in memory."""
+    width, extra = v.shape[3], v.shape[3] - k.shape[3]
+    if not extra or not q.is_cpu:
+        return scaled_dot_product_attention(q, k, v, mask, **options)
+    if extra > 0:
+        q, k = pad(q, (0, extra)), pad(k, (0, extra))
+    else:
+        v = k if memory.leads(v, k) else pad(v, (0, -extra))
+    return scaled_dot_product_attention(q, k, v, mask, **options)[..., :width]
 
 
 def _in_known_dtype(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -71,7 +86,7 @@ def _in_known_dtype(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _efficient_masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor | None:
-    if not q.is_cuda or q.shape[3] % 8:
+    if not q.is_cuda or q.shape[3] % 8 or v.shape[3] % 8:
         return None
     bias = memory.additive(mask, q.dtype, k.shape[2]).expand(*q.shape[:3], -1)
     q, k, v = (memory.aligned(x, 16) for x in (q, k, v))
