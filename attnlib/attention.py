@@ -1,6 +1,7 @@
 """A backend bound to a spec: plan once per step, run once per layer."""
 
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from operator import is_
 from typing import Any, Literal, Self, overload
@@ -66,6 +67,12 @@ class Attention:
             kv_lens = state.plan.kv_lens[: len(kv_lens)] if isinstance(kv_lens, Tensor) else kv_lens
             values = {name: getattr(state.plan, name)[: len(x)] for name, x in state.checked.per_query.items()}
             twin._load(state.checked._replace(kv_lens=kv_lens, per_query=values))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        with torch.inference_mode(False):  # a later plan may rewrite its buffers outside inference mode
+            twin.__setstate__(deepcopy(self.__dict__, memo))
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:

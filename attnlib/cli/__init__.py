@@ -11,7 +11,8 @@ from attnlib.errors import AttnlibError
 app = typer.Typer(help="One interface over attention kernels.", no_args_is_help=True, add_completion=False)
 for _command in (generate.generate, serve.serve):
     app.command(cls=vllm_spellings.VllmCommand, epilog=vllm_spellings.HELP)(_command)
-for _command in (select.select, matrix.matrix, doctor.doctor, conformance.conformance):
+app.command(cls=select.SelectCommand)(select.select)
+for _command in (matrix.matrix, doctor.doctor, conformance.conformance):
     app.command()(_command)
 app.add_typer(bench.app, name="bench")
 

@@ -1,11 +1,13 @@
 """`attnlib select`."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from inspect import Parameter, Signature, signature
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
+from typer.core import TyperCommand
 
 import attnlib
 from attnlib.base import checks
@@ -13,9 +15,21 @@ from attnlib.base.features import FEATURES
 from attnlib.cli.shared import AsJson, Device, print_json
 from attnlib.spec import FIELDS
 
+_FLAGS = {name: "--" + name.replace("_", "-") for name in FEATURES}
+_VALUED = [name for name, feature in FEATURES.items() if feature.default is not False]
+_TYPICAL = "typical"
+
+
+class SelectCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A feature's value may be left out, which Typer has no way to declare."""
+        valued, following = {_FLAGS[name] for name in _VALUED}, [*args[1:], "--"]
+        bare = (arg in valued and after.startswith("--") for arg, after in zip(args, following, strict=False))
+        return super().parse_args(ctx, [f"{arg}={_TYPICAL}" if b else arg for arg, b in zip(args, bare, strict=True)])
+
 
 def select(
-    head_dim: int = 128,
+    head_dim: Annotated[int | None, typer.Option(help="By default 128, or what goes with the features.")] = None,
     num_heads: int | None = None,
     num_kv_heads: int | None = None,
     dtype: Annotated[str | None, typer.Option(help="By default, the device's usual type.")] = None,
@@ -29,11 +43,11 @@ def select(
     gpu: Annotated[str | None, typer.Option(help="A card that need not be in this machine, such as T4.")] = None,
     backend: Annotated[str | None, typer.Option(help="Force this backend.")] = None,
     as_json: AsJson = False,
-    **features: bool,
+    **features: bool | str | None,
 ) -> None:
     """Say which backend would run a layer, and why each other one would not. Exits with 1 if none can."""
     fields = {name: value for name, value in locals().items() if value is not None and name != "as_json"}
-    fields |= fields.pop("features")
+    fields |= {name: _value(given) for name, given in fields.pop("features").items() if given is not None}
     for name in ("dtype", "kv_dtype"):
         if name in fields:
             fields[name] = getattr(torch, checks.dtype_name(name, fields[name]))
@@ -50,8 +64,19 @@ def select(
         raise typer.Exit(1)
 
 
+def _value(given: bool | str) -> object:
+    """Text that is no number is left for `Spec` to refuse."""
+    if isinstance(given, str):
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(given)
+    return True if given == _TYPICAL else given
+
+
 def _feature_flag(name: str) -> Parameter:
-    flag = typer.Option("--" + name.replace("_", "-"), help=FEATURES[name].help)
+    flag = typer.Option(_FLAGS[name], help=FEATURES[name].help, metavar="[NUMBER]" if name in _VALUED else None)
+    if name in _VALUED:
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, flag])
     return Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, flag])
 
 

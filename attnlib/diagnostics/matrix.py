@@ -115,6 +115,8 @@ def _checked(record: Verification, row: MatrixRow, phases: Sequence[Phase]) -> b
     for name, value in row.change.items():
         if name == "allow_fp8_query":  # it only admits kernels, so the cache's type is what there is to check
             continue
+        if name == "num_kv_heads":  # a report does not list it
+            continue
         if name.endswith("dtype"):
             value = checks.show(value)
         wanted.append((name, True if name in FEATURES else value))

@@ -20,20 +20,20 @@ class Buffers:
         with torch.inference_mode(False):  # a later plan may run outside inference mode
             self._host = torch.zeros(size, dtype=torch.int32, device="cpu")
             self._device = torch.empty(size, dtype=torch.int32, device=device)
-            self.tensors = {
-                name: self._device.as_strided(shape, (*shape[1:], 1), self._spans[name].start)
-                for name, shape in shapes.items()
-            }
-        self._view_host()
+            self._make_views()
 
-    def _view_host(self) -> None:
+    def _make_views(self) -> None:
+        self.tensors = {
+            name: self._device.as_strided(shape, (*shape[1:], 1), self._spans[name].start)
+            for name, shape in self.shapes.items()
+        }
         flat = self._host.numpy()
         self.arrays = {name: flat[self._spans[name]].reshape(shape) for name, shape in self.shapes.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A deep copy of an array is no longer a view."""
+        """A deep copy of an array, or a pickled tensor, is no longer a view."""
         self.__dict__.update(state)
-        self._view_host()
+        self._make_views()
 
     def upload(self) -> None:
         """The arrays may be rewritten as soon as this returns."""

@@ -40,6 +40,19 @@ def test_each_option_of_select_reaches_the_spec():
     assert all(report["spec"][name] for name in switches)
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--sliding-window 512 --soft-cap=2.5", {"sliding_window": 512, "soft_cap": 2.5, "head_dim_v": 128}),
+        ("--latent --top-k", {"head_dim": 576, "head_dim_v": 512, "num_kv_heads": 1, "top_k": 2048}),
+        ("--head-dim-v 64 --top-k 8 --index-block", {"head_dim": 128, "head_dim_v": 64, "top_k": 8, "index_block": 64}),
+    ],
+)
+def test_a_features_value_may_be_given_or_left_out(line, expected):
+    report = json.loads(commands.run("select", "--gpu", "L4", "--json", *line.split()).out)
+    assert expected.items() <= report["spec"].items()
+
+
 def test_select_fails_when_nothing_can_run():
     status, out, _ = commands.run("select", "--gpu", "T4", "--backend", "FLASH_ATTN")
     assert (status, out.splitlines()[0]) == (1, "No backend can run this.")
@@ -51,6 +64,9 @@ def test_select_fails_when_nothing_can_run():
         ("select --head-dim 0", "head_dim"),
         ("select --num-heads 6 --num-kv-heads 4", "multiple of num_kv_heads"),
         ("select --page-size -1", "page_size"),
+        ("select --sliding-window -1", "sliding_window must be an integer"),
+        ("select --top-k many", "top_k must be an integer"),
+        ("select --index-block 4", "needs top_k"),
         ("select --dtype int8", "dtype"),
         ("select --dtype fp16 --kv-dtype bf16", "kv_dtype"),
         ("select --layout DHN", "layout"),
