@@ -86,7 +86,8 @@ class LibraryKernel(Kernel):
 
     def _attend_in_part(self, call: Call) -> Result:
         q = call.q
-        out, lse = q.new_zeros(q.shape), q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+        out = q.new_zeros(*q.shape[:2], self.spec.head_dim_v)
+        lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
         if self._rows is not None and len(self._rows):
             part, part_lse = self.attend(self._seen, call._replace(q=q[self._rows].contiguous(), out=None))
             out[self._rows] = part

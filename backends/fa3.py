@@ -30,6 +30,9 @@ _HALF = Region(
     return_lse=True,
     device_lengths=True,
 )
+_WIDE_V = replace(_HALF, soft_cap=False, sliding_window=False)
+_ROTARY = 64
+"""Its latent kernels take this many channels of K after V's."""
 
 
 class _FA3Kernel(LibraryKernel):
@@ -52,12 +55,15 @@ class _FA3Kernel(LibraryKernel):
         else:
             self._divide(plan)
             self.forward = self.bind(plan, seqused_k=plan.kv_lens, scheduler_metadata=self.schedule, **options)
+        if _is_absorbed(self.spec):
+            self.forward = partial(_absorbed, self.forward)
 
     def _divide(self, plan: Plan) -> None:
         spec = self.spec
         schedule = import_module(self.module).get_scheduler_metadata(
             *(len(plan.host_query_lens), plan.max_query_len, self.max_keys(plan)),
-            *(spec.num_heads, spec.num_kv_heads, spec.head_dim, plan.kv_lens),
+            *(spec.num_heads, spec.num_kv_heads, _ROTARY if _is_absorbed(spec) else spec.head_dim, plan.kv_lens),
+            headdim_v=spec.head_dim_v,
             qkv_dtype=spec.kv_dtype,
             cu_seqlens_q=plan.query_starts,
             page_size=spec.page_size,
@@ -93,6 +99,16 @@ class _FA3Kernel(LibraryKernel):
         scales = needed.new_full((len(plan.kv_lens), needed.shape[1]), 2.0**-40)
         scales.scatter_reduce_(0, seqs[:, None].expand_as(needed), needed, "amax")
         return (grouped / scales[seqs, :, None]).to(_FP8).reshape(q.shape), scales
+
+
+def _is_absorbed(spec: Spec) -> bool:
+    """Narrower latent heads fit the ordinary kernels, which read V through its own view."""
+    return spec.head_dim > 256
+
+
+def _absorbed(forward: Forward, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Any:
+    """FA3 calls only the rotary part `q` and `k`, and adds the product of `q_v` and `v` to the scores."""
+    return forward(q[..., -_ROTARY:], k[..., -_ROTARY:], v, q_v=q[..., :-_ROTARY], out=out)
 
 
 class _VllmFA3(_FA3Kernel):
@@ -148,6 +164,12 @@ class FlashAttention3(FlashAdapter):
     regions = (
         _HALF,
         replace(_HALF, phase=("decode",), kv_dtype=(_FP8,), head_dim=range(16, 257, 16), exact_queries=False),
+        replace(_HALF, head_dim=range(136, 193, 8), head_dim_v=range(104, 129, 8), latent=True),
+        replace(_WIDE_V, head_dim=(64,), head_dim_v=(256, 512)),
+        *(
+            replace(_WIDE_V, head_dim=(v + _ROTARY,), head_dim_v=(v,), latent=True, latent_only=True)
+            for v in (256, 512)
+        ),
     )
 
     def load(self, library: Library) -> None:

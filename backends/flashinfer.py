@@ -1,4 +1,4 @@
-"""FlashInfer's batch-prefill wrappers, whose tensor-core kernels serve decode too."""
+"""FlashInfer's batch-prefill wrappers, whose tensor-core kernels serve decode too, and its MLA wrapper."""
 
 import os
 import shutil
@@ -16,12 +16,12 @@ from torch import Tensor
 from attnlib.backends.adapter import HALF, Adapter, LibraryKernel, locate, upload_ints
 from attnlib.base import checks, memory
 from attnlib.base.per_query import TREE_NODES
-from attnlib.capabilities import Region
+from attnlib.capabilities import POWERS_OF_TWO, Region
 from attnlib.errors import UnsupportedError
 from attnlib.hardware import hardware_of, sm
-from attnlib.kernel import Call, GraphSupport, Limits, Plan, Result
+from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
 from attnlib.libraries import Library
-from attnlib.spec import Spec
+from attnlib.spec import Phase, Spec
 
 _LN_2 = 0.6931471805599453
 _TILE = 128  # the most (token, query head) rows in one of its blocks
@@ -43,6 +43,17 @@ _MASKED = replace(
     kv_dtype=(),
     by_name_only="its mask has an entry for every query and key, and planning one waits for the device",
 )
+_WIDE = replace(_AMPERE, head_dim=(512,), kv_dtype=(), soft_cap=False)
+# Where a tile of queries ends inside a token's heads, its causal MLA kernel can miss a key, so groups must fit tiles.
+_MLA = replace(
+    _WIDE,
+    phase=("decode",),
+    head_dim=(576,),
+    head_dim_v=(512,),
+    latent=True,
+    latent_only=True,
+    group_size=POWERS_OF_TWO[:8],
+)
 
 
 class _WrapperKernel(LibraryKernel):
@@ -57,9 +68,7 @@ class _WrapperKernel(LibraryKernel):
 
     def translate(self, plan: Plan) -> None:
         spec, kv_lens, longest = self.spec, plan.host_kv_lens or [], plan.max_query_len
-        if plan.graph and spec.causal and any(_SMALLEST_KV_TILE <= n < longest for n in kv_lens):
-            # Its unsigned arithmetic wraps, and whole tiles go unmasked. Only a plain plan can leave such rows out.
-            raise UnsupportedError("flashinfer cannot replay a sequence with fewer keys than queries; plan it eagerly")
+        _check_lengths(plan, spec)
         kernel = "fa3" if self._hopper_kernel_fits(plan) else "fa2"
         if kernel not in self.wrappers:
             self.wrappers[kernel] = self._wrapper(plan, kernel)
@@ -81,24 +90,17 @@ class _WrapperKernel(LibraryKernel):
         if plan.page_table is None:
             self.wrapper.plan(_starts(plan.host_query_lens), _starts(kv_lens), *heads, **options)
         else:
-            pages = self._pages(plan.page_table, kv_lens)
+            pages = *_pages(spec, plan.page_table, kv_lens), _on_last_pages(spec, kv_lens)
             self.wrapper.plan(
                 _starts(plan.host_query_lens), *pages, *heads, spec.page_size, **options, kv_data_type=spec.kv_dtype
             )
-
-    def _pages(self, table: Tensor, kv_lens: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-        """Its page table: where each sequence's pages begin in one list, that list, and the keys on each last page."""
-        size = self.spec.page_size or 1
-        starts = _starts([-(-n // size) for n in kv_lens])
-        pages = table[locate(upload_ints(starts.tolist(), table.device), int(starts[-1]))]
-        return starts, pages, checks.integers("kv_lens", [(n - 1) % size + 1 if n else 0 for n in kv_lens]).int()
 
     def _hopper_kernel_fits(self, plan: Plan) -> bool:
         """It is faster only where every sequence is a prefill, and takes minutes to compile, so it must be prebuilt."""
         spec = self.spec
         if plan.graph or spec.fp8_kv or min(plan.host_query_lens) < 64 or hardware_of(spec.device).arch != "sm90":
             return False
-        if spec.key_ranges or spec.tree:  # it has no custom masks
+        if spec.key_ranges or spec.tree or spec.head_dim > 256:  # it has no custom masks, and no wider heads
             return False
         if self.hopper_module is None:
             types, features = (spec.dtype,) * 3, (spec.sliding_window is not None, spec.soft_cap is not None)
@@ -144,6 +146,70 @@ class _WrapperKernel(LibraryKernel):
 
     def _per_head(self, scales: Tensor) -> Tensor:
         return scales[:, None].expand(-1, self.spec.group_size).reshape(-1, 1)
+
+
+class _LatentKernel(LibraryKernel):
+    """The MLA wrapper knows one KV head, so each is a call of its own."""
+
+    wrapper: Any = None
+
+    def translate(self, plan: Plan) -> None:
+        from flashinfer import mla
+
+        spec, kv_lens, table = self.spec, plan.host_kv_lens or [], plan.page_table
+        assert table is not None
+        _check_lengths(plan, spec)
+        if self.wrapper is None:
+            seqs, kernel = len(kv_lens), "fa3" if hardware_of(spec.device).arch == "sm90" else "fa2"
+            sizes = {"qo_indptr": seqs + 1, "kv_indptr": seqs + 1, "kv_indices": table.numel(), "kv_len_arr": seqs}
+            with torch.inference_mode(False):  # a later plan may run outside inference mode
+                buffers = {name: plan.kv_lens.new_zeros(size) for name, size in sizes.items() if plan.graph}
+            self.wrapper = mla.BatchMLAPagedAttentionWrapper(self.workspace, plan.graph, backend=kernel, **buffers)
+        metadata = mla.MLAPlanMetadata.csr(
+            _starts(plan.host_query_lens), *_pages(spec, table, kv_lens), checks.integers("kv_lens", kv_lens).int()
+        )
+        try:
+            self.wrapper.plan(
+                metadata=metadata,
+                num_heads=spec.group_size,
+                head_dim_ckv=spec.head_dim_v,
+                head_dim_kpe=spec.head_dim - spec.head_dim_v,
+                page_size=spec.page_size,
+                causal=spec.causal and plan.max_query_len > 1,
+                sm_scale=spec.scale,
+                q_data_type=spec.dtype,
+                kv_data_type=spec.kv_dtype,
+                lse_mode="basee",  # a plan must say so, before any `run` has asked for it
+            )
+        except ValueError as error:  # such as more than its 16,384 tiles
+            raise UnsupportedError(f"flashinfer cannot plan this batch: {error}") from error
+
+    def attend(self, plan: Plan, call: Call) -> Result:
+        q, group = call.q, self.spec.group_size
+        out = q.new_empty(*q.shape[:2], self.spec.head_dim_v) if call.out is None else call.out
+        lses = [
+            self.wrapper.run(query=heads, kv_cache=k, out=part, return_lse=True, return_lse_base_on_e=True)[1]
+            for heads, k, part in zip(q.split(group, 1), call.k.unbind(2), out.split(group, 1), strict=True)
+        ]
+        return out, torch.cat(lses, 1) if call.return_lse else None
+
+
+def _check_lengths(plan: Plan, spec: Spec) -> None:
+    if plan.graph and spec.causal and any(_SMALLEST_KV_TILE <= n < plan.max_query_len for n in plan.host_kv_lens or ()):
+        # Its unsigned arithmetic wraps, and whole tiles go unmasked. Only a plain plan can leave such rows out.
+        raise UnsupportedError("flashinfer cannot replay a sequence with fewer keys than queries; plan it eagerly")
+
+
+def _pages(spec: Spec, table: Tensor, kv_lens: list[int]) -> tuple[Tensor, Tensor]:
+    """Its page table: where each sequence's pages begin in one list, and that list."""
+    size = spec.page_size or 1
+    starts = _starts([-(-n // size) for n in kv_lens])
+    return starts, table[locate(upload_ints(starts.tolist(), table.device), int(starts[-1]))]
+
+
+def _on_last_pages(spec: Spec, kv_lens: list[int]) -> Tensor:
+    size = spec.page_size or 1
+    return checks.integers("kv_lens", [(n - 1) % size + 1 if n else 0 for n in kv_lens]).int()
 
 
 def _custom_mask(plan: Plan, spec: Spec) -> Tensor:
@@ -210,8 +276,11 @@ class FlashInfer(Adapter):
     regions = (
         *(_AMPERE, replace(_AMPERE, causal=(True,), sliding_window=True)),
         *(_TURING, replace(_TURING, causal=(True,), sliding_window=True)),
-        _MASKED,
+        *(_MASKED, _WIDE, _MLA),
     )
+
+    def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
+        return _LatentKernel(spec, limits, workspace) if spec.latent else super().kernel(spec, phase, limits, workspace)
 
     def load(self, library: Library) -> None:
         _ = import_module(library.module).BatchPrefillWithPagedKVCacheWrapper

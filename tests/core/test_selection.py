@@ -87,6 +87,15 @@ def test_a_named_card_is_judged_by_its_architecture():
     assert verdicts(gpu="H100")["fa3"].status != "refused"
 
 
+@pytest.mark.parametrize("name", ["fa3", "flashinfer"])
+def test_a_librarys_latent_kernel_serves_only_latent_attention(name):
+    ask = {"gpu": "H100", "phase": "decode", "backend": name, "head_dim": 576}
+    assert attnlib.select(**ask, latent=True, head_dim_v=512).name == name
+    for fields in ({}, {"head_dim_v": 512}, {"latent": True, "head_dim_v": 576}):
+        with pytest.raises(attnlib.NoBackendError, match=r"head_dim 576 is not supported \(only [^)]*(of 8|512)\)"):
+            attnlib.select(**ask, **fields)
+
+
 def test_a_device_that_is_not_there():
     with pytest.raises(NoBackendError, match="cuda:99 is not in this machine"):
         attnlib.select(device="cuda:99")
