@@ -316,7 +316,7 @@ def _signature(call: Call, paged: bool, alignment: int) -> list[Any] | None:
     q, k, v, cache, slopes, sinks, _, return_lse, bias, indices = call
     tensors = (q, k, v) if slopes is sinks is bias is indices is None else (q, k, v, slopes, sinks, bias, indices)
     try:
-        found = [paged, type(cache), type(return_lse), return_lse is True, torch.is_grad_enabled()]
+        found: list[Any] = [paged, type(cache), type(return_lse), return_lse is True, torch.is_grad_enabled()]
         for x in tensors:
             found.append(
                 x is None or (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % alignment)

@@ -109,8 +109,8 @@ class Spec(Features, _Layer):
         """Without the hash, which differs from process to process."""
         return self.__dict__
 
-    @property
-    def head_dim_v(self) -> int:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def head_dim_v(self) -> int:
         """The width of V and of the output."""
         return self._head_dim_v or self.head_dim
 

@@ -23,7 +23,7 @@ class MatrixRow:
     def spec(self, hardware: Hardware) -> Spec:
         usual = {"head_dim": 128, "dtype": hardware.usual_dtype, "device": hardware.device, "page_size": None}
         fields: dict[str, Any] = usual | {name: value for name, value in self.change.items() if name != "return_lse"}
-        return Spec(32, **{"num_kv_heads": 8} | fields)
+        return Spec(32, num_kv_heads=fields.pop("num_kv_heads", 8), **fields)
 
     def supported(self, backend: Backend, installed: Installed | None, hardware: Hardware) -> list[Phase]:
         """The phases in which one build or, with `None`, some build declares it."""

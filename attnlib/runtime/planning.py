@@ -107,9 +107,10 @@ class Uploader:
             longest = [bucket.max_query_len, self._limits.max_kv_len]
             table = None if table is None else self._widened(table, seqs, max(longest))
         sizes: Any = bucket is not None, tokens, *longest
-        lengths = tensors["query_starts"], tensors["kv_lens"], tensors["kv_starts"], tensors.get("page_table", table)
-        host = query_lens, host_kv_lens, host_table
-        return Plan(*(*sizes, *lengths, *host, tensors.get("key_ranges"), tensors.get("parents")))
+        pages = tensors.get("page_table", table)
+        lengths: Any = tensors["query_starts"], tensors["kv_lens"], tensors["kv_starts"], pages
+        rest: Any = query_lens, host_kv_lens, host_table, tensors.get("key_ranges"), tensors.get("parents")
+        return Plan(*sizes, *lengths, *rest)
 
     def _fill(self, buffers: Buffers, checked: CheckedBatch) -> None:
         """Where only device values have changed, nothing is staged, so that a graph can capture the plan."""

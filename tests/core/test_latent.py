@@ -10,6 +10,7 @@ import torch
 import attnlib
 from attnlib import Batch, InvalidInputError, KVCache, Region, Spec, UnsupportedError
 from attnlib.capabilities import demand_of, objections
+from attnlib.diagnostics import doctor
 from attnlib.hardware import hardware_of
 from attnlib.probing.child import launch
 from attnlib.probing.probe import probe_for
@@ -232,6 +233,13 @@ def test_a_probe_keeps_what_kernels_are_built_for_and_can_be_launched(phase, lat
     probe = probe_for(TORCH, None, replace(LATENT, latent=latent, top_k=2048, index_block=3), phase)
     assert (probe.spec.head_dim_v, probe.spec.latent, probe.spec.top_k, probe.spec.index_block) == (16, latent, 6, 3)
     launch(TORCH, TORCH, probe)
+
+
+def test_the_doctor_tries_wide_latent_and_sparse_layers():
+    specs = [probe.spec for row in doctor.trials(TORCH, None, hardware_of(LATENT.device)).values() for probe in row]
+    tried = {(spec.head_dim, spec.head_dim_v, spec.latent, bool(spec.top_k), spec.index_block) for spec in specs}
+    assert {(512, 512, False, False, 1), (192, 128, False, False, 1), (576, 512, True, False, 1)} <= tried
+    assert {(128, 128, False, True, 1), (128, 128, False, True, 64)} <= tried
 
 
 def test_a_latent_and_sparse_layer_compiles_whole():
