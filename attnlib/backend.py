@@ -1,6 +1,6 @@
 """A backend as its users see it: build an `Attention`, or attend in one call."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal, Self, overload
@@ -133,10 +133,10 @@ class Backend(Support):
             return custom_op.trace_single(
                 self._handle, q, keys, implied[1], lengths, checks.flag("return_lse", return_lse), options
             )
-        per_query = {name: x for name in PER_QUERY if (x := options.pop(name, None)) is not None}
+        per_query = _taken(options, PER_QUERY)
         batch = _batch(query_lens, kv_lens, page_table, options.pop("max_kv_len", None), per_query)
         spec = options.pop("spec", None)
-        tensors = {name: x for name in TENSORS if (x := options.pop(name, None)) is not None}
+        tensors = _taken(options, TENSORS)
         if spec is None:
             options |= {INPUTS[name]: True for name in (*tensors, *per_query)}
             if "indices" in tensors:
@@ -166,6 +166,11 @@ def _batch(query_lens: Any, kv_lens: Any, page_table: Any, max_kv_len: int | Non
         kv_lens, _, _ = checks.lengths("kv_lens", kv_lens)
         query_lens = [1] * len(kv_lens)
     return Batch(_on_host(query_lens), kv_lens, page_table, max_kv_len=max_kv_len, **per_query)
+
+
+def _taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Remove these options, and return those that are not `None`."""
+    return {name: x for name in names if (x := options.pop(name, None)) is not None} if options else {}
 
 
 def _width(v: Any, options: dict[str, Any]) -> int:

@@ -75,17 +75,17 @@ class TorchKernel(Kernel):
         self.keys = [None if plan.graph else _locate(spec, plan, group) for group in self.groups]
 
     def run(self, plan: Plan, call: Call) -> Result:
-        q = call.q
+        spec, q = self.spec, call.q
         if call.bias is not None:
             call = call._replace(bias=memory.unexpanded(call.bias))
         with torch.autocast(q.device.type, enabled=False):
             if (out := self._whole_batch(plan, call)) is not None:
                 return out, None
-            out = q.new_empty(*q.shape[:2], call.v.shape[-1]) if call.out is None else call.out
+            out = q.new_empty((q.shape[0], spec.num_heads, spec.head_dim_v)) if call.out is None else call.out
             lse = q.new_empty(q.shape[:2], dtype=torch.float32) if call.return_lse else None
             blocks = self._blocks if call.indices is None else self._sparse_blocks
             for group, keys in zip(self.groups, self.keys, strict=True):
-                for rows, (block_out, block_lse) in blocks(call, group, keys or _locate(self.spec, plan, group)):
+                for rows, (block_out, block_lse) in blocks(call, group, keys or _locate(spec, plan, group)):
                     out[rows] = block_out.to(out.dtype)
                     if lse is not None and block_lse is not None:
                         lse[rows] = block_lse.float()
@@ -261,21 +261,28 @@ def _locate(spec: Spec, plan: Plan, group: _Group) -> _Keys:
 
 def _gather(spec: Spec, call: Call, places: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Keys and values as `[seqs, kv_heads, width, head_dim]`. Places are `[seqs, width]`, or one for each head."""
-    places = places if call.cache else (places[0].clamp(max=len(call.k) - 1),)
-    scales, found = None if call.cache is None else call.cache.scales, []
-    for i, source in enumerate((call.k,) if spec.latent else (call.k, call.v)):
-        x = _rows(source, places) if len(source) else source.new_zeros(*places[0].shape[:2], *source.shape[1:])
-        found.append((x.to(dtype) if scales is None else x.to(dtype) * scales[i, :, None]).transpose(1, 2))
-    return found[0], found[0][..., : spec.head_dim_v] if spec.latent else found[1]
+    sources, scales = (call.k,) if spec.latent else (call.k, call.v), call.cache.scales if call.cache else None
+    if call.cache:
+        found = [_rows(x, places).to(dtype=dtype) for x in sources]
+    elif keys := call.k.shape[0]:
+        places = (places[0].clamp(max=keys - 1),)
+        found = [_rows(x, places).to(dtype=dtype) for x in sources]
+    else:
+        found = [x.new_zeros(*places[0].shape[:2], *x.shape[1:], dtype=dtype) for x in sources]
+    if scales is not None:
+        found = [x * scales[i, :, None] for i, x in enumerate(found)]
+    k = found[0].transpose(1, 2)
+    return k, k[..., : spec.head_dim_v] if spec.latent else found[1].transpose(1, 2)
 
 
 def _rows(x: Tensor, index: tuple[Tensor, ...]) -> Tensor:
     """`x[index]`. Where slots are evenly spaced, `index_select` copies whole rows, five times as fast on a CPU."""
     if index[0].dim() == 3:
         return x[(*index, torch.arange(x.shape[-2], device=x.device))]
-    if not x.is_cpu or (len(index) == 2 and x.stride(0) != x.shape[1] * x.stride(1)):
+    (_, page_size, *_), (page_stride, slot_stride, *_) = x.shape, x.stride()
+    if not x.is_cpu or (len(index) == 2 and page_stride != page_size * slot_stride):
         return x[index]
-    slots = index[0] * x.shape[1] + index[1] if len(index) == 2 else index[0]
+    slots = torch.add(index[1], index[0], alpha=page_size) if len(index) == 2 else index[0]
     return x.flatten(0, -3).index_select(0, slots.flatten()).view(*slots.shape, *x.shape[-2:])
 
 
