@@ -1,5 +1,6 @@
 """From a drop-in's options to a `Spec`, a backend and its one-shot call."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -65,6 +66,7 @@ def _on_backend(q: Tensor, query_lens: list[int], keys: Packed | Paged, options:
     uneven = right not in (0, left)  # a spec's window is the same on both sides, so key ranges narrow one
     fields: dict[str, Any] = {
         "num_kv_heads": keys.k.shape[-2],
+        "head_dim_v": keys.v.shape[-1],
         "dtype": q.dtype,
         "device": q.device,
         "causal": right == 0,
@@ -124,6 +126,20 @@ def select(spec: attnlib.Spec, phase: Literal["prefill", "decode"], unused: bool
         except attnlib.UnsupportedError:
             return _own_backend(spec, phase)
     return backend
+
+
+def takes_own_v(q: Tensor, v: Tensor, options: Options) -> bool:
+    """Whether V need not be as wide as the queries. Only a forced backend can lack that."""
+    layer = {"num_kv_heads": v.shape[-2], "head_dim_v": v.shape[-1], "dtype": q.dtype, "device": q.device}
+    spec = _spec(*q.shape[-2:], **layer, causal=options.right == 0, bias=options.bias is not None)
+    return _has_backend(spec, os.environ.get("ATTNLIB_BACKEND"))
+
+
+@lru_cache(maxsize=256)
+def _has_backend(spec: attnlib.Spec, _forced: str | None) -> bool:
+    with suppress(attnlib.NoBackendError):
+        return bool(attnlib.select(spec, phase="prefill"))
+    return False
 
 
 @lru_cache(maxsize=256)

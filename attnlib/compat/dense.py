@@ -4,8 +4,9 @@ from math import gcd
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from attnlib.compat.attend import Packed, Paged, attend
+from attnlib.compat.attend import Packed, Paged, attend, takes_own_v
 from attnlib.compat.options import Options, Results, custom_op, unseen
 
 _PAGE_SIZE = 256
@@ -13,9 +14,13 @@ _PAGE_SIZE = 256
 
 @custom_op("dense", "Tensor q, Tensor k, Tensor v")
 def dense(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Results:
+    (batch, length, kv_heads, dim), dim_v = k.shape, v.shape[3]
+    if dim != dim_v and not (q.numel() and v.numel() and takes_own_v(q, v, options)):
+        q, k, v = (pad(x, (0, max(dim, dim_v) - x.shape[3])) for x in (q, k, v))  # zeros add nothing to a score
+        out, *lse = dense(q, k, v, options)
+        return [out[..., :dim_v], *lse]
     if not q.numel() or not k.numel():
         return unseen(q, options.return_lse)
-    batch, length, kv_heads, dim = k.shape
     # Where the queries outweigh the keys, a copy of the keys costs little beside the arithmetic.
     if min(batch, length) > 1 and not (_end_to_end(k) and _end_to_end(v)) and q.numel() <= k.numel():
         # A sequence for each head may take a copy of the bias, which must be smaller than one of the keys.
@@ -51,16 +56,16 @@ def as_pages(
     if length % size and -length % size > min(_room(k), _room(v)):
         size = gcd(size, length)
     used, apart = -(-length // size), pitch // size
-    shape = ((rows - 1) * apart + used, size, *k.shape[2:])
-    k, v = (x.as_strided(shape, (size * x.stride(1), *x.stride()[1:])) for x in (k, v))
+    pages = (rows - 1) * apart + used
+    k, v = (x.as_strided((pages, size, *x.shape[2:]), (size * x.stride(1), *x.stride()[1:])) for x in (k, v))
     table = torch.arange(rows * apart, dtype=torch.int32, device=device)
     return k, v, table.as_strided((rows, used), (apart, 1))
 
 
 def _with_gaps(q: Tensor, k: Tensor, v: Tensor, pitch: int, options: Options) -> Results:
     """For slices of a longer cache: what lies between two rows is a sequence without queries."""
-    (batch, length, *rest), queries = k.shape, q.shape[1]
-    k, v = (x.as_strided(((batch - 1) * pitch + length, *rest), x.stride()[1:]) for x in (k, v))
+    (batch, length, *_), queries = k.shape, q.shape[1]
+    k, v = (x.as_strided(((batch - 1) * pitch + length, *x.shape[2:]), x.stride()[1:]) for x in (k, v))
     keys = Packed(k, v, ([length, pitch - length] * batch)[:-1], gaps=True)
     results = attend(q.flatten(0, 1), ([queries, 0] * batch)[:-1], keys, options)
     return [torch.unflatten(x, 0, (batch, queries)) for x in results]
@@ -73,8 +78,8 @@ def _head_by_head(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Results:
     if (bias := options.bias) is not None:
         bias = bias.unflatten(1, (kv_heads if bias.shape[1] > 1 else 1, -1))
         options = options._replace(bias=bias.expand(batch, kv_heads, -1, -1, -1))
-    shape = batch * kv_heads, length, 1, dim
-    k, v = (x.as_strided(shape, (x.stride(2), x.stride(1), dim, x.stride(3))) for x in (k, v))
+    shape = batch * kv_heads, length, 1
+    k, v = (x.as_strided((*shape, x.shape[3]), (x.stride(2), x.stride(1), x.shape[3], x.stride(3))) for x in (k, v))
     results = (x.reshape(batch, kv_heads, *x.shape[1:]).transpose(1, 2) for x in dense(q, k, v, options))
     return [x.flatten(2, 3) for x in results]
 

@@ -41,7 +41,7 @@ class Options(NamedTuple):
 
 
 Results = list[Tensor]
-"""The output, shaped as the queries are; then, if it was asked for, the LSE, which lacks their last dimension."""
+"""The output, shaped as the queries are but as wide as V; then, if it was asked for, the LSE, without that width."""
 
 _SCHEMA = "float scale, SymInt left, SymInt right, float soft_cap, Tensor? slopes, Tensor? bias, bool return_lse"
 
@@ -57,7 +57,7 @@ def custom_op(name: str, arguments: str) -> Callable[[Callable[..., Results]], C
 
         schema, tags = f"({arguments}, {_SCHEMA}) -> Tensor[]", (torch.Tag.cudagraph_unsafe,)
         op = torch.library.custom_op(f"attnlib::compat_{name}", run, mutates_args=(), schema=schema, tags=tags)
-        op.register_fake(lambda q, *rest: unseen(q, rest[-1]))
+        op.register_fake(lambda q, k, v, *rest: unseen(q.new_empty(*q.shape[:-1], v.shape[-1]), rest[-1]))
 
         def call(*given: Any) -> Results:
             results: Results = (

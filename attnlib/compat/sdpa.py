@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from attnlib import InvalidInputError
 from attnlib.compat import checks, shortcuts
@@ -38,7 +37,7 @@ def scaled_dot_product_attention(
     checks.floats("key", key, like=checks.floats("query", query))
     checks.floats("value", value, like=query)
     q, k, v, shape = _batched(query, key, value, enable_gqa)
-    (_, queries, _, dim), (_, keys, _, dim_v) = q.shape, v.shape
+    (_, queries, _, dim), keys = q.shape, k.shape[1]
     bias, lower_right = None, False
     if type(attn_mask).__name__ == "CausalBias":  # to import that class would import the compiler
         lower_right = _is_lower_right(attn_mask, is_causal, queries, keys)
@@ -46,8 +45,6 @@ def scaled_dot_product_attention(
     elif attn_mask is not None:
         bias = _bias(checks.mask("attn_mask", attn_mask, query), (*shape[:-1], keys))
     scale = max(dim, 1) ** -0.5 if scale is None else checks.number("scale", scale)
-    if dim != dim_v:  # zeros add nothing to a score
-        q, k, v = (pad(x, (0, max(dim, dim_v) - x.shape[3])) for x in (q, k, v))
     options = Options(scale, right=0 if is_causal or lower_right else -1, bias=bias, calls=calls if known else None)
     if not is_causal or queries == keys:
         (out,) = dense(q, k, v, options)
@@ -58,8 +55,6 @@ def scaled_dot_product_attention(
         if queries > keys:  # the rest see every key
             rest = options._replace(right=-1, bias=None if bias is None else bias[:, :, n:])
             out = torch.cat([out, *dense(q[:, n:], k, v, rest)], 1)
-    if dim > dim_v:
-        out = out[..., :dim_v]
     # torch lays the output out as the query is, and callers rely on that when they take a view of it.
     out = out.transpose(1, 2).contiguous() if query.is_contiguous() else out.contiguous().transpose(1, 2)
     out = out if len(shape) == 4 else out.reshape(shape)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from attnlib import NoBackendError
 from attnlib.compat.attend import select
 from attnlib.compat.options import Prefill
 
@@ -53,7 +54,13 @@ def take(key: Hashable, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = N
     q, k, v = q.as_strided(*views[0]), k.as_strided(*views[1]), v.as_strided(*views[2])
     if mask is not None:
         options = options | {"bias": mask.as_strided(*views[4]).flatten(0, -4)}
-    out: Tensor = select(options["spec"], "prefill", gaps, False).prefill(q, k, v, query_lens, kv_lens, **options)
+    try:
+        backend = select(options["spec"], "prefill", gaps, False)
+    except NoBackendError:
+        if v.shape[-1] == k.shape[-1]:
+            raise
+        return None  # a backend that was forced since may still run the call, with zeros as padding
+    out: Tensor = backend.prefill(q, k, v, query_lens, kv_lens, **options)
     return out.contiguous().as_strided(*views[3])
 
 

@@ -12,6 +12,7 @@ from attnlib import Attention, AttnlibError
 from attnlib.backends.torch import sdpa as torch_backend_sdpa
 from attnlib.compat import scaled_dot_product_attention
 from tests.compat.calls import Calls, assert_close
+from tests.forcing import lengths_alone
 
 
 def arguments(seed, device="cpu"):
@@ -63,6 +64,38 @@ def compare(function, seed, device="cpu"):
 def test_it_agrees_with_torch(device, seeds):
     for seed in range(seeds):
         compare(scaled_dot_product_attention, seed, device)
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(24, 16), (16, 40), (576, 512), (512, 512)])
+@pytest.mark.parametrize("layout", ["dense", "slice", "heads first", "heads first, slice"])
+def test_v_of_its_own_width_and_wide_heads_are_read_in_place(dim, dim_v, layout):
+    q = Calls(0, dtype=torch.float32).randn(3, 2, 1, dim)
+    k, v = (_laid_out(width, layout) for width in (dim, dim_v))
+    for values in (v, k[..., :dim_v]) if dim_v < dim else (v,):
+        with patch.object(Attention, "run", autospec=True, side_effect=Attention.run) as run:
+            got = scaled_dot_product_attention(q, k, values)
+        assert_close(got, original(q, k, values), torch.float32)
+        read = run.call_args.kwargs.get("v", getattr(run.call_args.kwargs.get("cache"), "v", None))
+        assert (read.data_ptr(), read.shape[-1]) == (values.data_ptr(), dim_v)
+
+
+def _laid_out(width, layout):
+    calls = Calls(width, dtype=torch.float32)
+    calls.dim = width
+    return calls.strided(3, 9, 2, layout).transpose(1, 2)
+
+
+@pytest.mark.parametrize(("dim", "dim_v", "keys"), [(24, 16, 5), (16, 24, 5), (0, 8, 5), (8, 0, 5), (24, 16, 0)])
+def test_v_of_its_own_width_compiles_and_runs_on_a_backend_without_it(dim, dim_v, keys):
+    calls = Calls(0, dtype=torch.float32)
+    tensors = calls.randn(2, 2, 3, dim), calls.randn(2, 2, keys, dim), calls.randn(2, 2, keys, dim_v)
+    want = (tensors[0] @ tensors[1].mT / 2).softmax(-1) @ tensors[2]
+    assert_close(scaled_dot_product_attention(*tensors, scale=0.5), want, torch.float32)
+    with lengths_alone():
+        assert_close(scaled_dot_product_attention(*tensors, scale=0.5), want, torch.float32)
+    if dim and dim_v and keys:
+        compiled = torch.compile(scaled_dot_product_attention, backend="aot_eager", fullgraph=True)
+        assert_close(compiled(*tensors, scale=0.5), want, torch.float32)
 
 
 @pytest.mark.parametrize("lengths", [(3, 7), (7, 7), (7, 3)])

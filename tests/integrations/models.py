@@ -1,8 +1,6 @@
 """Small random models, and the comparison of attnlib with transformers' eager attention on the same weights."""
 
-import os
-from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from inspect import signature
 from unittest.mock import patch
 
@@ -17,7 +15,6 @@ from transformers import (
     GenerationConfig,
 )
 
-import attnlib
 from attnlib.integrations.transformers import register
 from tests.reference_engine.models import VOCAB, config
 
@@ -39,9 +36,9 @@ def decoder(family):
 
 
 @cache
-def gemma4():
+def gemma4(global_head_dim=16):
     """Its last two layers share earlier layers' keys, and are given only the queries whose logits are wanted."""
-    heads = {"num_key_value_heads": 2, "head_dim": 8, "global_head_dim": 16, "sliding_window": 6}
+    heads = {"num_key_value_heads": 2, "head_dim": 8, "global_head_dim": global_head_dim, "sliding_window": 6}
     layers = {
         "num_hidden_layers": 4,
         "num_kv_shared_layers": 2,
@@ -49,6 +46,14 @@ def gemma4():
     }
     inputs = {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8, "pad_token_id": 0}
     return seeded(AutoModelForCausalLM, config("gemma4_text", **heads, **layers, **inputs))
+
+
+@cache
+def deepseek_v3():
+    """With the real widths: 128 + 64 for Q and K, and 128 for V."""
+    widths = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "q_lora_rank": 8, "kv_lora_rank": 8}
+    settings = config("deepseek_v3", **widths, num_key_value_heads=4, initializer_range=0.1)
+    return seeded(AutoModelForCausalLM, settings)
 
 
 @cache
@@ -202,36 +207,6 @@ def batched(model, prompts, steps, **options):
     inputs = [each.tolist() for each in prompts]
     results = model.generate_batch(inputs, sampling, continuous_batching_config=batching, progress_bar=False)
     return [each.generated_tokens for each in results.values()]
-
-
-@contextmanager
-def lengths_alone():
-    """Force a backend that, like FlashAttention, declares neither key ranges nor a bias."""
-    backend = _plain_backend()
-    with (
-        patch.dict(os.environ, ATTNLIB_BACKEND=backend.name),
-        patch.object(attnlib, "select", partial(_select, backend)),
-    ):
-        yield
-
-
-@cache
-def _plain_backend():
-    declared = {
-        "device": "cpu",
-        "dtype": (torch.float32, torch.float64),
-        "causal": (True, False),
-        "sliding_window": True,
-    }
-    return attnlib.wrap("lengths", prefill=attnlib.get_backend("torch").prefill, **declared)
-
-
-def _select(backend, spec, phase):
-    try:
-        backend.require(spec, phase)
-    except attnlib.UnsupportedError as error:
-        raise attnlib.NoBackendError(str(error)) from None
-    return backend
 
 
 def watched(owner, name):

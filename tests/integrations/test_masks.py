@@ -13,7 +13,7 @@ from transformers import masking_utils
 from attnlib import NoBackendError
 from attnlib.integrations.transformers import masks, spans
 from attnlib.integrations.transformers.attention import attend
-from tests.integrations.models import lengths_alone
+from tests.forcing import lengths_alone
 from tests.reference_engine.models import refused
 
 # Runs of like moves of a span's start and stop, with jumps between them.

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCac
 
 import attnlib
 from attnlib.integrations.transformers import register, steps
+from tests.forcing import lengths_alone
 from tests.integrations import models
 from tests.integrations.models import assert_like_eager, decoder, generated, logits, padded, tokens, using
 from tests.reference_engine.models import config, refused
@@ -96,15 +97,25 @@ def test_layers_of_one_kind_share_a_plan(selected):
     assert [(spec.sliding_window, spec.soft_cap) for spec in selected] == [(6, 2.0), (None, 2.0)]
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("modernbert", {"local_attention": 6, "pad_token_id": 0}),  # a window on both sides
-        ("deepseek_v3", {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "initializer_range": 0.1}),
-    ],
-)
-def test_other_kinds_of_attention(family, settings):
-    inputs, model = padded("left"), models.seeded(AutoModel, config(family, **settings))
+@either_cache
+def test_deepseek_v3_gives_the_backend_its_own_v(cache, selected):
+    assert_like_eager(models.deepseek_v3(), generated(3, **padded("left"), cache_implementation=cache))
+    assert {(spec.head_dim, spec.head_dim_v) for spec in selected} == {(192, 128)}
+
+
+@either_side
+def test_deepseek_v3_runs_on_a_backend_whose_v_is_as_wide_as_k(side):
+    with lengths_alone():
+        assert_like_eager(models.deepseek_v3(), generated(3, **padded(side, (7, 3, 5))))
+
+
+def test_gemma4_selects_for_its_wide_layers_apart(selected):
+    assert_like_eager(models.gemma4(512), generated(3, **padded("left")))
+    assert {spec.head_dim for spec in selected} == {8, 512}
+
+
+def test_a_window_on_both_sides():
+    inputs, model = padded("left"), models.seeded(AutoModel, config("modernbert", local_attention=6, pad_token_id=0))
     assert_like_eager(model, lambda model: model(**inputs)[0][inputs["attention_mask"].bool()])
 
 

@@ -6,6 +6,7 @@ import transformers
 
 import attnlib
 from attnlib.integrations.transformers import masks, steps
+from tests.forcing import lengths_alone
 from tests.integrations import models
 from tests.integrations.models import assert_like_eager, generated, padded, tokens, using, watched, with_gemma_images
 
@@ -58,7 +59,7 @@ def test_generate(family, side, lengths, cache):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_backend_without_key_ranges_runs_them_too(family, side):
     model, inputs = WITH_INPUTS[family]
-    with models.lengths_alone():
+    with lengths_alone():
         assert_like_eager(model(), real_logits(inputs(side, (19, 12))))
         assert_like_eager(model(), generated(3, **inputs(side, (19, 17))))
 

@@ -40,9 +40,9 @@ def run(
     dtype, values = v.dtype, v.shape
     if q.dtype is not dtype or k.dtype is not dtype:  # some families, and autocast, leave these in float32 after RoPE
         q, k = q.to(dtype), k.to(dtype)
-    if values[3] < head_dim:  # as in multi-head latent attention
-        v = torch.nn.functional.pad(v, (0, head_dim - values[3]))
-        return run(q, k, v, mask, bias, bounds, scale, soft_cap, sinks)[..., : values[3]].contiguous()
+    if (width := values[3]) < head_dim and not plans.can_run(spec_of(q, v, scale, soft_cap, sinks), plans.caller(q)):
+        v = torch.nn.functional.pad(v, (0, head_dim - width))  # the forced backend has no V of its own width
+        return run(q, k, v, mask, bias, bounds, scale, soft_cap, sinks)[..., :width].contiguous()
     tensors = shape, k.shape, values, q.stride(), k.stride(), v.stride(), dtype, q.device
     seen, caller = mask.digest.item() if type(mask) is Spans else mask, plans.caller(q)
     calls = _calls((seen, bounds, tensors, scale, soft_cap, sinks is None, bias is None, caller))
@@ -55,16 +55,22 @@ def run(
         attention = kept.planned(sequences)
         part = attention.run(read_q(q), k=read_k(k), v=read_v(v), sinks=sinks, bias=read_bias and read_bias(bias))
         if rows is None:
-            return part.view(batch, queries, heads, head_dim).contiguous()
-        out = q.new_zeros(batch, queries, heads, head_dim) if out is None else out
+            return part.view(batch, queries, heads, width).contiguous()
+        out = q.new_zeros(batch, queries, heads, width) if out is None else out
         out.flatten(0, 1)[rows] = part
-    return q.new_zeros(batch, queries, heads, head_dim) if out is None else out
+    return q.new_zeros(batch, queries, heads, width) if out is None else out
 
 
 def spec_of(
     q: Tensor, v: Tensor, scale: float | None, soft_cap: float | None, sinks: Tensor | None, **fields: Any
 ) -> Spec:
-    fields |= {"num_kv_heads": v.shape[1], "dtype": v.dtype, "device": q.device, "page_size": None}
+    fields |= {
+        "num_kv_heads": v.shape[1],
+        "head_dim_v": v.shape[3],
+        "dtype": v.dtype,
+        "device": q.device,
+        "page_size": None,
+    }
     return _spec(q.shape[1], q.shape[3], scale=scale, soft_cap=soft_cap, sinks=sinks is not None, **fields)
 
 
@@ -90,7 +96,7 @@ def _layouts(
 ) -> list[Layout]:
     """Lengths where they are enough, or else key ranges; a copy of the keys only for a backend that lacks those."""
     (batch, _, queries, head_dim), keys = q.shape, k.shape[2]
-    if k.shape != v.shape or (k.shape[0], k.shape[3]) != (batch, head_dim):
+    if k.shape[:3] != v.shape[:3] or (k.shape[0], k.shape[3]) != (batch, head_dim):
         raise InvalidInputError(
             f"queries of shape {list(q.shape)} do not fit keys of {list(k.shape)} and values of {list(v.shape)}"
         )
