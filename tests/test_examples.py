@@ -37,6 +37,11 @@ def test_the_compiled_layer(monkeypatch, capsys):
     assert "one graph ran 3 plans" in capsys.readouterr().out
 
 
+def test_the_two_forms_of_an_mla_layer(monkeypatch, capsys):
+    script("mla_layer.py", monkeypatch)
+    assert "agree" in capsys.readouterr().out
+
+
 def test_the_third_party_backend_installs_and_passes_its_own_tests(tmp_path):
     project = shutil.copytree(ROOT / "examples" / "third_party_backend", tmp_path / "project")
     site = install(project, tmp_path / "site")
