@@ -16,11 +16,13 @@ from attnlib.libraries import Library
 from attnlib.runtime.support import builds_of
 from attnlib.spec import Phase, Spec
 
+_NARROW = range(8, 257, 8)
+_EVERY_WIDTH = (*_NARROW, *range(288, 577, 32))
 _GPU = Region(
     arch=(*sm(80), "gfx942"),
     dtype=(torch.float16, torch.bfloat16, torch.float32),
     kv_dtype=FP8_DTYPES,
-    head_dim=range(8, 257, 8),
+    head_dim=_NARROW,
     page_size=POWERS_OF_TWO,
     soft_cap=True,
     sliding_window=True,
@@ -29,6 +31,10 @@ _GPU = Region(
     key_ranges=True,
     tree=True,
     bias=True,
+    head_dim_v=_NARROW,
+    latent=True,
+    top_k=True,
+    index_block=True,
     return_lse=True,
     batch_invariant=True,
     device_lengths=True,
@@ -63,6 +69,7 @@ class Triton(Backend):
     )
     regions = (
         _GPU,
+        replace(_GPU, dtype=(torch.float16, torch.bfloat16), head_dim=_EVERY_WIDTH, head_dim_v=_EVERY_WIDTH),
         replace(_GPU, arch=("sm75",), dtype=_NO_BFLOAT16),
         # The interpreter's bfloat16 dot product is wrong.
         replace(
@@ -70,6 +77,8 @@ class Triton(Backend):
             device=("cpu",),
             arch=None,
             dtype=_NO_BFLOAT16,
+            head_dim=_EVERY_WIDTH,
+            head_dim_v=_EVERY_WIDTH,
             by_name_only="on a CPU it runs in Triton's interpreter, which is for tests",
         ),
     )

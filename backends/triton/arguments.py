@@ -17,12 +17,18 @@ class Config(NamedTuple):
     head_dim: int
     main: int
     tail: int
-    padded_dim: int
+    v_dim: int
+    v_main: int
+    v_tail: int
+    padded_v_dim: int
+    latent: bool  # whether a tile of keys serves as its values too
+    chosen_keys: int  # the most keys that `indices` gives a query, or 0
+    index_block: int
     page_size: int  # 0 for packed keys
     fp8_mantissa: int  # 0 for a cache of the queries' dtype
     hardware_fp8: bool
     hardware_tanh: bool
-    merge_rows: int
+    merge_rows: int  # 0 where a kernel of its own merges the splits
     merge_splits: int
     use_pdl: bool  # programmatic dependent launch: it may start before the previous kernel has ended
     stages: int
@@ -48,6 +54,8 @@ class Strides(NamedTuple):
     v_token: int
     out_token: int
     v_paired: bool  # whether V is fp8 that can be read two bytes at a time
+    indices_token: int
+    indices_head: int
 
 
 class Args(NamedTuple):
@@ -62,6 +70,7 @@ class Args(NamedTuple):
     sinks: Tensor | None
     kv_scales: Tensor | None
     alibi_slopes: Tensor | None
+    indices: Tensor | None
     bias: Tensor | None
     """Bytes, if it is boolean."""
     q_head_stride: int
@@ -78,7 +87,7 @@ class Args(NamedTuple):
     window_left: int
     window_right: int
     query_masks: Tensor | None
-    """What `query_masks.py` has found, for key ranges and trees."""
+    """What `query_masks.py` has found, for key ranges, trees and indices."""
     query_rows: Tensor | None
     """For a pass over shared prefixes: the row of `q` that each of its tokens reads."""
     items: Tensor
@@ -87,4 +96,4 @@ class Args(NamedTuple):
     arrivals: Tensor
     """For each tile whose keys are split, how many of its splits have finished."""
     split_workspace: Tensor
-    """`[slots, kv_heads, block_m, head_dim + 4]`: a split's accumulator, then its row maximum and row sum."""
+    """`[slots, kv_heads, block_m, v_dim + 4]`: a split's accumulator, then its row maximum and row sum."""

@@ -1,14 +1,14 @@
 """The portable attention kernel, for packed and paged keys alike.
 
 A head vector is held as a `main` part and, where padding to a power of two would waste too much, a `tail`: 80 is
-64 + 16.
+64 + 16. A latent tile's parts serve as its values too, and the channels that V lacks are dropped from the output.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from attnlib.backends.triton.mask import key_range
+from attnlib.backends.triton.mask import choice_of, chosen_keys, key_range
 from attnlib.backends.triton.numerics import decode_fp8, decode_of_pair, recast
 from attnlib.backends.triton.output import finish_split, normalise, store_rows
 from attnlib.backends.triton.schedule import locate_rows, read_item
@@ -17,13 +17,18 @@ from attnlib.backends.triton.softmax import as_float16, online_softmax_step, row
 
 @triton.jit
 def _load(
-    vectors: tl.tensor, valid: tl.tensor, first: tl.constexpr, width: tl.constexpr, CFG: tl.constexpr
+    vectors: tl.tensor,
+    valid: tl.tensor,
+    first: tl.constexpr,
+    width: tl.constexpr,
+    size: tl.constexpr,
+    CFG: tl.constexpr,
 ) -> tl.tensor:
-    """`[len(vectors), width]` from dimension `first` on. What is not valid reads as 0: it may hold NaN."""
+    """`[len(vectors), width]` from dimension `first` of `size` on. What is not valid reads as 0: it may hold NaN."""
     dims = first + tl.arange(0, width)
     mask = valid[:, None]
-    if first + width > CFG.head_dim:
-        mask &= dims[None, :] < CFG.head_dim
+    if first + width > size:
+        mask &= dims[None, :] < size
     x = tl.load(vectors[:, None] + dims[None, :], mask, 0)
     if x.dtype == tl.uint8:
         x = decode_fp8(x, CFG.fp8_mantissa, CFG.hardware_fp8)
@@ -33,10 +38,10 @@ def _load(
 @triton.jit
 def _load_pairs(vectors: tl.tensor, valid: tl.tensor, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The even and the odd dimensions of fp8 values' main part. Hardware transposes pairs of bytes, not bytes."""
-    dims = tl.arange(0, CFG.main // 2)[None, :]
+    dims = tl.arange(0, CFG.v_main // 2)[None, :]
     mask = valid[:, None]
-    if CFG.main > CFG.head_dim:
-        mask &= dims < CFG.head_dim // 2
+    if CFG.v_main > CFG.v_dim:
+        mask &= dims < CFG.v_dim // 2
     pairs = tl.load(vectors.to(tl.pointer_type(tl.uint16))[:, None] + dims, mask, 0)
     return decode_of_pair(pairs, "low", CFG), decode_of_pair(pairs, "high", CFG)
 
@@ -54,20 +59,28 @@ def _pages(table: tl.tensor, first: tl.tensor, stop: tl.tensor, CFG: tl.constexp
 
 
 @triton.jit
+def _chosen(table: tl.tensor, choice: tl.tuple, first: tl.tensor, stop: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
+    """The keys that a tile's places name, and their pages."""
+    keys = chosen_keys(choice, first + _columns(CFG), stop, CFG)
+    return keys, tl.load(table + keys // CFG.page_size, keys >= 0, 0) if CFG.page_size else keys
+
+
+@triton.jit
 def _vectors(
     base: tl.tensor,
     pages: tl.tensor,
     page_stride: tl.constexpr,
     token_stride: tl.constexpr,
     first: tl.tensor,
+    columns: tl.tensor,
     CFG: tl.constexpr,
 ) -> tl.tensor:
     """Pointers to the tile's keys or values. Packed keys are pages of one token."""
     offsets = pages.to(tl.int64) * page_stride
-    if CFG.page_size > CFG.block_n:
-        offsets += (first % CFG.page_size + _columns(CFG)).to(tl.int64) * token_stride
+    if CFG.page_size > CFG.block_n and not CFG.chosen_keys:
+        offsets += (first % CFG.page_size + columns).to(tl.int64) * token_stride
     elif CFG.page_size > 1:
-        offsets += (_columns(CFG) % CFG.page_size).to(tl.int64) * token_stride
+        offsets += (columns % CFG.page_size).to(tl.int64) * token_stride
     return base + offsets
 
 
@@ -100,54 +113,67 @@ def attend(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr, overlaps_lo
     else:
         k += item.key_start.to(tl.int64) * STRIDES.k_page
         v += item.key_start.to(tl.int64) * STRIDES.v_page
-    next_pages = _pages(table, keys.start, keys.stop, CFG)
+    if CFG.chosen_keys:
+        choice = choice_of(item, args, STRIDES, CFG)
+        next_keys, next_pages = _chosen(table, choice, keys.start, keys.stop, CFG)
+    else:
+        next_pages = _pages(table, keys.start, keys.stop, CFG)
 
     rows = item.first_row + tl.arange(0, CFG.block_m)
     tokens, heads, valid_rows = locate_rows(rows, item, CFG)
     if args.query_rows is not None:
         tokens = tl.load(args.query_rows + tokens, valid_rows, 0).to(tl.int64)
     queries = args.q + tokens * STRIDES.q_token + heads * args.q_head_stride * STRIDES.head_step
-    q_main = _load(queries, valid_rows, 0, CFG.main, CFG)
-    q_tail = _load(queries, valid_rows, CFG.main, CFG.tail, CFG) if CFG.tail else q_main
+    q_main = _load(queries, valid_rows, 0, CFG.main, CFG.head_dim, CFG)
+    q_tail = _load(queries, valid_rows, CFG.main, CFG.tail, CFG.head_dim, CFG) if CFG.tail else q_main
     q_scale = 1.0
     if CFG.fp8_mantissa != 0 and q_main.dtype == tl.bfloat16:
         q_main, q_tail, q_scale = as_float16(q_main, q_tail)
     state = row_state(item, rows, q_scale, args, CFG)
 
     row_max, row_sum = tl.full([CFG.block_m], float("-inf"), tl.float32), tl.full([CFG.block_m], 0, tl.float32)
-    paired: tl.constexpr = STRIDES.v_paired and CFG.main >= 64
-    acc = tl.full([CFG.block_m, CFG.main // 2 if paired else CFG.main], 0, tl.float32)
+    paired: tl.constexpr = STRIDES.v_paired and CFG.v_main >= 64 and not CFG.latent
+    acc = tl.full([CFG.block_m, CFG.v_main // 2 if paired else CFG.v_main], 0, tl.float32)
     acc_odd = acc
-    acc_tail = tl.full([CFG.block_m, CFG.tail if CFG.tail else 16], 0, tl.float32)
+    acc_tail = tl.full([CFG.block_m, CFG.v_tail if CFG.v_tail else 16], 0, tl.float32)
     columns, same_head = _columns(CFG), None
     if CFG.kv_heads_per_cta > 1:
         head = tl.arange(0, CFG.block_n * CFG.kv_heads_per_cta) % CFG.kv_heads_per_cta
         same_head = (rows % CFG.group // (CFG.group // CFG.kv_heads_per_cta))[:, None] == head[None, :]
         k += head.to(tl.int64) * args.k_head_stride * STRIDES.head_step
         v += head.to(tl.int64) * args.v_head_stride * STRIDES.head_step
-    for first in range(keys.start, keys.stop, CFG.block_n):
-        pages, next_pages = next_pages, _pages(table, first + CFG.block_n, keys.stop, CFG)
-        valid = (first - keys.low + columns).to(tl.uint32) < (keys.stop - keys.low).to(tl.uint32)  # both ends at once
-        vectors = _vectors(k, pages, STRIDES.k_page, STRIDES.k_token, first, CFG)
-        scores = _dot(q_main, tl.trans(_load(vectors, valid, 0, CFG.main, CFG)), None)
+    for place in range(keys.start, keys.stop, CFG.block_n):
+        if CFG.chosen_keys:
+            first, offsets, pages, valid = place * 0, next_keys, next_pages, next_keys >= 0
+            next_keys, next_pages = _chosen(table, choice, place + CFG.block_n, keys.stop, CFG)
+        else:
+            first, offsets, pages = place, columns, next_pages
+            next_pages = _pages(table, first + CFG.block_n, keys.stop, CFG)
+            valid = (first - keys.low + columns).to(tl.uint32) < (keys.stop - keys.low).to(tl.uint32)  # both ends
+        vectors = _vectors(k, pages, STRIDES.k_page, STRIDES.k_token, first, offsets, CFG)
+        main = _load(vectors, valid, 0, CFG.main, CFG.head_dim, CFG)
+        scores = _dot(q_main, tl.trans(main), None)
         if CFG.tail:
-            scores = _dot(q_tail, tl.trans(_load(vectors, valid, CFG.main, CFG.tail, CFG)), scores)
-        p, alpha, row_max = online_softmax_step(scores, row_max, first, columns, same_head, state, keys, args, CFG)
+            tail = _load(vectors, valid, CFG.main, CFG.tail, CFG.head_dim, CFG)
+            scores = _dot(q_tail, tl.trans(tail), scores)
+        p, alpha, row_max = online_softmax_step(scores, row_max, first, offsets, same_head, state, keys, args, CFG)
         row_sum = row_sum * alpha + tl.sum(p, 1)
         p = p.to(args.q.dtype.element_ty)  # not float16 for bfloat16 queries: small weights need its range
-        vectors = _vectors(v, pages, STRIDES.v_page, STRIDES.v_token, first, CFG)
+        vectors = _vectors(v, pages, STRIDES.v_page, STRIDES.v_token, first, offsets, CFG)
         if paired:
             even, odd = _load_pairs(vectors, valid, CFG)
             acc, acc_odd = _dot(p, even, acc * alpha[:, None]), _dot(p, odd, acc_odd * alpha[:, None])
         else:
-            acc = _dot(p, _load(vectors, valid, 0, CFG.main, CFG), acc * alpha[:, None])
-        if CFG.tail:
-            acc_tail = _dot(p, _load(vectors, valid, CFG.main, CFG.tail, CFG), acc_tail * alpha[:, None])
+            values = main if CFG.latent else _load(vectors, valid, 0, CFG.v_main, CFG.v_dim, CFG)
+            acc = _dot(p, values, acc * alpha[:, None])
+        if CFG.v_tail:
+            last_values = tail if CFG.latent else _load(vectors, valid, CFG.v_main, CFG.v_tail, CFG.v_dim, CFG)
+            acc_tail = _dot(p, last_values, acc_tail * alpha[:, None])
 
     if paired:
         acc = tl.interleave(acc, acc_odd)
     if item.splits == 1:
         outputs, factor, valid_outputs = normalise(row_max, row_sum, rows, item, args, STRIDES, CFG)
-        store_rows(outputs, (acc, acc_tail), CFG.main, CFG.tail, factor, valid_outputs, CFG.head_dim)
+        store_rows(outputs, (acc, acc_tail), CFG.v_main, CFG.v_tail, factor, valid_outputs, CFG.v_dim)
     else:
         finish_split((acc, acc_tail), row_max, row_sum, item, args, STRIDES, CFG)

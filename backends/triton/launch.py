@@ -1,10 +1,10 @@
 """The host side of the attention kernel: one launch for short sequences, and one for long."""
 
 from collections.abc import Hashable
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib import import_module
-from math import ceil
-from typing import Any
+from math import ceil, prod
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from attnlib.backends.triton.arguments import Args, Strides
 from attnlib.backends.triton.attention import attend
 from attnlib.backends.triton.direct import Builds, Memo, kind_of
 from attnlib.backends.triton.mask import MASK_SIZE
+from attnlib.backends.triton.output import merge_splits
 from attnlib.backends.triton.query_masks import fold_masks
 from attnlib.backends.triton.sharing import SharedPass
 from attnlib.backends.triton.work import Work, config_for, num_sms, split_floats, window
@@ -25,6 +26,8 @@ from attnlib.spec import Phase, Spec
 _LONG_BIAS = 4
 _OPERATIONS_PER_BYTE = 200  # Hopper's attention kernels take as long for this many operations as to read a byte
 _LAYER_TENSORS, _MOST_REPEATS = Args._fields.index("bias") + 1, 16
+_MERGE_PROGRAMS = 8  # for each split
+Sizes: TypeAlias = tuple[int, ...]
 _NO_BIAS = None, (None,) * 4, None
 
 
@@ -32,18 +35,22 @@ class TritonKernel(Kernel):
     def __init__(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor, tuned: bool) -> None:
         """Without `tuned`, the portable kernel serves long sequences on Hopper too."""
         super().__init__(spec, limits, workspace)
-        self.paged, hopper = phase == "decode", tiles.hopper_tile_for(spec) if tuned else None
-        short, long = tiles.tile_for(spec, "short", self.paged), hopper or tiles.tile_for(spec, "long", self.paged)
+        self.paged = paged = phase == "decode"
+        hopper = tiles.hopper_tile_for(spec, paged) if tuned else None
+        short, long = tiles.tile_for(spec, "short", paged), hopper or tiles.tile_for(spec, "long", paged)
         # A sequence's kind depends on its own length alone, which batch invariance needs.
         boundary = max(2 * short.block_m // (spec.group_size * short.kv_heads_per_cta), 1) + 1
-        sizes = _workspace_floats(spec, self.paged)
+        if tiles.is_wide(spec) or spec.top_k:
+            most_queries = 2 * short.block_m // spec.group_size
+            boundary = INT32_MAX if spec.top_k and most_queries else most_queries + 1
+        sizes = _workspace_floats(spec, paged)
         short_floats, long_floats, parts = workspace[: 4 * sum(sizes)].view(torch.float32).split(sizes)
         self.on_hopper = hopper is not None
-        self.short = Work(
-            spec, short, config_for(spec, short, self.paged, self.on_hopper), range(1, boundary), short_floats
-        )
-        self.long = Work(spec, long, config_for(spec, long, self.paged), range(boundary, INT32_MAX), long_floats)
-        shares = self.paged and sharing.can_share(spec)
+        self.persistent = self.on_hopper and not tiles.is_wide(spec)
+        self.short = Work(spec, short, config_for(spec, short, paged, self.on_hopper), range(1, boundary), short_floats)
+        long_config = config_for(spec, long, paged, hopper=self.on_hopper)
+        self.long = Work(spec, long, long_config, range(boundary, INT32_MAX), long_floats)
+        shares = paged and sharing.can_share(spec)
         self.shared = SharedPass(spec, long, self.on_hopper, boundary - 1, parts) if shares else None
         self.window, self.long_sms = window(spec), num_sms(spec.device)
         self.masks: Tensor | None = None
@@ -60,7 +67,7 @@ class TritonKernel(Kernel):
 
     def prepare(self, plan: Plan) -> None:
         self._repeats.clear()
-        if plan.key_ranges is not None or plan.parents is not None:
+        if plan.key_ranges is not None or plan.parents is not None or self.spec.top_k:
             self._fold_masks(plan)
         share = self._long_share(plan)
         self.long_sms = ceil(self.long.num_sms * share)
@@ -77,7 +84,7 @@ class TritonKernel(Kernel):
 
     def _long_share(self, plan: Plan) -> float:
         """The part of the card for long sequences. Short ones are bound by memory, so they can run on the rest."""
-        alone = plan.max_query_len in self.short.query_lens or not self.on_hopper
+        alone = plan.max_query_len in self.short.query_lens or not self.persistent
         if alone or plan.graph or plan.host_kv_lens is None:
             return 1.0
         spec, long, short, most = self.spec, 1.0, 0.0, self.window[0]
@@ -89,15 +96,21 @@ class TritonKernel(Kernel):
         return min(_LONG_BIAS * long / (long + short), 1.0)
 
     def run(self, plan: Plan, call: Call) -> Result:
-        q, k, v, cache, slopes, sinks, out, return_lse, bias, _ = call
-        if out is None:
+        q, k, v, cache, slopes, sinks, out, return_lse, bias, indices = call
+        if out is None and self.spec.head_dim_v != self.spec.head_dim:
+            out = q.new_empty(*q.shape[:2], self.spec.head_dim_v)
+        elif out is None:  # quicker than `new_empty`
             out = torch.empty_like(q, memory_format=torch.contiguous_format)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-        tensors = q, k, v, out, plan.page_table, lse, sinks, None if cache is None else cache.scales, slopes, bias
+        scales = None if cache is None else cache.scales
+        tensors = q, k, v, out, plan.page_table, lse, sinks, scales, slopes, indices, bias
         pointers, bits = [None if x is None else x.data_ptr() for x in tensors], 0
         for pointer in pointers:
             bits |= pointer or 0
-        strides, key = (q.stride(), k.stride(), v.stride(), out.stride()), None
+        strides, key = (
+            (q.stride(), k.stride(), v.stride(), out.stride(), None if indices is None else indices.shape[1:]),
+            None,
+        )
         if bits % 16 == 0:  # later layers of a step repeat the first one's launches, at other addresses
             key = strides, return_lse, None if bias is None else (bias.shape, bias.stride(), bias.dtype)
             if launches := self._repeats.get(key):
@@ -113,7 +126,7 @@ class TritonKernel(Kernel):
 
     def _launch_all(self, plan: Plan, tensors: tuple[Any, ...], layout: tuple[Any, ...], aligned: bool) -> list[Any]:
         """Returns how to repeat each launch, or `None` where it cannot be."""
-        q, k, v, out, table, lse, sinks, scales, slopes, bias = tensors
+        q, k, v, out, table, lse, sinks, scales, slopes, indices, bias = tensors
         spec, short, long, shared = self.spec, self.short, self.long, self.shared
         offsets = (0, 0, 0) if aligned else ((q.data_ptr() | out.data_ptr()) % 16, k.data_ptr() % 16, v.data_ptr() % 16)
         strides, head_strides, hopper_can_read, build = _layout(*layout, scales is not None, *offsets)
@@ -121,7 +134,8 @@ class TritonKernel(Kernel):
             k, v = k.view(torch.uint8), v.view(torch.uint8)
         bias, bias_strides, bias_build = _NO_BIAS if bias is None else _bias(bias)
         build = (build, bias_build, lse is None) if aligned else None
-        rest: Any = sinks, scales, slopes, bias, *head_strides, *bias_strides, spec.scale, spec.soft_cap, *self.window
+        numbers = *head_strides, *bias_strides, spec.scale, spec.soft_cap, *self.window
+        rest: Any = sinks, scales, slopes, indices, bias, *numbers
         hopper, launches = self.on_hopper and hopper_can_read, list[Any]()
         if shared and not shared.active:
             shared = None
@@ -136,13 +150,15 @@ class TritonKernel(Kernel):
             short_lse = q.new_empty(q.shape[:2], dtype=torch.float32) if lse is None else lse
             args, own_strides = shared.arguments(Args(q, k, v, out, table, lse, *rest, *short.tensors), strides)
             self._launch(shared, hopper, build, shared.programs, args, own_strides)
+        persistent = hopper and self.persistent
         if long.programs:
-            args, most = Args(q, k, v, out, table, lse, *rest, *long.tensors), self.long_sms if hopper else INT32_MAX
-            launches.append(self._launch(long, hopper, build, min(long.programs, most), args, strides))
+            args = Args(q, k, v, out, table, lse, *rest, *long.tensors)
+            programs = min(long.programs, self.long_sms) if persistent else long.programs
+            launches += self._launch(long, hopper, build, programs, args, strides)
         if short.programs:
             args = Args(q, k, v, out, table, short_lse, *rest, *short.tensors)
-            overlapped, own_build = int(hopper and bool(long.programs or shared)), build and (build, not shared)
-            launches.append(self._launch(short, False, own_build, short.programs, args, strides, overlapped))
+            overlapped, own_build = int(persistent and bool(long.programs or shared)), build and (build, not shared)
+            launches += self._launch(short, False, own_build, short.programs, args, strides, overlapped)
         if shared:
             shared.merge(out, short_lse, build)
             launches.append(None)
@@ -157,31 +173,42 @@ class TritonKernel(Kernel):
         args: Args,
         strides: Strides,
         overlapped: int = 0,
-    ) -> tuple[Any, ...] | None:
-        kernel, rest = (
-            (_hopper_kernel(), (strides, work.config)) if hopper else (attend, (strides, work.config, overlapped))
-        )
-        device, grid = self.spec.device, (programs + overlapped, 1)
-        build = work.builds.launch(kernel, key, device, grid, args, *rest, **work.options)
-        return build and (build, device.index, grid, direct.addresses(args[_LAYER_TENSORS:]), rest)
+    ) -> list[Any]:
+        rest: tuple[Any, ...] = strides, work.config
+        if hopper:
+            steps = [(work.builds, _hopper_kernel(self.persistent), (programs, 1), rest, work.options)]
+        else:
+            steps = [(work.builds, attend, (programs + overlapped, 1), (*rest, overlapped), work.options)]
+        if isinstance(work, Work) and work.may_split and not work.config.merge_rows:
+            options = {"launch_pdl": True} if work.config.use_pdl else {}
+            steps.append((work.merges, merge_splits, (programs, _MERGE_PROGRAMS), rest, options))
+        device, numbers, repeats = self.spec.device, direct.addresses(args[_LAYER_TENSORS:]), []
+        for builds, kernel, grid, last, options in steps:
+            build = builds.launch(kernel, key, device, grid, args, *last, **options)
+            repeats.append(build and (build, device.index, grid, numbers, last))
+        return repeats
 
 
-@lru_cache(maxsize=1)
-def _hopper_kernel() -> Any:
+@cache
+def _hopper_kernel(persistent: bool) -> Any:
     """Imported late: on an untested Triton, the import may fail."""
-    return import_module("attnlib.backends.triton.hopper").attend
+    return import_module("attnlib.backends.triton.hopper" + ("" if persistent else ".wide")).attend
 
 
 @lru_cache(maxsize=256)
 def _layout(
-    q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], out: tuple[int, ...], fp8: bool, *offsets: int
-) -> tuple[Strides, tuple[int, ...], bool, Hashable]:
-    """From strides, and the addresses of `q | out`, `k` and `v` modulo 16: the kernel's strides, its head strides,
-    whether all is aligned to 8 elements of 16 bits or less, and a key for the build."""
+    q: Sizes, k: Sizes, v: Sizes, out: Sizes, indices: Sizes | None, fp8: bool, *offsets: int
+) -> tuple[Strides, Sizes, bool, Hashable]:
+    """The kernel's strides, its head strides, whether all is aligned to 8 elements, and a key for the build.
+
+    It takes four tensors' strides, the shape of a query's indices, and the addresses of `q | out`, `k` and `v` mod 16.
+    """
     heads: tuple[int, ...] = q[1], k[-2], v[-2], out[1]
     step = 1 if any(n % 8 for n in heads) else 8
     paired = fp8 and not any(n % 2 for n in (*v[:-1], offsets[2]))
-    strides, heads = Strides(step, q[0], k[0], k[-3], v[0], v[-3], out[0], paired), tuple(n // step for n in heads)
+    lists = (prod(indices), indices[-1] * (len(indices) - 1)) if indices else (0, 0)
+    strides = Strides(step, q[0], k[0], k[-3], v[0], v[-3], out[0], paired, *lists)
+    heads = tuple(n // step for n in heads)
     rows_aligned = not any(n % 8 for each in (q, k, v, out) for n in each[:-1])
     aligned = rows_aligned and not offsets[0] and not (offsets[1] | offsets[2]) % (8 if fp8 else 16)
     # A string keeps its hash.
@@ -201,4 +228,4 @@ def workspace_bytes(spec: Spec) -> int:
 
 
 def _workspace_floats(spec: Spec, paged: bool) -> list[int]:
-    return [*split_floats(spec, paged), sharing.workspace_floats(spec) if paged else 0]
+    return [*split_floats(spec, paged), sharing.workspace_floats(spec) if paged and not tiles.is_wide(spec) else 0]

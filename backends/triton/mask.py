@@ -70,7 +70,9 @@ def key_range(item: tl.tuple, args: tl.tuple, CFG: tl.constexpr) -> KeyRange:
     """The item's share of the tiles that any of its rows sees."""
     earliest = position_of(item.first_row, item, CFG)
     latest = tl.minimum(position_of(item.first_row + CFG.block_m - 1, item, CFG), item.kv_len - 1)
-    if args.query_masks is None:
+    if CFG.chosen_keys:
+        low, high = item.kv_len * 0, tl.where(item.kv_len > 0, CFG.chosen_keys, 0)
+    elif args.query_masks is None:
         low = first_key(earliest, args.window_left)
         high = tl.maximum(last_key(latest, args.window_right, item.kv_len) + 1, low)
     else:
@@ -84,6 +86,39 @@ def key_range(item: tl.tuple, args: tl.tuple, CFG: tl.constexpr) -> KeyRange:
     else:
         first_common, last_common = item.first_common, item.last_common
     return KeyRange(low, start, stop, first_common, last_common)
+
+
+class Choice(NamedTuple):
+    """One query's list of blocks, and what the other rules let it see."""
+
+    blocks: tl.tensor
+    start: tl.tensor
+    end: tl.tensor
+    bits: tl.tensor
+    first_bit: tl.tensor
+
+
+@triton.jit
+def choice_of(item: tl.tuple, args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr) -> Choice:
+    token = (item.query_start + item.first_row // CFG.group).to(tl.int64)
+    own, blocks = args.query_masks + token * MASK_SIZE, args.indices + token * STRIDES.indices_token
+    bits = tl.load((own + BITS).to(tl.pointer_type(tl.uint64)))
+    blocks += item.kv_head * STRIDES.indices_head
+    return Choice(blocks, tl.load(own + START), tl.load(own + END), bits, item.kv_len - TREE_KEYS)
+
+
+@triton.jit
+def chosen_keys(choice: tl.tuple, places: tl.tensor, stop: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    """The key at each place of the query's list, or -1 where there is none that it sees."""
+    block = tl.load(choice.blocks + places // CFG.index_block, places < stop, -1)
+    key = block * CFG.index_block + places % CFG.index_block
+    seen = (key >= choice.start) & (key < choice.end)
+    if CFG.tree:
+        bit = (key - choice.first_bit).to(tl.uint32)
+        seen |= (bit < TREE_KEYS) & (choice.bits >> (bit % TREE_KEYS).to(tl.uint64) & 1 != 0)
+    if CFG.index_block > 1:  # or `key` may have overflowed
+        seen &= (block >= 0) & (block <= (2**31 - 1) // CFG.index_block)
+    return tl.where(seen, key, -1)
 
 
 @triton.jit
@@ -129,7 +164,9 @@ def apply_mask(
     CFG: tl.constexpr,
 ) -> tl.tensor:
     """`[rows, keys]` scores of the keys `first + columns`, with minus infinity for those that a row does not see."""
-    if (first < keys.first_common) | (first + CFG.block_n - 1 > keys.last_common):
+    if CFG.chosen_keys:
+        scores = tl.where((columns >= 0)[None, :], scores, float("-inf"))
+    elif (first < keys.first_common) | (first + CFG.block_n - 1 > keys.last_common):
         fixed, origin = split_columns(first, columns)
         if args.query_masks is None:
             seen = fixed <= last_key(mask.positions, args.window_right, keys.stop)[:, None] - origin

@@ -2,9 +2,12 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnlib.backends.triton.numerics import LN_2, LOG2_E, zero_if_neg_inf
-from attnlib.backends.triton.schedule import locate_rows
+from attnlib.backends.triton.schedule import locate_rows, read_item, row_end
+
+_PIECE, _SPLITS_AT_ONCE = tl.constexpr(128), tl.constexpr(32)
 
 
 @triton.jit
@@ -15,11 +18,11 @@ def store_rows(
     tail: tl.constexpr,
     factor: tl.tensor,
     valid: tl.tensor,
-    head_dim: tl.constexpr,
+    v_dim: tl.constexpr,
 ) -> None:
     for part in tl.static_range(2 if tail else 1):
         dims = (main + tl.arange(0, tail) if part else tl.arange(0, main))[None, :]
-        tl.store(vectors[:, None] + dims, acc[part] * factor[:, None], valid[:, None] & (dims < head_dim))
+        tl.store(vectors[:, None] + dims, acc[part] * factor[:, None], valid[:, None] & (dims < v_dim))
 
 
 @triton.jit
@@ -55,7 +58,7 @@ def normalise(
 def split_vectors(split: tl.tensor, rows: tl.tensor, item: tl.tuple, args: tl.tuple, CFG: tl.constexpr) -> tl.tensor:
     """Where one split of the item's tile keeps `rows`, counted from the tile's first, in the split workspace."""
     tile = (item.slot + split).to(tl.int64) * CFG.kv_heads + item.kv_head
-    return args.split_workspace + tile * (CFG.block_m * (CFG.head_dim + 4)) + rows * (CFG.head_dim + 4)
+    return args.split_workspace + tile * (CFG.block_m * (CFG.v_dim + 4)) + rows * (CFG.v_dim + 4)
 
 
 @triton.jit
@@ -68,16 +71,22 @@ def finish_split(
     STRIDES: tl.constexpr,
     CFG: tl.constexpr,
 ) -> None:
-    """Store one split's accumulator. The last split of the tile to arrive merges them all, which saves a launch.
-
-    The merge goes in slot order whoever does it, so repeats agree to the bit.
-    """
-    row_count = tl.minimum(item.query_len * CFG.group - item.first_row, CFG.block_m)
+    """Store one split's accumulator. Unless heads are wide, the same launch merges the splits."""
+    row_count = tl.minimum(row_end(item, CFG) - item.first_row, CFG.block_m)
     rows = tl.arange(0, CFG.block_m)
     mine = split_vectors(item.split, rows, item, args, CFG)
-    store_rows(mine, acc, CFG.main, CFG.tail, tl.full([CFG.block_m], 1.0, tl.float32), rows < row_count, CFG.head_dim)
-    tl.store(mine + CFG.head_dim, row_max, rows < row_count)
-    tl.store(mine + CFG.head_dim + 1, row_sum, rows < row_count)
+    store_rows(mine, acc, CFG.v_main, CFG.v_tail, tl.full([CFG.block_m], 1.0, tl.float32), rows < row_count, CFG.v_dim)
+    tl.store(mine + CFG.v_dim, row_max, rows < row_count)
+    tl.store(mine + CFG.v_dim + 1, row_sum, rows < row_count)
+    if CFG.merge_rows:
+        _merge_if_last(row_count, item, args, STRIDES, CFG)
+
+
+@triton.jit
+def _merge_if_last(
+    row_count: tl.tensor, item: tl.tuple, args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr
+) -> None:
+    """The last split of a tile to arrive merges them all, in slot order, so repeats agree to the bit."""
     tl.debug_barrier()  # every thread's stores come before the one thread's arrival
     arrived = args.arrivals + item.slot * CFG.kv_heads + item.kv_head
     if tl.atomic_add(arrived, 1, sem="acq_rel") == item.splits - 1:
@@ -87,7 +96,7 @@ def finish_split(
             first_split = split_vectors(0, chunk, item, args, CFG)
             merged, merged_max, merged_sum = _merge(first_split, chunk < row_count, item.splits, CFG)
             outputs, factor, valid = normalise(merged_max, merged_sum, item.first_row + chunk, item, args, STRIDES, CFG)
-            store_rows(outputs, (merged,), CFG.padded_dim, 0, factor, valid, CFG.head_dim)
+            store_rows(outputs, (merged,), CFG.padded_v_dim, 0, factor, valid, CFG.v_dim)
 
 
 @triton.jit
@@ -97,18 +106,18 @@ def _merge(
     """The accumulator, row maximum and row sum over all splits. Loads bypass L1, which others' stores do not reach."""
     row_max = tl.full([CFG.merge_rows, 1], float("-inf"), tl.float32)
     row_sum = tl.full([CFG.merge_rows, 1], 0, tl.float32)
-    acc = tl.full([CFG.merge_rows, CFG.padded_dim], 0, tl.float32)
-    dims, row_splits = tl.arange(0, CFG.padded_dim)[None, :], tl.where(valid, splits, 0)[:, None]
-    split_stride: tl.constexpr = CFG.kv_heads * CFG.block_m * (CFG.head_dim + 4)
+    acc = tl.full([CFG.merge_rows, CFG.padded_v_dim], 0, tl.float32)
+    dims, row_splits = tl.arange(0, CFG.padded_v_dim)[None, :], tl.where(valid, splits, 0)[:, None]
+    split_stride: tl.constexpr = CFG.kv_heads * CFG.block_m * (CFG.v_dim + 4)
     # Each thread keeps its own elements through all splits, and has `merge_splits` of them in flight.
     step: tl.constexpr = CFG.merge_splits
     for first in tl.range(0, splits, step, num_stages=1):
         loaded, new_max = (), row_max
         for i in tl.static_range(step):
             vectors, mask = first_split[:, None] + (first + i) * split_stride, row_splits > first + i
-            split_max = tl.load(vectors + CFG.head_dim, mask, float("-inf"), cache_modifier=".cg")
-            split_sum = tl.load(vectors + CFG.head_dim + 1, mask, 0, cache_modifier=".cg")
-            split_acc = tl.load(vectors + dims, mask & (dims < CFG.head_dim), 0, cache_modifier=".cg")
+            split_max = tl.load(vectors + CFG.v_dim, mask, float("-inf"), cache_modifier=".cg")
+            split_sum = tl.load(vectors + CFG.v_dim + 1, mask, 0, cache_modifier=".cg")
+            split_acc = tl.load(vectors + dims, mask & (dims < CFG.v_dim), 0, cache_modifier=".cg")
             loaded += ((split_max, split_sum, split_acc),)  # type: ignore[assignment]
             new_max = tl.maximum(new_max, split_max)
         alpha = tl.exp2(row_max - zero_if_neg_inf(new_max))
@@ -118,3 +127,36 @@ def _merge(
             weight = tl.exp2(split_max - zero_if_neg_inf(row_max))
             row_sum, acc = row_sum + weight * split_sum, acc + weight * split_acc
     return acc, tl.max(row_max, 1), tl.max(row_sum, 1)
+
+
+@triton.jit
+def merge_splits(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr) -> None:
+    """For wide heads, where one program would take longer to read all splits than they took to compute.
+
+    The grid's first axis is the attention kernel's. A tile's programs share out its rows, in pieces.
+    """
+    if CFG.use_pdl:
+        gdc_launch_dependents()
+        gdc_wait()
+    item = read_item(args, tl.program_id(0), CFG)
+    if (tl.program_id(0) // CFG.kv_heads >= tl.load(args.queue)) | (item.splits == 1):
+        return
+    pieces: tl.constexpr = (CFG.v_dim + _PIECE - 1) // _PIECE
+    row_count = tl.minimum(row_end(item, CFG) - item.first_row, CFG.block_m)
+    mine, programs = item.split + item.splits * tl.program_id(1), item.splits * tl.num_programs(1)
+    for piece in range(mine, row_count * pieces, programs):
+        row, dims = piece // pieces + tl.arange(0, 1), (piece % pieces * _PIECE + tl.arange(0, _PIECE))[None, :]
+        row_max, row_sum = tl.full([1], float("-inf"), tl.float32), tl.full([1], 0, tl.float32)
+        acc = tl.full([1, _PIECE], 0, tl.float32)
+        for first in range(0, item.splits, _SPLITS_AT_ONCE):
+            split = first + tl.arange(0, _SPLITS_AT_ONCE)
+            vectors, there = split_vectors(split, row, item, args, CFG)[:, None], (split < item.splits)[:, None]
+            split_max = tl.load(vectors + CFG.v_dim, there, float("-inf"))
+            split_sum = tl.load(vectors + CFG.v_dim + 1, there, 0)
+            split_acc = tl.load(vectors + dims, there & (dims < CFG.v_dim), 0)
+            new_max = tl.maximum(row_max, tl.max(split_max))
+            alpha, weight = tl.exp2(row_max - zero_if_neg_inf(new_max)), tl.exp2(split_max - zero_if_neg_inf(new_max))
+            row_max, row_sum = new_max, row_sum * alpha + tl.sum(weight * split_sum)
+            acc = acc * alpha + tl.sum(weight * split_acc, 0)[None, :]
+        outputs, factor, _ = normalise(row_max, row_sum, item.first_row + row, item, args, STRIDES, CFG)
+        tl.store(outputs[:, None] + dims, acc * factor[:, None], dims < CFG.v_dim)

@@ -1,7 +1,8 @@
 """Dividing a batch into work items, on the device, so that one captured graph fits every length.
 
 An item is one tile of a sequence's rows over one share of its keys. A row is a (token, query head) pair of one KV
-head, so all the query heads of a group share each load of K and V.
+head, so all the query heads of a group share each load of K and V. Where each query has chosen its own keys, a tile
+holds one query, and its "keys" are places in that query's list.
 """
 
 from typing import NamedTuple
@@ -37,7 +38,7 @@ class Item(NamedTuple):
 
 @triton.jit
 def _measure(
-    seq: tl.tensor, batch: tl.tuple, group: tl.constexpr, block_m: tl.constexpr
+    seq: tl.tensor, batch: tl.tuple, group: tl.constexpr, block_m: tl.constexpr, chosen_keys: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each sequence's tiles, which is 0 outside this launch's range of query lengths, and the keys that it reads."""
     query_starts, kv_lens, query_masks, skipped, seqs, fewest_queries, most_queries, window_left = batch
@@ -45,15 +46,14 @@ def _measure(
     query_len, kv_len = query_end - tl.load(query_starts + seq, seq < seqs, 0), tl.load(kv_lens + seq, seq < seqs, 0)
     if skipped is not None:
         kv_len -= tl.load(skipped + seq, seq < seqs, 0)
-    tiles = tl.where(
-        (query_len >= fewest_queries) & (query_len <= most_queries), tl.cdiv(query_len * group, block_m), 0
-    )
-    span = kv_len - first_key(kv_len - query_len, window_left)
-    if query_masks is not None:  # the last query stands for all
+    tiles, span = tl.cdiv(query_len * group, block_m), kv_len - first_key(kv_len - query_len, window_left)
+    if chosen_keys:
+        tiles, span = query_len * ((group + block_m - 1) // block_m), tl.where(kv_len > 0, chosen_keys, 0)
+    elif query_masks is not None:  # the last query stands for all
         last = query_masks + (query_end - 1) * MASK_SIZE
         seen = tl.load(last + HIGH, query_len > 0, 0) - tl.load(last + LOW, query_len > 0, 0)
         span = tl.minimum(span, tl.maximum(seen, 0) + query_len)
-    return tiles, span.to(tl.int64)
+    return tl.where((query_len >= fewest_queries) & (query_len <= most_queries), tiles, 0), span.to(tl.int64)
 
 
 @triton.jit
@@ -93,6 +93,7 @@ def schedule(
     page_size: tl.constexpr,
     group: tl.constexpr,
     block_m: tl.constexpr,
+    chosen_keys: tl.constexpr,
 ) -> None:
     """One program per sequence writes its items, `[items, ITEM_SIZE]`; the last also writes their `count`.
 
@@ -105,20 +106,20 @@ def schedule(
     batch = query_starts, kv_lens, query_masks, skipped, seqs, fewest_queries, most_queries, window_left
     work = tl.zeros([_BLOCK], tl.int64)
     for first in range(0, seqs, _BLOCK):
-        tiles, span = _measure(first + tl.arange(0, _BLOCK), batch, group, block_m)
+        tiles, span = _measure(first + tl.arange(0, _BLOCK), batch, group, block_m, chosen_keys)
         work += tiles * span
     share = tl.maximum(tl.cdiv(tl.sum(work), tl.maximum(slots, 1)), min_keys)
 
     items_before, slots_before = tl.zeros([_BLOCK], tl.int32), tl.zeros([_BLOCK], tl.int32)
     for first in range(0, me, _BLOCK):
         seq = first + tl.arange(0, _BLOCK)
-        tiles, span = _measure(seq, batch, group, block_m)
+        tiles, span = _measure(seq, batch, group, block_m, chosen_keys)
         splits = tl.maximum(span // share, 1).to(tl.int32)
         items_before += tl.where(seq < me, tiles * splits, 0)
         slots_before += tl.where((seq < me) & (splits > 1), tiles * splits, 0)
     first_item, first_slot = tl.sum(items_before), tl.sum(slots_before)
 
-    my_tiles, my_span = _measure(me, batch, group, block_m)
+    my_tiles, my_span = _measure(me, batch, group, block_m, chosen_keys)
     my_splits = tl.maximum(my_span // share, 1).to(tl.int32)
     if me == seqs - 1:
         tl.store(count, first_item + my_tiles * my_splits)
@@ -126,14 +127,16 @@ def schedule(
     query_len = tl.load(query_starts + me + 1) - query_start
     key_start = me * table_stride if page_size else tl.load(kv_starts + me)
     left_out = 0 if skipped is None else tl.load(skipped + me)
-    if (
-        skipped is not None and query_masks is None
-    ):  # positions count from the end, so the sequence may just start later
+    # Positions count from the end, so without query masks the sequence may just start later.
+    if skipped is not None and query_masks is None:
         key_start, kv_len = key_start + left_out // page_size, kv_len - left_out
     for first in range(0, my_tiles * my_splits, _BLOCK):
         i = first + tl.arange(0, _BLOCK)
         item, valid, tile = items + (first_item + i) * ITEM_SIZE, i < my_tiles * my_splits, i // my_splits
         first_row = (my_tiles - 1 - tile) * block_m  # late tiles see the most keys, so they start first
+        if chosen_keys:
+            per_query: tl.constexpr = (group + block_m - 1) // block_m
+            first_row = tile // per_query * group + tile % per_query * block_m
         tl.store(item + 0, query_start, valid)
         tl.store(item + 1, query_len, valid)
         tl.store(item + 2, kv_len, valid)
@@ -143,7 +146,7 @@ def schedule(
         tl.store(item + 6, my_splits, valid)
         tl.store(item + 7, first_slot + tile * my_splits, valid)
         tl.store(item + 8, me, valid)
-        if query_masks is not None:
+        if query_masks is not None and not chosen_keys:
             last = tl.minimum((first_row + block_m - 1) // group, query_len - 1)
             queries = first_row // group, last, (block_m + group - 2) // group + 1
             _store_bounds(item, valid, query_masks + query_start * MASK_SIZE, queries, left_out)
@@ -162,7 +165,13 @@ def read_item(args: tl.tuple, work_index: tl.tensor, CFG: tl.constexpr) -> Item:
 
 
 @triton.jit
+def row_end(item: tl.tuple, CFG: tl.constexpr) -> tl.tensor:
+    """The end of the rows that the item's tile may hold."""
+    return (item.first_row // CFG.group + 1 if CFG.chosen_keys else item.query_len) * CFG.group
+
+
+@triton.jit
 def locate_rows(rows: tl.tensor, item: tl.tuple, CFG: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The token and the query head of each of a sequence's `rows`, and whether it exists."""
     tokens, heads = (item.query_start + rows // CFG.group).to(tl.int64), item.kv_head * CFG.group + rows % CFG.group
-    return tokens, heads, rows < item.query_len * CFG.group
+    return tokens, heads, rows < row_end(item, CFG)

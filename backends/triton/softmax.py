@@ -43,10 +43,12 @@ def _stride(disguised: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_bias(rows: tl.tuple, first: tl.tensor, columns: tl.tensor, keys: tl.tuple, args: tl.tuple) -> tl.tensor:
+def _load_bias(
+    rows: tl.tuple, first: tl.tensor, columns: tl.tensor, keys: tl.tuple, args: tl.tuple, CFG: tl.constexpr
+) -> tl.tensor:
     fixed, origin = split_columns(first, columns)
     at = rows.bias[:, None] + origin.to(tl.int64) * args.bias_key_stride + fixed.to(tl.int64) * args.bias_key_stride
-    return tl.load(at, fixed < keys.stop - origin, 0)
+    return tl.load(at, fixed >= 0 if CFG.chosen_keys else fixed < keys.stop - origin, 0)
 
 
 @triton.jit
@@ -87,6 +89,7 @@ def online_softmax_step(
     """`p` for the keys `first + columns`, the factor `alpha` for what was summed before, and the new row maximum.
 
     `scores` is `[rows, keys]`. Where a tile has several KV heads, `same_head` marks the pairs that belong together.
+    Chosen keys come as `columns`, with a `first` of 0.
     """
     # `scores * unit` is the score in base 2. The product is left to the exponential's multiply-add.
     if args.soft_cap is None:
@@ -99,7 +102,7 @@ def online_softmax_step(
         scores = scores * unit[:, None] - rows.alibi_slope[:, None] * distance
         unit = _like(row_max, 1.0)
     if args.bias is not None:
-        bias = _load_bias(rows, first, columns, keys, args)
+        bias = _load_bias(rows, first, columns, keys, args, CFG)
         if bias.dtype == tl.uint8:
             scores = tl.where(bias != 0, scores, float("-inf"))
         else:

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
+import triton
+
 from attnlib.backends.triton import compat
 from attnlib.hardware import hardware_of
 from attnlib.spec import Spec
@@ -43,13 +45,14 @@ class Tile(NamedTuple):
 _Table: TypeAlias = dict[tuple[Kind, int], dict[int, Tile]]
 
 # Untuned, and within the 64 KiB of shared memory that the smallest supported card has.
+_SMALLEST = Tile(16, 16, 4, 1, 2, 256)
 _PORTABLE: _Table = {
-    ("short", 1): {128: Tile(16, 64, 4, 2, 4, 256), 256: Tile(16, 32, 4, 2, 4, 256)},
-    ("short", 2): {128: Tile(16, 64, 4, 2, 4, 256), 256: Tile(16, 32, 4, 2, 4, 256)},
-    ("short", 4): {128: Tile(16, 32, 4, 1, 4, 256), 256: Tile(16, 16, 4, 1, 4, 256)},
-    ("long", 1): {128: Tile(64, 32, 4, 2, 2, 1024), 256: Tile(32, 16, 4, 2, 2, 1024)},
-    ("long", 2): {128: Tile(64, 32, 4, 2, 2, 1024), 256: Tile(32, 16, 4, 2, 2, 1024)},
-    ("long", 4): {128: Tile(32, 16, 4, 1, 2, 1024), 256: Tile(16, 16, 4, 1, 2, 1024)},
+    ("short", 1): {128: Tile(16, 64, 4, 2, 4, 256), 256: Tile(16, 32, 4, 2, 4, 256), 576: _SMALLEST},
+    ("short", 2): {128: Tile(16, 64, 4, 2, 4, 256), 256: Tile(16, 32, 4, 2, 4, 256), 576: _SMALLEST},
+    ("short", 4): {128: Tile(16, 32, 4, 1, 4, 256), 256: Tile(16, 16, 4, 1, 4, 256), 576: _SMALLEST},
+    ("long", 1): {128: Tile(64, 32, 4, 2, 2, 1024), 256: Tile(32, 16, 4, 2, 2, 1024), 576: Tile(32, 16, 8, 1, 1, 256)},
+    ("long", 2): {128: Tile(64, 32, 4, 2, 2, 1024), 256: Tile(32, 16, 4, 2, 2, 1024), 576: Tile(32, 16, 8, 1, 1, 256)},
+    ("long", 4): {128: Tile(32, 16, 4, 1, 2, 1024), 256: Tile(16, 16, 4, 1, 2, 1024), 576: _SMALLEST},
 }
 
 TUNED: dict[str, _Table] = {
@@ -63,6 +66,7 @@ TUNED: dict[str, _Table] = {
             96: Tile(16, 64, 2, 2, 4, 64, 2, 0) if compat.TWO_WARP_DECODE else Tile(16, 128, 4, 2, 4, 64, 2, 0),
             128: Tile(16, 32, 4, 3, 4, 128, 1, 128, 2),
             256: Tile(16, 64, 4, 2, 3, 128, 1, 0),
+            576: Tile(16, 32, 4, 2, 2, 128),
         },
         ("long", 1): {128: Tile(128, 128, 8, 2, 1, 1024), 256: Tile(128, 32, 8, 3, 1, 1024)},
         ("long", 2): {128: Tile(128, 64, 8, 3, 1, 1024), 256: Tile(128, 64, 8, 2, 1, 1024)},
@@ -75,25 +79,50 @@ _WITHOUT_WGMMA = Tile(32, 32, 2, 2, 4, 1024)  # `wgmma` takes 64 rows at a time
 _NARROW = Tile(128, 128, 4, 2, 1, 1024, 1, 168, q_stages=2)  # bound by the softmax
 _WIDE = _NARROW._replace(rescale_threshold=6, overlap_pv=True)
 HOPPER = {96: _NARROW, 128: _WIDE, 256: _WIDE._replace(block_n=64, q_stages=1)}
+HOPPER_WIDE = Tile(64, 64, 4, 2, 1, 256, 1, 168, rescale_threshold=6)
+LATENT = Tile(16, 32, 4, 3, 2, 128)
 
 
-def hopper_tile_for(spec: Spec) -> Tile | None:
-    if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2:
+def parts_of(head_dim: int) -> tuple[int, int]:
+    """The widths of a head's main part and of its tail, which is 0 where padding wastes little."""
+    padded = max(triton.next_power_of_2(head_dim), 16)
+    tail = max(triton.next_power_of_2(head_dim - padded // 2), 16)
+    return (padded // 2, tail) if tail < padded // 2 else (padded, 0)
+
+
+def is_wide(spec: Spec) -> bool:
+    return max(spec.head_dim, spec.head_dim_v) > 256
+
+
+def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
+    """For the persistent kernel or, if the heads are wide, for the one in `hopper/wide.py`."""
+    if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2 or spec.head_dim_v > spec.head_dim:
+        return None
+    if is_wide(spec):
+        main, tail = parts_of(spec.head_dim)
+        if tail > 64 or spec.head_dim_v > main or (paged and spec.fp8_kv):
+            return None
+        return HOPPER_WIDE._replace(stages=2 if spec.latent else 1)
+    if spec.top_k:
         return None
     tile = next((tile for head_dim, tile in HOPPER.items() if spec.head_dim <= head_dim), None)
+    if tile and spec.head_dim_v <= 128 < spec.head_dim <= 192:
+        tile = tile._replace(block_n=128)
     if tile and tile.block_n > 64 and (spec.bias or spec.tree):  # whose masks take registers
-        return tile._replace(block_n=64, stages=4)
+        return tile._replace(block_n=64, stages=2 * tile.stages)
     return tile
 
 
 def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:
-    arch = hardware_of(spec.device).arch
+    arch, width = hardware_of(spec.device).arch, max(spec.head_dim, spec.head_dim_v)
     key = kind, spec.kv_dtype.itemsize if paged and spec.dtype.itemsize == 2 else spec.dtype.itemsize
-    by_dim = TUNED.get(arch, {}).get(key) or _PORTABLE[key]
-    tile = next(tile for head_dim, tile in by_dim.items() if spec.head_dim <= head_dim)
+    rows = [*TUNED.get(arch, {}).get(key, {}).items(), *_PORTABLE[key].items()]
+    tile = next(tile for head_dim, tile in rows if width <= head_dim)
+    if arch == "sm90" and is_wide(spec) and spec.latent and key == ("short", 2):
+        return LATENT
     if arch == "sm90" and tile.block_m >= 64 and not compat.PORTABLE_WGMMA:
         return _WITHOUT_WGMMA
     # Each further KV head multiplies a tile's rows and the time of its merge, so they serve small groups only.
     heads = tile.kv_heads_per_cta
-    fits = spec.num_kv_heads % heads == 0 and 4 * heads * spec.group_size <= tile.block_m
+    fits = not spec.top_k and spec.num_kv_heads % heads == 0 and 4 * heads * spec.group_size <= tile.block_m
     return tile if fits else tile._replace(kv_heads_per_cta=1)

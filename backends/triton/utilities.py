@@ -48,14 +48,14 @@ def _write(
     step: tl.constexpr,
     use_pdl: tl.constexpr,
 ) -> None:
-    """Each tuple holds K's, then V's."""
+    """Each tuple holds K's, then V's, or one of them alone. `scales` starts with its first one's."""
     if use_pdl:
         gdc_launch_dependents()
         gdc_wait()
     token, head, dims, valid = _block(heads, head_dim, width, step)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
     if slot >= 0:
-        for i in tl.static_range(2):
+        for i in tl.static_range(len(values)):
             x = tl.load(_vectors(values[i], value_strides[i], token, head) + dims, valid)
             if scales is not None:
                 scale = tl.load(scales + i * heads + head, head < heads, 1.0)
@@ -101,15 +101,26 @@ def _blocks(x: Tensor) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
     return (tokens, -(-heads // step)), (heads, head_dim, width, step)
 
 
-def write(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
-    pages = (cache.k, cache.v) if cache.scales is None else (cache.k.view(torch.uint8), cache.v.view(torch.uint8))
-    strides = (k.stride()[:2], v.stride()[:2]), (cache.k.stride()[:3], cache.v.stride()[:3])
+def write(cache: KVCache, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+    if v is not None and v.shape == k.shape:
+        _write_alike(cache, (k, v), (cache.k, cache.v), cache.scales, slots)
+        return
+    _write_alike(cache, (k,), (cache.k,), cache.scales, slots)
+    if v is not None:
+        _write_alike(cache, (v,), (cache.v,), None if cache.scales is None else cache.scales[1], slots)
+
+
+def _write_alike(
+    cache: KVCache, values: tuple[Tensor, ...], pages: tuple[Tensor, ...], scales: Tensor | None, slots: Tensor
+) -> None:
+    k, pages = values[0], pages if scales is None else tuple(x.view(torch.uint8) for x in pages)
+    strides = tuple(x.stride()[:2] for x in values), tuple(x.stride()[:3] for x in pages)
     grid, block = _blocks(k)
     sizes = cache.page_size, MANTISSA.get(cache.dtype, 0), *block
     device, slot_stride, pdl = k.device, slots.stride(0), hardware_of(k.device).arch == "sm90"
-    aligned = (k.data_ptr() | v.data_ptr() | cache.k.data_ptr() | cache.v.data_ptr()) % 16 == 0
+    aligned = not any(x.data_ptr() % 16 for x in (*values, *pages, scales) if x is not None)
     build = (device, k.dtype, slots.dtype, slot_stride, strides, sizes) if aligned else None
-    args = (k, v), pages, *strides, slots, slot_stride, cache.scales, *sizes, pdl
+    args = values, pages, *strides, slots, slot_stride, scales, *sizes, pdl
     with torch.accelerator.device_index(device.index):
         _writes.launch(_write, build, device, grid, *args, **({"launch_pdl": True} if pdl else {}))
 

@@ -29,10 +29,10 @@ class Work:
         self.split_workspace, self.options = split_workspace, tile.options
         self.options |= {"launch_pdl": True} if config.use_pdl else {}
         self.window_left, self.num_sms = window(spec)[0], num_sms(spec.device)
-        self.programs = 0
+        self.programs, self.may_split = 0, False
         self.tensors: tuple[Tensor | None, ...] = ()
         """The last fields of `Args`, from `query_masks` on."""
-        self.builds, self._schedules = Builds(), Builds()
+        self.builds, self.merges, self._schedules = Builds(), Builds(), Builds()
         self._queue: tuple[Tensor, ...] = ()
         self._room, self._row_tiles = 0, 0
         self._counted: list[int] | None = None
@@ -44,13 +44,14 @@ class Work:
         spec, tile, config, seqs = self.spec, self.tile, self.config, len(plan.host_query_lens)
         if plan.host_query_lens != self._counted:
             self._counted = plan.host_query_lens
-            self._row_tiles = _most_tiles(plan, self.query_lens, config.group, tile.block_m)
+            self._row_tiles = _most_tiles(plan, self.query_lens, config)
             self._last.clear()
         if not (row_tiles := self._row_tiles):
             self.programs = 0
             return
         # From one step to the next, only the lengths on the device differ. The memo's tensors keep their ids in use.
-        same = id(plan.kv_lens), id(masks), id(skipped), plan.max_kv_len // tile.min_keys, overlapped
+        most_splits = (config.chosen_keys or plan.max_kv_len) // tile.min_keys
+        same = id(plan.kv_lens), id(masks), id(skipped), most_splits, overlapped
         width = 0 if plan.page_table is None else plan.page_table.shape[1]
         if last := self._last.get((same, width)):
             direct.call(*last[0])
@@ -61,8 +62,10 @@ class Work:
         elif row_tiles * config.kv_heads <= tile.few_ctas_per_sm * self.num_sms:
             ctas_per_sm = tile.few_ctas_per_sm
         slots = _slots(spec, tile, ctas_per_sm)
-        items = row_tiles + min(slots, row_tiles * (plan.max_kv_len // tile.min_keys))
-        self.programs = items * config.kv_heads
+        if config.chosen_keys and row_tiles >= slots and not plan.graph:  # all are equally long
+            slots = 0
+        items = row_tiles + min(slots, row_tiles * most_splits)
+        self.programs, self.may_split = items * config.kv_heads, slots > 1 and most_splits > 1
         if self._room <= items:
             self._room, most_slots = items + 1, len(self.split_workspace) // _slot_floats(spec, tile)
             sizes = (self._room, ITEM_SIZE.value), (2,), (most_slots, config.kv_heads, 2)
@@ -71,7 +74,7 @@ class Work:
         args = (
             *(*self._queue[:2], plan.query_starts, plan.kv_lens, plan.kv_starts, masks, skipped),
             *(seqs, self.query_lens[0], self.query_lens[-1], self.window_left, width, slots, tile.min_keys),
-            *(config.page_size, config.group, tile.block_m),
+            *(config.page_size, config.group, tile.block_m, config.chosen_keys),
         )
         self._last.clear()
         if build := self._schedules.launch(schedule, skipped is None, spec.device, (seqs, 1), *args):
@@ -84,10 +87,12 @@ def window(spec: Spec) -> tuple[int, int]:
     return min(UNBOUNDED if left is None else left, UNBOUNDED), min(UNBOUNDED if right is None else right, UNBOUNDED)
 
 
-def config_for(spec: Spec, tile: Tile, paged: bool, use_pdl: bool = False) -> Config:
-    arch, padded = hardware_of(spec.device).arch, max(triton.next_power_of_2(spec.head_dim), 16)
-    tail = max(triton.next_power_of_2(spec.head_dim - padded // 2), 16)
-    main, tail = (padded // 2, tail) if tail < padded // 2 else (padded, 0)
+def config_for(spec: Spec, tile: Tile, paged: bool, use_pdl: bool = False, hopper: bool = False) -> Config:
+    arch, (main, tail) = hardware_of(spec.device).arch, tiles.parts_of(spec.head_dim)
+    v_main, v_tail = tiles.parts_of(spec.head_dim_v)
+    if spec.latent or hopper:  # values are held as keys are
+        v_main, v_tail = main, tail if spec.head_dim_v > main else 0
+    padded = max(triton.next_power_of_2(spec.head_dim_v), 16)
     # A merge step holds about 72 values per thread: many splits of a decode step's few rows, or the reverse.
     group, threads = spec.group_size * tile.kv_heads_per_cta, 32 * tile.warps
     rows = min(triton.next_power_of_2(group), tile.block_m) if tile.block_m <= 16 else tile.block_m
@@ -101,12 +106,18 @@ def config_for(spec: Spec, tile: Tile, paged: bool, use_pdl: bool = False) -> Co
         head_dim=spec.head_dim,
         main=main,
         tail=tail,
-        padded_dim=padded,
+        v_dim=spec.head_dim_v,
+        v_main=v_main,
+        v_tail=v_tail,
+        padded_v_dim=padded,
+        latent=spec.latent,
+        chosen_keys=min((spec.top_k or 0) * spec.index_block, UNBOUNDED),
+        index_block=spec.index_block,
         page_size=(spec.page_size or 0) if paged else 0,
         fp8_mantissa=MANTISSA.get(spec.kv_dtype, 0) if paged else 0,
         hardware_fp8=arch in sm(89),
         hardware_tanh=arch in sm(75) and spec.dtype.itemsize == 2,
-        merge_rows=merge_rows,
+        merge_rows=0 if tiles.is_wide(spec) else merge_rows,
         merge_splits=min(72 // (max(merge_rows * padded // threads, 1) + 2), 16),
         use_pdl=use_pdl,
         stages=tile.stages,
@@ -121,14 +132,15 @@ def config_for(spec: Spec, tile: Tile, paged: bool, use_pdl: bool = False) -> Co
 def split_floats(spec: Spec, paged: bool) -> list[int]:
     """The split workspaces of the short launch and of the long one, which may run at once."""
     short, long = ([tiles.tile_for(spec, kind, paged)] for kind in tiles.KINDS)
-    if hopper := tiles.hopper_tile_for(spec):
-        short.append(short[0]._replace(ctas_per_sm=_CTAS_PER_SM_OVERLAPPED))
+    if hopper := tiles.hopper_tile_for(spec, paged):
         long.append(hopper)
+        if not tiles.is_wide(spec):
+            short.append(short[0]._replace(ctas_per_sm=_CTAS_PER_SM_OVERLAPPED))
     return [max(max(_slots(spec, t, t.ctas_per_sm), 1) * _slot_floats(spec, t) for t in each) for each in (short, long)]
 
 
 def _slot_floats(spec: Spec, tile: Tile) -> int:
-    return spec.num_kv_heads // tile.kv_heads_per_cta * tile.block_m * (spec.head_dim + 4)
+    return spec.num_kv_heads // tile.kv_heads_per_cta * tile.block_m * (spec.head_dim_v + 4)
 
 
 def _slots(spec: Spec, tile: Tile, ctas_per_sm: int) -> int:
@@ -143,8 +155,13 @@ def num_sms(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 8
 
 
-def _most_tiles(plan: Plan, query_lens: range, group: int, rows: int) -> int:
+def _most_tiles(plan: Plan, query_lens: range, config: Config) -> int:
     """The row tiles of the sequences in `query_lens`: in this batch, or in any batch of its bucket."""
+    group, rows = config.group, config.block_m
+    if not query_lens:
+        return 0
+    if config.chosen_keys:  # one launch takes every sequence
+        return plan.tokens * -(-group // rows)
     if not plan.graph:
         return sum(-(-n * group // rows) for n in plan.host_query_lens if n in query_lens)
     if plan.max_query_len < query_lens[0]:

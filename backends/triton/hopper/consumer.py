@@ -50,7 +50,7 @@ def _start_qk(q: gl.tuple, k: gl.tuple, step: gl.tensor, CFG: gl.constexpr) -> g
 def _zero_acc(CFG: gl.constexpr) -> gl.tuple:
     """The accumulator's main part and, if there is one, its tail."""
     main = gl.full([WARPGROUP_M, CFG.main], 0, gl.float32, layouts.product(CFG.main))
-    return (main, gl.full([WARPGROUP_M, CFG.tail], 0, gl.float32, layouts.product(CFG.tail))) if CFG.tail else (main,)
+    return (main, gl.full([WARPGROUP_M, CFG.tail], 0, gl.float32, layouts.product(CFG.tail))) if CFG.v_tail else (main,)
 
 
 @gluon.jit
@@ -65,7 +65,7 @@ def _start_pv(p: gl.tensor, v: gl.tuple, step: gl.tensor, acc: gl.tuple, CFG: gl
 
 @gluon.jit
 def _finish_pv(pending: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
-    if CFG.tail:
+    if CFG.v_tail:
         main, tail = warpgroup_mma_wait(0, pending)
         return main, tail
     else:  # noqa: RET505

@@ -42,6 +42,12 @@ def copied(width: int, vector: int, run: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
+def by_line() -> gl.BlockedLayout:
+    """`[rows, width]`, where 8 lanes copy 128 bytes. A thread meets four of 64 rows, and so looks up four pages."""
+    return gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
 def along(axis: int, layout: gl.BlockedLayout) -> gl.SliceLayout:
     """One axis of a three-dimensional layout. Index it as `[:, None][:, :, None]` and so on, to get back."""
     return gl.SliceLayout(1 if axis == 0 else 0, gl.SliceLayout(1 if axis == 2 else 2, layout))

@@ -18,36 +18,36 @@ def across(rows: gl.tensor, matrix: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _cells(vectors: gl.tensor, acc: gl.tensor, first: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
+def cells(vectors: gl.tensor, acc: gl.tensor, first: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
     """Pointers for each element of `acc`, which starts at dimension `first` of `vectors`, and which of them exist."""
     dims = first + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
-    return across(vectors, acc) + dims, dims < CFG.head_dim
+    return across(vectors, acc) + dims, dims < CFG.v_dim
 
 
 @gluon.jit
 def _add_split(
     acc: gl.tensor, vectors: gl.tensor, weight: gl.tensor, first: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
-    pointers, valid = _cells(vectors, acc, first, CFG)
+    pointers, valid = cells(vectors, acc, first, CFG)
     return acc + gl.load(pointers, valid, 0, cache_modifier=".cg") * across(weight, acc)
 
 
 @gluon.jit
 def _merge(acc: gl.tuple, first_split: gl.tensor, splits: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """The accumulator, row maximum and row sum over all splits. Loads bypass L1, which others' stores do not reach."""
-    split_stride: gl.constexpr = CFG.kv_heads * CFG.block_m * (CFG.head_dim + 4)
+    split_stride: gl.constexpr = CFG.kv_heads * CFG.block_m * (CFG.v_dim + 4)
     row_max = gl.full([WARPGROUP_M], float("-inf"), gl.float32, first_split.type.layout)
     for split in range(splits):
-        row_max = gl.maximum(row_max, gl.load(first_split + split * split_stride + CFG.head_dim, cache_modifier=".cg"))
-    row_sum, main, tail = gl.zeros_like(row_max), gl.zeros_like(acc[0]), gl.zeros_like(acc[1 if CFG.tail else 0])
+        row_max = gl.maximum(row_max, gl.load(first_split + split * split_stride + CFG.v_dim, cache_modifier=".cg"))
+    row_sum, main, tail = gl.zeros_like(row_max), gl.zeros_like(acc[0]), gl.zeros_like(acc[1 if CFG.v_tail else 0])
     for split in range(splits):
         vectors = first_split + split * split_stride
-        weight = gl.exp2(gl.load(vectors + CFG.head_dim, cache_modifier=".cg") - zero_if_neg_inf(row_max))
-        row_sum += weight * gl.load(vectors + CFG.head_dim + 1, cache_modifier=".cg")
+        weight = gl.exp2(gl.load(vectors + CFG.v_dim, cache_modifier=".cg") - zero_if_neg_inf(row_max))
+        row_sum += weight * gl.load(vectors + CFG.v_dim + 1, cache_modifier=".cg")
         main = _add_split(main, vectors, weight, 0, CFG)
-        if CFG.tail:
+        if CFG.v_tail:
             tail = _add_split(tail, vectors, weight, CFG.main, CFG)
-    return (main, tail) if CFG.tail else (main,), row_max, row_sum
+    return (main, tail) if CFG.v_tail else (main,), row_max, row_sum
 
 
 @gluon.jit
@@ -69,10 +69,10 @@ def finish(
     if item.splits > 1:
         mine = split_vectors(item.split, rows, item, args, CFG)
         for part in gl.static_range(len(acc)):
-            pointers, valid = _cells(mine, acc[part], part * CFG.main, CFG)
+            pointers, valid = cells(mine, acc[part], part * CFG.main, CFG)
             gl.store(pointers, acc[part], valid)
-        gl.store(mine + CFG.head_dim, row_max)
-        gl.store(mine + CFG.head_dim + 1, row_sum)
+        gl.store(mine + CFG.v_dim, row_max)
+        gl.store(mine + CFG.v_dim + 1, row_sum)
         barrier()  # every thread's stores come before the one thread's arrival
         arrived = args.arrivals + (item.slot * CFG.kv_heads + item.kv_head) * (CFG.block_m // WARPGROUP_M) + warpgroup
         last = gl.atomic_add(arrived, 1, sem="acq_rel") == item.splits - 1
@@ -85,5 +85,5 @@ def finish(
         for part in gl.static_range(len(acc)):
             values = (acc[part] * across(factor, acc[part])).to(outputs.dtype.element_ty)
             values = gl.convert_layout(values, layouts.stored(values.shape[1]))
-            cells, valid_dims = _cells(outputs, values, part * CFG.main, CFG)
-            gl.store(cells, values, valid_dims & across(valid_rows, values))
+            pointers, valid_dims = cells(outputs, values, part * CFG.main, CFG)
+            gl.store(pointers, values, valid_dims & across(valid_rows, values))

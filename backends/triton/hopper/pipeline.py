@@ -37,7 +37,7 @@ def phase_of(step: gl.tensor, stages: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _buffers(
+def buffers(
     count: gl.constexpr, rows: gl.constexpr, width: gl.constexpr, dtype: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([rows, width], dtype)
@@ -45,27 +45,28 @@ def _buffers(
 
 
 @gluon.jit
-def _barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(count):
-        mbarrier.init(barriers.index(i), arrivals)
-    return barriers
+        mbarrier.init(made.index(i), arrivals)
+    return made
 
 
 @gluon.jit
-def _kv_ring(dtype: gl.constexpr, CFG: gl.constexpr) -> Ring:
-    """Each thread arrives for its own asynchronous copies, but one thread arrives for a tile converted from fp8."""
-    main = _buffers(CFG.stages, CFG.block_n, CFG.main, dtype)
-    tail = _buffers(CFG.stages, CFG.block_n, CFG.tail, dtype) if CFG.tail else main
-    full = _barriers(CFG.stages, 1 if CFG.fp8_mantissa else 128)
-    return Ring(main, tail, full, _barriers(CFG.stages, CFG.block_m // WARPGROUP_M))
+def _kv_ring(dtype: gl.constexpr, width: gl.constexpr, CFG: gl.constexpr) -> Ring:
+    """`width` is the tail's. Each thread arrives for its own copies, but one arrives for a tile converted from fp8."""
+    main = buffers(CFG.stages, CFG.block_n, CFG.main, dtype)
+    tail = buffers(CFG.stages, CFG.block_n, width, dtype) if width else main
+    full = barriers(CFG.stages, 1 if CFG.fp8_mantissa else 128)
+    return Ring(main, tail, full, barriers(CFG.stages, CFG.block_m // WARPGROUP_M))
 
 
 @gluon.jit
 def allocate(dtype: gl.constexpr, CFG: gl.constexpr) -> Pipeline:
     consumers: gl.constexpr = CFG.block_m // WARPGROUP_M
-    main = _buffers(CFG.q_stages * consumers, WARPGROUP_M, CFG.main, dtype)
-    tail = _buffers(CFG.q_stages * consumers, WARPGROUP_M, CFG.tail, dtype) if CFG.tail else main
-    q = Ring(main, tail, _barriers(CFG.q_stages, 128 + 1), _barriers(CFG.q_stages, consumers))
+    main = buffers(CFG.q_stages * consumers, WARPGROUP_M, CFG.main, dtype)
+    tail = buffers(CFG.q_stages * consumers, WARPGROUP_M, CFG.tail, dtype) if CFG.tail else main
+    q = Ring(main, tail, barriers(CFG.q_stages, 128 + 1), barriers(CFG.q_stages, consumers))
     work_index = gl.allocate_shared_memory(gl.int32, [CFG.q_stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Pipeline(q, _kv_ring(gl.float16 if CFG.fp8_mantissa else dtype, CFG), _kv_ring(dtype, CFG), work_index)
+    k = _kv_ring(gl.float16 if CFG.fp8_mantissa else dtype, CFG.tail, CFG)
+    return Pipeline(q, k, _kv_ring(dtype, CFG.v_tail, CFG), work_index)

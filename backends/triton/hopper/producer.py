@@ -21,6 +21,7 @@ class Source(NamedTuple):
     base: gl.tensor
     page_stride: gl.constexpr
     token_stride: gl.constexpr
+    size: gl.constexpr  # of a head
 
 
 class Cursor(NamedTuple):
@@ -36,7 +37,7 @@ class Cursor(NamedTuple):
 
 @gluon.jit
 def _spread(
-    starts: gl.tensor, valid: gl.tensor, stride: gl.constexpr, part: gl.constexpr, CFG: gl.constexpr
+    starts: gl.tensor, valid: gl.tensor, stride: gl.constexpr, size: gl.constexpr, part: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tuple:
     """Pointers and a mask, `[rows, width]`, from pointers to the start of each run and `valid`, `[runs, run]`.
 
@@ -49,12 +50,12 @@ def _spread(
     dims = (first + gl.arange(0, width, layouts.along(2, layout)))[None, :][:, None, :]
     pointers = (starts[:, None] + steps[None, :])[:, :, None] + dims
     mask = valid[:, :, None]
-    if first + width > CFG.head_dim:
-        mask &= dims < CFG.head_dim
+    if first + width > size:
+        mask &= dims < size
     mask = gl.broadcast(mask, pointers)[0]
     # The compiler forgets in a reshape that each 8 elements are one aligned access.
-    size: gl.constexpr = starts.dtype.element_ty.primitive_bitwidth
-    pointers = gl.max_contiguous(gl.multiple_of(pointers.reshape(valid.numel, width), [1, size]), [1, 8])
+    bits: gl.constexpr = starts.dtype.element_ty.primitive_bitwidth
+    pointers = gl.max_contiguous(gl.multiple_of(pointers.reshape(valid.numel, width), [1, bits]), [1, 8])
     return pointers, gl.max_constancy(mask.reshape(valid.numel, width), [1, 8])
 
 
@@ -75,7 +76,7 @@ def _copy_queries(
             if args.query_rows is not None:
                 tokens = gl.load(args.query_rows + item.query_start + tokens, tokens < item.query_len, 0)
             starts = q + tokens.to(gl.int64) * STRIDES.q_token + (rows % CFG.group) * head_stride
-            pointers, mask = _spread(starts, (rows < item.query_len * CFG.group)[:, None], 0, part, CFG)
+            pointers, mask = _spread(starts, (rows < item.query_len * CFG.group)[:, None], 0, CFG.head_dim, part, CFG)
             async_load(buffer, pointers, mask)
 
 
@@ -109,7 +110,7 @@ def _locate(
     # One unsigned comparison tests both ends.
     low, steps = gl.minimum(keys.low, keys.stop), gl.arange(0, run, layouts.along(1, pages.type.layout.parent.parent))
     valid = ((runs + (first - low))[:, None] + steps[None, :]).to(gl.uint32) < (keys.stop - low).to(gl.uint32)
-    return _spread(source.base + offsets, valid, source.token_stride, part, CFG)
+    return _spread(source.base + offsets, valid, source.token_stride, source.size, part, CFG)
 
 
 @gluon.jit
@@ -124,19 +125,20 @@ def _copy_tile(
 ) -> None:
     """Fill the ring's buffer for this step of the pipeline. What no row sees becomes 0: it may hold NaN."""
     stage, phase = stage_of(step, CFG.stages), phase_of(step, CFG.stages) ^ 1
+    has_tail: gl.constexpr = source.size > CFG.main
     if CFG.fp8_mantissa:
         main = gl.load(*_locate(source, pages[0], first, keys, 0, CFG), 0, cache_modifier=".cg")
-        tail = gl.load(*_locate(source, pages[1], first, keys, 1, CFG), 0, cache_modifier=".cg") if CFG.tail else main
+        tail = gl.load(*_locate(source, pages[1], first, keys, 1, CFG), 0, cache_modifier=".cg") if has_tail else main
         mbarrier.wait(ring.empty.index(stage), phase)
         ring.main.index(stage).store(recast(decode_fp8(main, CFG.fp8_mantissa, True), ring.main.dtype))
-        if CFG.tail:
+        if has_tail:
             ring.tail.index(stage).store(recast(decode_fp8(tail, CFG.fp8_mantissa, True), ring.tail.dtype))
         fence_async_shared()
         barrier()
         mbarrier.arrive(ring.full.index(stage))
     else:
         mbarrier.wait(ring.empty.index(stage), phase)
-        for part in gl.static_range(2 if CFG.tail else 1):
+        for part in gl.static_range(2 if has_tail else 1):
             pointers, mask = _locate(source, pages[part], first, keys, part, CFG)
             async_load((ring.tail if part else ring.main).index(stage), pointers, mask)
         async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
@@ -187,7 +189,8 @@ def _start(
     if CFG.q_stages > 1:  # whichever has a free buffer first goes first
         _publish(pipeline, q_step, work_index, item, args, STRIDES, CFG)
     if work_index >= 0:
-        _copy_tile(pipeline.k, step, Source(k, STRIDES.k_page, STRIDES.k_token), pages, keys.start, keys, CFG)
+        source = Source(k, STRIDES.k_page, STRIDES.k_token, CFG.head_dim)
+        _copy_tile(pipeline.k, step, source, pages, keys.start, keys, CFG)
     if CFG.q_stages == 1:
         _publish(pipeline, q_step, work_index, item, args, STRIDES, CFG)
     return Cursor(k, v, item.key_start, keys, pages, next_pages)
@@ -210,7 +213,8 @@ def produce(args: gl.tuple, pipeline: gl.tuple, STRIDES: gl.constexpr, CFG: gl.c
     step, q_step = 0, 0
     at = _start(pipeline, step, q_step, work_index, args, STRIDES, CFG)
     while work_index >= 0:
-        k, v = Source(at.k, STRIDES.k_page, STRIDES.k_token), Source(at.v, STRIDES.v_page, STRIDES.v_token)
+        k = Source(at.k, STRIDES.k_page, STRIDES.k_token, CFG.head_dim)
+        v = Source(at.v, STRIDES.v_page, STRIDES.v_token, CFG.v_dim)
         keys, first, pages, next_pages = at.keys, at.keys.start, at.pages, at.next_pages
         while first + CFG.block_n < keys.stop:
             later_pages = _look_up(at.table_row, first + 2 * CFG.block_n, keys.stop, args, CFG)

@@ -18,7 +18,7 @@ from attnlib.backends.triton.schedule import ITEM_SIZE
 from attnlib.backends.triton.sharing import groups
 from attnlib.backends.triton.sharing.choice import Chooser, Span
 from attnlib.backends.triton.sharing.merge import merge_parts
-from attnlib.backends.triton.tiles import Tile
+from attnlib.backends.triton.tiles import Tile, is_wide
 from attnlib.backends.triton.work import UNBOUNDED, config_for, num_sms, window
 from attnlib.kernel import Plan
 from attnlib.runtime.buffers import Buffers
@@ -32,7 +32,8 @@ _MERGED_AT_ONCE = 1024  # elements, by one program
 
 def can_share(spec: Spec) -> bool:
     """The pass over shared pages knows nothing of a query but its values."""
-    return not (spec.alibi or spec.key_ranges or spec.bias or spec.batch_invariant)
+    plain_heads = spec.head_dim_v == spec.head_dim and not is_wide(spec)
+    return plain_heads and not (spec.alibi or spec.key_ranges or spec.bias or spec.top_k or spec.batch_invariant)
 
 
 def workspace_floats(spec: Spec) -> int:
@@ -44,7 +45,7 @@ def workspace_floats(spec: Spec) -> int:
 class SharedPass:
     def __init__(self, spec: Spec, tile: Tile, on_hopper: bool, most_queries: int, workspace: Tensor) -> None:
         self.spec, self.on_hopper, self.most_queries = spec, on_hopper, most_queries
-        self.config = config_for(spec, tile, True, on_hopper)._replace(windowed=False, tree=False)
+        self.config = config_for(spec, tile, True, on_hopper, on_hopper)._replace(windowed=False, tree=False)
         self._pdl: dict[str, Any] = {"launch_pdl": True} if on_hopper else {}
         self.options = tile.options | self._pdl
         tokens = len(workspace) // (spec.num_heads * (spec.head_dim + 1))
@@ -139,7 +140,7 @@ class SharedPass:
         return args, strides._replace(out_token=spec.num_heads * spec.head_dim)
 
     def merge(self, out: Tensor, lse: Tensor, build: Hashable) -> None:
-        spec, tensors, width = self.spec, self._buffers.tensors, self.config.padded_dim
+        spec, tensors, width = self.spec, self._buffers.tensors, self.config.padded_v_dim
         step = max(min(_MERGED_AT_ONCE // width, triton.next_power_of_2(spec.num_heads)), 1)
         programs, (token_stride, head_stride, _) = self._merged_tokens * -(-spec.num_heads // step), out.stride()
         unit = 1 if (token_stride | head_stride) % 8 else 8
