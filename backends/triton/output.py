@@ -145,7 +145,8 @@ def merge_splits(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr) -> No
     row_count = tl.minimum(row_end(item, CFG) - item.first_row, CFG.block_m)
     mine, programs = item.split + item.splits * tl.program_id(1), item.splits * tl.num_programs(1)
     for piece in range(mine, row_count * pieces, programs):
-        row, dims = piece // pieces + tl.arange(0, 1), (piece % pieces * _PIECE + tl.arange(0, _PIECE))[None, :]
+        index = tl.cast(piece, tl.int32)  # the interpreter's is a Python integer
+        row, dims = tl.arange(0, 1) + index // pieces, (index % pieces * _PIECE + tl.arange(0, _PIECE))[None, :]
         row_max, row_sum = tl.full([1], float("-inf"), tl.float32), tl.full([1], 0, tl.float32)
         acc = tl.full([1, _PIECE], 0, tl.float32)
         for first in range(0, item.splits, _SPLITS_AT_ONCE):

@@ -59,7 +59,8 @@ def launch_once(spec, query_lens, kv_len=4096, offset=0, shared=False):
         attention.plan(attnlib.Batch(query_lens, [kv_len] * seqs, table, key_ranges=ranges, parents=parents))
     slopes, sinks = (torch.ones(spec.num_heads) if given else None for given in (spec.alibi, spec.sinks))
     bias = q.new_empty(spec.num_heads, max(query_lens), kv_len) if spec.bias else None
-    attention.run(q, cache, alibi_slopes=slopes, sinks=sinks, bias=bias)
+    indices = torch.full((tokens, spec.top_k), -1, dtype=torch.int32) if spec.top_k else None
+    attention.run(q, cache, alibi_slopes=slopes, sinks=sinks, bias=bias, indices=indices)
 
 
 def launch_engine_kernels(dtype, arch):

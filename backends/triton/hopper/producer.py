@@ -21,7 +21,6 @@ class Source(NamedTuple):
     base: gl.tensor
     page_stride: gl.constexpr
     token_stride: gl.constexpr
-    size: gl.constexpr  # of a head
 
 
 class Cursor(NamedTuple):
@@ -99,7 +98,13 @@ def _look_up(table_row: gl.tensor, first: gl.tensor, stop: gl.tensor, args: gl.t
 
 @gluon.jit
 def _locate(
-    source: gl.tuple, pages: gl.tensor, first: gl.tensor, keys: gl.tuple, part: gl.constexpr, CFG: gl.constexpr
+    source: gl.tuple,
+    pages: gl.tensor,
+    first: gl.tensor,
+    keys: gl.tuple,
+    size: gl.constexpr,
+    part: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> gl.tuple:
     """Pointers and a mask for the main part or the tail of a tile of keys or values."""
     run: gl.constexpr = CFG.block_n // pages.shape[0]
@@ -110,7 +115,7 @@ def _locate(
     # One unsigned comparison tests both ends.
     low, steps = gl.minimum(keys.low, keys.stop), gl.arange(0, run, layouts.along(1, pages.type.layout.parent.parent))
     valid = ((runs + (first - low))[:, None] + steps[None, :]).to(gl.uint32) < (keys.stop - low).to(gl.uint32)
-    return _spread(source.base + offsets, valid, source.token_stride, source.size, part, CFG)
+    return _spread(source.base + offsets, valid, source.token_stride, size, part, CFG)
 
 
 @gluon.jit
@@ -121,14 +126,19 @@ def _copy_tile(
     pages: gl.tuple,
     first: gl.tensor,
     keys: gl.tuple,
+    size: gl.constexpr,
     CFG: gl.constexpr,
 ) -> None:
-    """Fill the ring's buffer for this step of the pipeline. What no row sees becomes 0: it may hold NaN."""
+    """Fill this step's buffer with vectors of `size` elements. What no row sees becomes 0: it may hold NaN."""
     stage, phase = stage_of(step, CFG.stages), phase_of(step, CFG.stages) ^ 1
-    has_tail: gl.constexpr = source.size > CFG.main
+    has_tail: gl.constexpr = size > CFG.main
     if CFG.fp8_mantissa:
-        main = gl.load(*_locate(source, pages[0], first, keys, 0, CFG), 0, cache_modifier=".cg")
-        tail = gl.load(*_locate(source, pages[1], first, keys, 1, CFG), 0, cache_modifier=".cg") if has_tail else main
+        main = gl.load(*_locate(source, pages[0], first, keys, size, 0, CFG), 0, cache_modifier=".cg")
+        tail = (
+            gl.load(*_locate(source, pages[1], first, keys, size, 1, CFG), 0, cache_modifier=".cg")
+            if has_tail
+            else main
+        )
         mbarrier.wait(ring.empty.index(stage), phase)
         ring.main.index(stage).store(recast(decode_fp8(main, CFG.fp8_mantissa, True), ring.main.dtype))
         if has_tail:
@@ -139,7 +149,7 @@ def _copy_tile(
     else:
         mbarrier.wait(ring.empty.index(stage), phase)
         for part in gl.static_range(2 if has_tail else 1):
-            pointers, mask = _locate(source, pages[part], first, keys, part, CFG)
+            pointers, mask = _locate(source, pages[part], first, keys, size, part, CFG)
             async_load((ring.tail if part else ring.main).index(stage), pointers, mask)
         async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
 
@@ -189,8 +199,8 @@ def _start(
     if CFG.q_stages > 1:  # whichever has a free buffer first goes first
         _publish(pipeline, q_step, work_index, item, args, STRIDES, CFG)
     if work_index >= 0:
-        source = Source(k, STRIDES.k_page, STRIDES.k_token, CFG.head_dim)
-        _copy_tile(pipeline.k, step, source, pages, keys.start, keys, CFG)
+        source = Source(k, STRIDES.k_page, STRIDES.k_token)
+        _copy_tile(pipeline.k, step, source, pages, keys.start, keys, CFG.head_dim, CFG)
     if CFG.q_stages == 1:
         _publish(pipeline, q_step, work_index, item, args, STRIDES, CFG)
     return Cursor(k, v, item.key_start, keys, pages, next_pages)
@@ -213,20 +223,20 @@ def produce(args: gl.tuple, pipeline: gl.tuple, STRIDES: gl.constexpr, CFG: gl.c
     step, q_step = 0, 0
     at = _start(pipeline, step, q_step, work_index, args, STRIDES, CFG)
     while work_index >= 0:
-        k = Source(at.k, STRIDES.k_page, STRIDES.k_token, CFG.head_dim)
-        v = Source(at.v, STRIDES.v_page, STRIDES.v_token, CFG.v_dim)
+        k = Source(at.k, STRIDES.k_page, STRIDES.k_token)
+        v = Source(at.v, STRIDES.v_page, STRIDES.v_token)
         keys, first, pages, next_pages = at.keys, at.keys.start, at.pages, at.next_pages
         while first + CFG.block_n < keys.stop:
             later_pages = _look_up(at.table_row, first + 2 * CFG.block_n, keys.stop, args, CFG)
-            _copy_tile(pipeline.k, step + 1, k, next_pages, first + CFG.block_n, keys, CFG)
-            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG)
+            _copy_tile(pipeline.k, step + 1, k, next_pages, first + CFG.block_n, keys, CFG.head_dim, CFG)
+            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG.v_dim, CFG)
             pages, next_pages, first, step = next_pages, later_pages, first + CFG.block_n, step + 1
         if CFG.q_stages == 1:
-            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG)
+            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG.v_dim, CFG)
         work_index, q_step = _draw(args.queue, work_count), q_step + 1
         at = _start(pipeline, step + 1, q_step, work_index, args, STRIDES, CFG)
         if CFG.q_stages > 1:
-            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG)
+            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG.v_dim, CFG)
         step += 1
     async_copy.commit_group()
     async_copy.wait_group(0)
