@@ -119,7 +119,9 @@ def _checked(record: Verification, row: MatrixRow, phases: Sequence[Phase]) -> b
             continue
         if name.endswith("dtype"):
             value = checks.show(value)
-        wanted.append((name, True if name in FEATURES else value))
+        if name in FEATURES and any(each is True for each in record.checked.get(name, ())):
+            continue  # the report says only that it was on
+        wanted.append((name, value))
     return all(value in record.checked.get(name, ()) for name, value in wanted)
 
 

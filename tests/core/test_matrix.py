@@ -79,6 +79,15 @@ def test_verified_is_what_a_passing_report_checked_on_that_card():
     assert not having(columns("--gpu", "L40S")["triton"], "verified")  # the same architecture
 
 
+@pytest.mark.usefixtures("machine")
+@pytest.mark.parametrize(("widths", "blocks"), [([False, True], [False]), ([64, 512], [1, 4])])
+def test_a_row_of_several_fields_is_verified_only_with_them_all(widths, blocks):
+    switches = {"latent": [False, True], "top_k": [False, True], "head_dim_v": widths, "index_block": blocks}
+    save_report("torch", "NVIDIA L4", {"phase": ["prefill", "decode"], "head_dim": [576]} | switches)
+    verified = having(columns("--gpu", "L4")["torch"], "verified")
+    assert verified == {"packed keys", "paged keys", "latent attention", "sparse, top-k keys"}
+
+
 @pytest.mark.parametrize(("version", "verified"), [("1.0", {"packed keys"}), ("0.9", set())])
 def test_a_report_verifies_only_the_version_that_it_ran(machine, monkeypatch, version, verified):
     machine.install_partial_build()
