@@ -116,6 +116,7 @@ class Workload(Features):
         return queries * keys
 
     def spec(self, device: torch.device | str | None = None, **fields: Any) -> Spec:
+        fields = {"scale": self.scale} | features_on(self) | fields
         return Spec(
             self.num_heads,
             self.head_dim,
@@ -125,7 +126,7 @@ class Workload(Features):
             page_size=self.page_size,
             device=device,
             causal=self.causal,
-            **{"scale": self.scale} | features_on(self) | fields,
+            **fields,
         )
 
     def with_batch(self, name: str, sequences: Sequences | None = None) -> "Workload":

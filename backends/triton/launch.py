@@ -180,7 +180,7 @@ class TritonKernel(Kernel):
         else:
             steps = [(work.builds, attend, (programs + overlapped, 1), (*rest, overlapped), work.options)]
         if isinstance(work, Work) and work.may_split and not work.config.merge_rows:
-            options = {"launch_pdl": True} if work.config.use_pdl else {}
+            options: dict[str, int] = {"launch_pdl": True} if work.config.use_pdl else {}
             steps.append((work.merges, merge_splits, (programs, _MERGE_PROGRAMS), rest, options))
         device, numbers, repeats = self.spec.device, direct.addresses(args[_LAYER_TENSORS:]), []
         for builds, kernel, grid, last, options in steps:
