@@ -48,7 +48,7 @@ class TritonKernel(Kernel):
         self.on_hopper = hopper is not None
         self.persistent = self.on_hopper and not tiles.is_wide(spec)
         self.short = Work(spec, short, config_for(spec, short, paged, self.on_hopper), range(1, boundary), short_floats)
-        long_config = config_for(spec, long, paged, hopper=self.on_hopper)
+        long_config = config_for(spec, long, paged, self.on_hopper and not self.persistent, self.on_hopper)
         self.long = Work(spec, long, long_config, range(boundary, INT32_MAX), long_floats)
         shares = paged and sharing.can_share(spec)
         self.shared = SharedPass(spec, long, self.on_hopper, boundary - 1, parts) if shares else None

@@ -1,7 +1,7 @@
 """Each of our kernels at every declared head dim, over each cache dtype.
 
 A head dim decides the tiles' widths and alignment, and so the machine code: one that works says little of the next.
-This compiles some 450 kernels, so give pytest `-n` with every core.
+This compiles some 550 kernels, so give pytest `-n` with every core.
 """
 
 import pytest
@@ -26,15 +26,21 @@ DTYPES = {
 SHORT, LONG = [(1, 700), (1, 5), (3, 131)], [(64, 64), (37, 2200), (150, 333)]
 KERNELS = [(name, kernel) for name in DTYPES for kernel in ("short", "long", "hopper")]
 KERNELS.remove(("float32", "hopper"))
+NARROW, EVERY_WIDTH = (region.head_dim for region in BACKEND.regions[:2])
+CASES = [
+    (cache, kernel, head_dim)
+    for cache, kernel in KERNELS
+    for head_dim in (NARROW if cache == "float32" else EVERY_WIDTH)
+    if head_dim in NARROW or kernel != "hopper" or "float" in cache  # its wide kernel reads no fp8
+]
 
 
-@pytest.mark.parametrize("head_dim", BACKEND.regions[0].head_dim)
-@pytest.mark.parametrize(("cache", "kernel"), KERNELS)
+@pytest.mark.parametrize(("cache", "kernel", "head_dim"), CASES)
 def test_head_dim(monkeypatch, cache, kernel, head_dim):
     if kernel == "hopper" and hardware_of(torch.device("cuda")).arch != "sm90":
         pytest.skip("needs a Hopper GPU")
     if kernel == "long":
-        monkeypatch.setattr("attnlib.backends.triton.tiles.hopper_tile_for", lambda _: None)
+        monkeypatch.setattr("attnlib.backends.triton.tiles.hopper_tile_for", lambda *_: None)
     dtype, kv_dtype = DTYPES[cache]
     lengths = SHORT if kernel == "short" else LONG
     case = Case(lengths, heads=(8, 2), head_dim=head_dim, dtype=dtype, kv_dtype=kv_dtype, gain=1.5)
@@ -44,7 +50,7 @@ def test_head_dim(monkeypatch, cache, kernel, head_dim):
 @pytest.mark.parametrize("kernel", ["long", "hopper"])
 def test_fp8_heads_that_are_aligned_to_only_eight_bytes(monkeypatch, kernel):
     if kernel == "long":
-        monkeypatch.setattr("attnlib.backends.triton.tiles.hopper_tile_for", lambda _: None)
+        monkeypatch.setattr("attnlib.backends.triton.tiles.hopper_tile_for", lambda *_: None)
     layer = {"phase": "decode", "dtype": "bfloat16", "head_dim": 72, "kv_heads": 2}
     prompt = conformance.Case(**layer, heads=8, lengths=((64, 64),), kv_dtype="float8_e4m3fn")
     every_option = conformance.Case(

@@ -7,6 +7,7 @@ producer warpgroup copies tiles into shared memory, and two consumer warpgroups 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnlib.backends.triton.hopper import ptx
 from attnlib.backends.triton.hopper.consumer import consume
 from attnlib.backends.triton.hopper.pipeline import allocate
 from attnlib.backends.triton.hopper.producer import produce
@@ -18,9 +19,9 @@ def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     if CFG.use_pdl:  # a graph holds the pass over shared prefixes even where it has no work, so that must end at once
         if (gl.program_id(0) > 0) & (gl.program_id(0) >= gl.load(args.queue) * CFG.kv_heads):
             return
-        gl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
+        ptx.await_previous_launch()
     # The launch for short sequences may start now, on the multiprocessors that this one leaves free.
-    gl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
+    ptx.allow_next_launch()
     pipeline = allocate(args.q.dtype.element_ty, CFG)
     gl.warp_specialize(
         [

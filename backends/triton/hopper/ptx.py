@@ -20,6 +20,16 @@ def give_turn(warpgroup: gl.constexpr) -> None:
     gl.inline_asm_elementwise(_named_barrier("arrive", warpgroup), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
+@gluon.jit
+def await_previous_launch() -> None:
+    gl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def allow_next_launch() -> None:
+    gl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
 @gluon.constexpr_function
 def _products(count: int) -> str:
     """The operands are `count` outputs, as many inputs, and their factors. Factors 0 and 2 cover a thread's rows."""

@@ -209,6 +209,9 @@ def _follow(args: gl.tuple, shared: gl.tuple, STRIDES: gl.constexpr, CFG: gl.con
 @gluon.jit
 def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     """One program per item and KV head. It takes what the portable kernel takes, aligned to 8 elements."""
+    if CFG.use_pdl:
+        ptx.allow_next_launch()
+        ptx.await_previous_launch()
     if gl.program_id(0) // CFG.kv_heads >= gl.load(args.queue):
         return
     dtype: gl.constexpr = args.q.dtype.element_ty
