@@ -70,13 +70,15 @@ def _mask_mistakes(problem: Problem) -> Iterator[tuple[str, Problem]]:
         if problem.case.bias_dtype != "bool":
             yield "a bias multiplied by the scale", changed("bias", lambda bias: bias.double() * spec.scale)
     if problem.case.phase == "decode" and any(each.shared for each in problem.sequences):
-        yield "a prefix shared one page too far", _shared_too_far(problem)
+        for fewest_keys in (0, 128):  # kernels may leave short sequences out of their groups
+            yield "a prefix shared one page too far", _shared_too_far(problem, fewest_keys)
 
 
-def _shared_too_far(problem: Problem) -> Problem:
+def _shared_too_far(problem: Problem, fewest_keys: int) -> Problem:
     """Sequences that begin alike take the first page on which any differ from the first of them, if it is full."""
     size, sequences = problem.case.page_size, list(problem.sequences)
     rows = [row[: len(each.k) // size] for row, each in zip(page_table(problem)[0], sequences, strict=True)]
+    rows = [row if len(row) * size >= fewest_keys else [] for row in rows]
     for page in {row[0] for row in rows if row}:
         first, *others = group = [seq for seq, row in enumerate(rows) if row[:1] == [page]]
         columns = enumerate(zip(*(rows[seq] for seq in group), strict=False))

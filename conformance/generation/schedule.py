@@ -8,7 +8,7 @@ from random import Random
 
 from attnlib.conformance.case import Case
 from attnlib.conformance.generation.shapes import UNSHARED, ShapeSampler, shape_of
-from attnlib.conformance.generation.sweep import ROUND, SHARING, SweepStep, sweep_case
+from attnlib.conformance.generation.sweep import MASKS, ROUND, SHARING, SweepStep, sweep_case
 from attnlib.conformance.settings import CheckSettings
 from attnlib.conformance.target import BackendUnderTest
 
@@ -29,6 +29,8 @@ class Schedule:
         prebuilt = bool(tested.backend.libraries) and not tested.backend.compiles_on_demand()
         self.compiled = settings.shapes is not None or not (prebuilt or tested.device.type == "cpu")
         self.source, self.random = ShapeSampler(tested, settings.only, settings.seed), Random(f"sweep {settings.seed}")
+        self.extra_source = ShapeSampler(tested, settings.only, settings.seed)
+        self.extra_random = Random(f"extras {settings.seed}")
         self.shapes: list[Case] = []
         self.missing: set[Case] = set()
         self.misses = 0
@@ -47,7 +49,7 @@ class Schedule:
                 return
             yield from self._admitted(self._round(turn))
             if self.compiled or self.has_masks or turn + 1 >= _SWEEP_FIRST:
-                yield from self._admitted(self._sharing(turn))
+                yield from self._admitted(self._extras(turn))
             if self.shapes and turn + 1 >= (1 if self.compiled else _SWEEP_FIRST):
                 from attnlib.conformance.generation.strategies import draw_cases  # Hypothesis takes a while to import
 
@@ -73,13 +75,18 @@ class Schedule:
             for step in (step for step in ROUND if not step.heavy):
                 yield from (sweep_case(shape, step, turn + i, self.random) for i in range(1, len(step.checks)))
 
-    def _sharing(self, turn: int) -> Iterator[Case]:
-        """Shared prefixes, in a new shape or else the latest one in which a kernel would share them."""
+    def _extras(self, turn: int) -> Iterator[Case]:
+        """Steps that suit only some shapes: new ones or, where those cost a compilation, the latest that suit."""
+        gpu = self.tested.device.type != "cpu"
         for step in SHARING:
-            shapes = self.shapes[::-1] if self.compiled else [self._shape(step)]
-            if paged := [shape for shape in shapes if shape and shape.phase == "decode"]:
+            shapes = self.shapes[::-1] if self.compiled else [self.extra_source.new(step.lengths, light=True)]
+            if paged := [shape_of(shape) for shape in shapes if shape and shape.phase == "decode"]:
                 shape = min(paged, key=lambda shape: any(getattr(shape, name) for name in UNSHARED))
-                yield sweep_case(shape, step, turn, self.random, self.tested.device.type != "cpu")
+                yield sweep_case(shape, step, turn, self.extra_random, gpu)
+        for step in MASKS * self.has_masks:
+            latest = self.shapes[-1] if self.compiled and self.shapes else self.extra_source.new(step.lengths, True)
+            if latest and (latest.key_ranges or latest.tree or latest.bias):
+                yield sweep_case(shape_of(latest), step, turn, self.extra_random)
 
     def _shape(self, step: SweepStep) -> Case | None:
         full = len(self.shapes) >= (self.settings.shapes or 2**62) or self.progress() > _OPEN_UNTIL

@@ -45,11 +45,12 @@ def cases(draw: st.DrawFn, shapes: Sequence[Case]) -> Case:
         unused=draw(st.sampled_from(["junk", "junk", "zero"])) if paged else "zero",
         check=draw(st.sampled_from(_CHECKS)),
         seed=draw(st.integers(0, 2**24)),
-        prefixes=tuple(sorted(draw(st.just(()) | st.sets(st.integers(1, longest + 1), max_size=3)))) if paged else (),
         **mask_fields(shape, lambda values: draw(st.sampled_from(values))),
     )
     while case.work > _MOST_WORK:
         case = replace(case, lengths=tuple((-(-queries // 2), keys // 2) for queries, keys in case.lengths))
+    if case.pages == "shared" and case.seed % 2:  # groups that divide where some sequence's queries begin
+        return replace(case, prefixes=tuple(sorted({keys - n for n, keys in case.lengths if keys > n}))[:3])
     return case
 
 

@@ -47,6 +47,8 @@ ROUND = (
 )
 SHARING = SweepStep("prefixes"), SweepStep("prefixes", ("graph", "replan", "graph", "neighbours", "repeat"))
 """Steps for paged shapes alone."""
+MASKS = (SweepStep("masks"),) * 3 + (SweepStep("uniform", ("graph",)),) * 3
+"""Steps for shapes with key ranges, a tree or a bias."""
 
 
 def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random, gpu: bool = False) -> Case:
@@ -104,12 +106,14 @@ def _sharing(shape: Case, gpu: bool, uniform: bool, random: Random) -> tuple[Len
     ends = sorted({random.choice([end, *[-(-end // page) * page] * 2]) for end in ends})
     count = max(min(random.choice([32, 48, 64]), 2**27 // (ends[-1] * width)), 16) if gpu else random.randint(5, 12)
     few = random.choice([1, 1, 2, 4])
-    pairs = [(few, random.choice([*ends, ends[-1]]) + random.randint(few, 70)) for _ in range(count)]
-    # Forks: their own keys lie on shared pages too.
-    pairs += [(few, random.choice(ends) - random.choice([0, 0, 1, page // 2])) for _ in range(random.choice([0, 3]))]
+    # Where each has whole pages of its own, nothing but the page table ends what a group shares.
+    own = random.choice([0, 2 * page, 2 * page])
+    pairs = [(few, random.choice([*ends, ends[-1]]) + own + random.randint(few, 70)) for _ in range(count)]
+    if not own:  # forks, whose own keys lie on shared pages too
+        pairs += [(few, random.choice(ends) - random.choice([0, 0, 1, page // 2])) for _ in range(3)]
     if not uniform:
-        prompt = random.randint(33, 150)
-        pairs += random.sample([(prompt, ends[0] + prompt), (prompt, prompt), (0, ends[0] + 1), (1, 5), (3, size)], 3)
+        prompt, keys = random.randint(33, 150), ends[0] + own
+        pairs += random.sample([(prompt, keys + prompt), (prompt, prompt), (0, keys + 1), (1, 5), (3, keys + 2)], 3)
     random.shuffle(pairs)
     return tuple(pairs), tuple(ends)
 
@@ -157,6 +161,8 @@ def _lengths(kind: str, shape: Case, turn: int, random: Random) -> Lengths:
         size = min(size, int((2**23 / shape.heads) ** 0.5))
         pairs = [(size, random.choice([size, size, size + near(64, 256), size - near(64)]))]
         pairs = [(300, 4096)] if turn % 8 == 5 and shape.heads <= 8 else pairs
+    elif kind == "masks":  # trees at and past 64 nodes, and ranges over several tiles each way
+        pairs = [(size, size + near(1, 128, 256)) for size in (64, near(64), near(72, 96), near(128), near(16, 32))]
     elif kind == "crowd":
         count = (33, 9, 65, 17, 129, 12, 40, 257)[turn % 8]
         pairs = [(random.choice([1, 1, queries]), random.randint(1, 40)) for _ in range(count)]

@@ -242,7 +242,7 @@ class Sharing(Masked):
         table, size, groups = page_table.clone(), cache.page_size, {}
         rows = [row[: keys // size].tolist() for row, keys in zip(table, kv_lens, strict=True)]
         for seq, row in enumerate(rows):
-            if row and not options["sliding_window"]:
+            if len(row) * size >= 128 and kv_lens[seq] <= (options["sliding_window"] or math.inf):
                 groups.setdefault(row[0], []).append(seq)
         for group in groups.values():
             pages = self.common([rows[seq] for seq in group])
