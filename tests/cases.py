@@ -14,11 +14,13 @@ class Case:
     """`lengths` holds (query length, KV length) pairs, and each sequence has pages for at least `room` keys.
 
     Unused slots hold `unused`. They include all of page 0, where the core sends the entries that no query reaches.
+    With `top_k`, each query chooses its blocks at random, and with `own_indices` so does each KV head.
     """
 
     def __init__(
         self, lengths, *, heads=(4, 2), head_dim=32, gain=1.0, unused=9.0, room=0, scales=(1.0, 1.0), seed=0, **fields
     ):
+        own_indices = fields.pop("own_indices", False)
         fields = {"device": DEVICE, "dtype": torch.float16, **fields}
         self.spec = spec = attnlib.Spec(heads[0], head_dim, num_kv_heads=heads[1], **fields)
         self.query_lens, self.kv_lens = [q for q, _ in lengths], [n for _, n in lengths]
@@ -29,7 +31,7 @@ class Case:
 
         self.q = draw(sum(self.query_lens), heads[0], head_dim, gain=gain)
         self.k = draw(sum(self.kv_lens), heads[1], head_dim, gain=gain)
-        self.v = draw(sum(self.kv_lens), heads[1], head_dim)
+        self.v = self.k[..., : spec.head_dim_v] if spec.latent else draw(*self.k.shape[:2], spec.head_dim_v)
         self.tensors = {
             "alibi_slopes": draw(heads[0], gain=0.2, dtype=torch.float32).abs() if spec.alibi else None,
             "sinks": draw(heads[0], gain=2.0, dtype=torch.float32) if spec.sinks else None,
@@ -41,10 +43,23 @@ class Case:
         for pages in (self.cache.k, self.cache.v):
             pages.copy_(torch.full(pages.shape, unused, device=spec.device))
         self.write()
+        if spec.top_k:
+            self.tensors["indices"] = self._choose(heads[1:] if own_indices else (), generator)
+
+    def _choose(self, heads, generator):
+        """Blocks in any order, some of them ahead of the query, with -1 in about a fifth of the places."""
+        spec = self.spec
+        keys = [n for queries, n in zip(self.query_lens, self.kv_lens, strict=True) for _ in range(queries)]
+        indices = torch.full((len(keys), *heads, spec.top_k), -1, dtype=torch.int32)
+        for lists, n in zip(indices, keys, strict=True):
+            for chosen in lists.view(-1, spec.top_k):
+                blocks = torch.randperm(-(-n // spec.index_block), generator=generator)[: spec.top_k - spec.top_k // 5]
+                chosen[torch.randperm(spec.top_k, generator=generator)[: len(blocks)]] = blocks.int()
+        return indices.to(spec.device)
 
     def write(self):
         """Store `k` and `v` in the cache, after a test has changed them."""
-        self.cache.write(self.k, self.v, self.slots)
+        self.cache.write(self.k, None if self.spec.latent else self.v, self.slots)
 
     @property
     def slots(self):
@@ -54,7 +69,7 @@ class Case:
     @property
     def options(self):
         names = "causal", "scale", "soft_cap", "sliding_window", "batch_invariant", "allow_fp8_query"
-        return {name: getattr(self.spec, name) for name in names} | self.tensors
+        return {name: getattr(self.spec, name) for name in (*names, "latent", "index_block")} | self.tensors
 
     def batch(self, phase="decode"):
         return attnlib.Batch(self.query_lens, self.kv_lens, self.table if phase == "decode" else None)

@@ -40,6 +40,23 @@ def test_write_changes_its_slots_and_no_others(layout, slots):
     assert torch.equal(torch.stack([cache.k, cache.v]), want)
 
 
+@pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    ("head_dim", "head_dim_v", "latent"), [(576, 512, True), (192, 128, False), (24, 40, False), (512, 512, False)]
+)
+def test_write_takes_latent_keys_and_values_of_their_own_width(head_dim, head_dim_v, latent, kv_dtype):
+    k_scale = torch.linspace(0.25, 2, 5) if kv_dtype else torch.ones(5)
+    v_scale = k_scale if latent else k_scale.flip(0)
+    fields = {"head_dim_v": head_dim_v, "latent": latent, "kv_dtype": kv_dtype, "layout": "HND"}
+    cache = cache_of(5, head_dim, scales=(k_scale, v_scale) if kv_dtype else (), **fields)
+    k, v = draw(3, 5, head_dim + head_dim_v).split([head_dim, head_dim_v], 2)
+    cache.write(k, None if latent else v, [7, -1, 2])
+    for pages, given, scale in ((cache.k, k, k_scale), (cache.v, k[..., :head_dim_v] if latent else v, v_scale)):
+        want = torch.zeros(12, *given.shape[1:])
+        want[[7, 2]] = (given[::2].cpu().float() / scale[:, None]).to(cache.dtype).float()
+        assert torch.equal(pages.float().cpu().flatten(0, 1), want)
+
+
 def test_write_reaches_beyond_int32_offsets():
     far = 2**31 // (16 * 8 * 128)
     pool = torch.empty(far + 2, 16, 8, 128, dtype=torch.uint8, device=DEVICE)
