@@ -41,7 +41,8 @@ class TritonKernel(Kernel):
         # A sequence's kind depends on its own length alone, which batch invariance needs.
         boundary = max(2 * short.block_m // (spec.group_size * short.kv_heads_per_cta), 1) + 1
         if tiles.is_wide(spec) or spec.top_k:
-            most_queries = 2 * short.block_m // spec.group_size
+            # Hopper's wide kernel reads memory faster than the portable one, even with most of its rows empty.
+            most_queries = 0 if hopper else 2 * short.block_m // spec.group_size
             boundary = INT32_MAX if spec.top_k and most_queries else most_queries + 1
         sizes = _workspace_floats(spec, paged)
         short_floats, long_floats, parts = workspace[: 4 * sum(sizes)].view(torch.float32).split(sizes)

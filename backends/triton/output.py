@@ -135,15 +135,16 @@ def merge_splits(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr) -> No
 
     The grid's first axis is the attention kernel's. A tile's programs share out its rows, in pieces.
     """
+    item = read_item(args, tl.program_id(0), CFG)
+    pieces: tl.constexpr = (CFG.v_dim + _PIECE - 1) // _PIECE
+    is_split = (tl.program_id(0) // CFG.kv_heads < tl.load(args.queue)) & (item.splits > 1)
+    row_count = tl.where(is_split, tl.minimum(row_end(item, CFG) - item.first_row, CFG.block_m), 0)
+    mine, programs = item.split + item.splits * tl.program_id(1), tl.maximum(item.splits, 1) * tl.num_programs(1)
     if CFG.use_pdl:
         gdc_launch_dependents()
-        gdc_wait()
-    item = read_item(args, tl.program_id(0), CFG)
-    if (tl.program_id(0) // CFG.kv_heads >= tl.load(args.queue)) | (item.splits == 1):
-        return
-    pieces: tl.constexpr = (CFG.v_dim + _PIECE - 1) // _PIECE
-    row_count = tl.minimum(row_end(item, CFG) - item.first_row, CFG.block_m)
-    mine, programs = item.split + item.splits * tl.program_id(1), item.splits * tl.num_programs(1)
+        # Idle programs end while the attention kernel still runs. One stays, for whoever waits for this launch.
+        if (mine < row_count * pieces) | (tl.program_id(0) + tl.program_id(1) == 0):
+            gdc_wait()
     for piece in range(mine, row_count * pieces, programs):
         index = tl.cast(piece, tl.int32)  # the interpreter's is a Python integer
         row, dims = tl.arange(0, 1) + index // pieces, (index % pieces * _PIECE + tl.arange(0, _PIECE))[None, :]

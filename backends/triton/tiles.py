@@ -80,7 +80,6 @@ _NARROW = Tile(128, 128, 4, 2, 1, 1024, 1, 168, q_stages=2)  # bound by the soft
 _WIDE = _NARROW._replace(rescale_threshold=6, overlap_pv=True)
 HOPPER = {96: _NARROW, 128: _WIDE, 256: _WIDE._replace(block_n=64, q_stages=1)}
 HOPPER_WIDE = Tile(64, 64, 4, 2, 1, 256, 1, 168, rescale_threshold=6)
-LATENT = Tile(16, 32, 4, 3, 2, 128)
 
 
 def parts_of(head_dim: int) -> tuple[int, int]:
@@ -118,8 +117,6 @@ def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:
     key = kind, spec.kv_dtype.itemsize if paged and spec.dtype.itemsize == 2 else spec.dtype.itemsize
     rows = [*TUNED.get(arch, {}).get(key, {}).items(), *_PORTABLE[key].items()]
     tile = next(tile for head_dim, tile in rows if width <= head_dim)
-    if arch == "sm90" and is_wide(spec) and spec.latent and key == ("short", 2):
-        return LATENT
     if arch == "sm90" and tile.block_m >= 64 and not compat.PORTABLE_WGMMA:
         return _WITHOUT_WGMMA
     # Each further KV head multiplies a tile's rows and the time of its merge, so they serve small groups only.

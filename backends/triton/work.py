@@ -19,6 +19,7 @@ from attnlib.spec import Spec
 UNBOUNDED = 2**30  # further than any key, with room to add a length
 # Beside long sequences, short ones run in several waves, and small programs keep the last wave short.
 _CTAS_PER_SM_OVERLAPPED = 16
+_MOST_WIDE_SPLITS = 64  # of the average tile; more cost their merge more than they save
 
 
 class Work:
@@ -64,6 +65,8 @@ class Work:
         slots = _slots(spec, tile, ctas_per_sm)
         if config.chosen_keys and row_tiles >= slots and not plan.graph:  # all are equally long
             slots = 0
+        if tiles.is_wide(spec):
+            slots = min(slots, row_tiles * _MOST_WIDE_SPLITS)
         items = row_tiles + min(slots, row_tiles * most_splits)
         self.programs, self.may_split = items * config.kv_heads, slots > 1 and most_splits > 1
         if self._room <= items:

@@ -65,9 +65,9 @@ def real_library():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_it_agrees_with_the_real_library(name, real_library):
-    for seed in range(12):
-        compare(name, real_library, seed, device="cuda", real=True)
+@pytest.mark.parametrize("seed", range(12))  # each compiles kernels of its own
+def test_it_agrees_with_the_real_library(name, seed, real_library):
+    compare(name, real_library, seed, device="cuda", real=True)
 
 
 @pytest.mark.gpu

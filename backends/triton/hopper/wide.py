@@ -251,8 +251,8 @@ def _follow(args: gl.tuple, shared: gl.tuple, STRIDES: gl.constexpr, CFG: gl.con
 def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     """One program per item and KV head. It takes what the portable kernel takes, aligned to 8 elements."""
     if CFG.use_pdl:
-        ptx.allow_next_launch()
         ptx.await_previous_launch()
+        ptx.allow_next_launch()  # the merge reads the items at once, so they must have been written
     if gl.program_id(0) // CFG.kv_heads >= gl.load(args.queue):
         return
     dtype: gl.constexpr = args.q.dtype.element_ty

@@ -16,7 +16,7 @@ _BYTES_PER_NS, _OPERATIONS_PER_NS = 3000, 600_000
 _FROM_L2 = 0.47  # the time to read a key again, over the first time
 _LAUNCHES_NS, _ITEM_NS = 10_000, 40
 _FEWEST_KEYS, _MOST_SPLITS = 128, 16
-_SMS_FOR_MEMORY = 0.45  # the part of the card that can fill the memory's bandwidth
+_SMS_FOR_MEMORY = 0.7  # the part of the card that can fill the memory's bandwidth
 
 
 class Span(NamedTuple):
