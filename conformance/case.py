@@ -6,11 +6,13 @@ from typing import Any, TypeAlias
 import torch
 
 from attnlib import Spec
-from attnlib.base.features import DECLARED, FEATURES, Features
+from attnlib.base.features import DECLARED, FEATURES, Features, features_on
 
 Lengths: TypeAlias = tuple[tuple[int, int], ...]
 
-_DRAWN = {name: each for name, each in DECLARED.items() if not each.beside and name != "top_k"}
+VARIANTS = ("head_dim_v", "latent", "top_k", "index_block")
+"""The features that depend on each other and on the head dim, and so are drawn together."""
+_DRAWN = {name: each for name, each in DECLARED.items() if name not in VARIANTS}
 _SWITCHES = [name for name, each in _DRAWN.items() if each.default is False]
 SWITCHES = (*_SWITCHES[:2], "return_lse", *_SWITCHES[2:])
 """In the order in which they are drawn, on which a seed's cases depend."""
@@ -26,6 +28,7 @@ TREES = ("chain", "star", "binary", "forest", "deep", "random")
 BIAS_DTYPES = ("float32", "bool", "bfloat16", "float16", "float64")
 BIAS_STRIDES = ("dense", "odd", "expanded", "transposed")
 BIAS_VALUES = ("normal", "holes", "mask", "padding", "large")
+CHOICES = ("latest", "causal", "any", "edges", "holes", "late")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,12 +65,15 @@ class Case(Features):
     """One of `RANGES`, or `"mixed"`: a different one for each sequence. Likewise `trees`."""
     trees: str = "chain"
     masks_on_device: bool = False
-    """Whether key ranges and parents are given as device tensors."""
+    """Whether key ranges and parents are given as device tensors. On a GPU, those and indices may then overshoot."""
     bias_dtype: str = "float32"
     bias_strides: str = "dense"
     bias_dims: str = "shqk"
     """Which of sequences, heads, queries and keys the bias varies along."""
     bias_values: str = "normal"
+    choices: str = "latest"
+    """How sparse attention's blocks are chosen: one of `CHOICES`, or `"mixed"`."""
+    choices_per_head: bool = False
     check: str = "bound"
     seed: int = 0
 
@@ -83,6 +89,15 @@ class Case(Features):
         )
 
     @property
+    def has_spec(self) -> bool:
+        """False where its fields contradict each other, as a change to one of them can make them."""
+        return not (self.latent and self.v_dim > self.head_dim) and (self.index_block == 1 or self.top_k is not None)
+
+    @property
+    def v_dim(self) -> int:
+        return self.head_dim_v or self.head_dim
+
+    @property
     def work(self) -> int:
         """Scores and key elements, to which the time of a case is roughly proportional."""
         return sum(keys * (queries * self.heads + self.kv_heads * self.head_dim) for queries, keys in self.lengths)
@@ -96,6 +111,9 @@ class Case(Features):
         """Where the case lies, by the field names of a `Region`."""
         point = {name: getattr(self, name) for name in ("phase", "dtype", "head_dim", "causal", *SWITCHES)}
         point |= {name: getattr(self, name) is not None for name in VALUED}
+        point |= {
+            name: n if FEATURES[name].by_value else True for name, n in features_on(self).items() if name in VARIANTS
+        }
         point["group_size"] = self.heads // self.kv_heads
         if self.phase == "decode":
             point |= {"page_size": self.page_size, "layout": self.layout}

@@ -15,7 +15,7 @@ import torch
 import attnlib
 from attnlib import AttnlibError, Backend, BackendUnavailableError, UnsupportedError
 from attnlib.base import checks
-from attnlib.conformance.case import VALUED, Case
+from attnlib.conformance.case import VALUED, VARIANTS, Case
 from attnlib.conformance.checking.case_run import CaseRun
 from attnlib.conformance.checking.compare import Violation
 from attnlib.conformance.checking.diagnosis import diagnose
@@ -229,9 +229,9 @@ def _attribute(case: Case, symptom: str, failures: list[Failure]) -> bool:
 def _needs(case: Case) -> dict[str, Any]:
     """The features of a case, without its sizes. A later failure with all of a shrunk case's is the same fault."""
     sizes = "dtype", "head_dim", "heads", "kv_heads", "lengths", "page_size", "scores", "values", "level", "seed"
-    kinds = "ranges", "trees", "bias_dims", "bias_values"
+    kinds = "ranges", "trees", "bias_dims", "bias_values", "choices"
     needs = {name: value for name, value in case.changes().items() if name not in (*sizes, *kinds)}
-    needs |= {name: True for name in (*VALUED, "prefixes") if name in needs}
+    needs |= {name: True for name in (*VALUED, *VARIANTS, "prefixes") if name in needs}
     needs |= {f"{size} keys": True for size in (64, 1024) if any(keys > size for _, keys in case.lengths)}
     return needs | ({"level": True} if case.level > 1000 else {})
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from attnlib import InvalidInputError
 from attnlib.base import checks
+from attnlib.base.features import DECLARED
 from attnlib.conformance.case import LEVELS
 from attnlib.spec import PHASES
 
@@ -13,6 +14,7 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
     "phase": PHASES,
     "dtype": tuple(map(checks.show, checks.FLOAT_DTYPES)),
     "kv_dtype": (None, *map(checks.show, checks.FP8_DTYPES)),
+    "feature": tuple(DECLARED),
 }
 _SIZES = ("head_dim", "page_size", "group_size")
 

@@ -55,6 +55,8 @@ class BackendUnderTest:
 
     def admits(self, case: Case) -> bool:
         """Whether one region holds the whole case, and no exclusion applies to any of its sequences."""
+        if not case.has_spec:
+            return False
         demands = list(self._demands(case))
         faults, values = self.backend.exclusions, {"extreme_scores": case.level > EXTREME}
         if any(fault.applies(demand | values, *self.build) for fault in faults for demand in demands):

@@ -45,11 +45,15 @@ def conformance(
     head_dim: Several = None,
     page_size: Several = None,
     group_size: Several = None,
+    feature: Annotated[
+        list[str] | None,
+        Option(help="Only shapes with one of these, such as latent or top_k.", rich_help_panel=_NARROWING),
+    ] = None,
     max_len: Annotated[int | None, Option(help="The longest sequence.", rich_help_panel=_NARROWING)] = None,
     max_score: Annotated[int, Option(help="The largest offset of scores.", rich_help_panel=_NARROWING)] = 100_000,
 ) -> None:
     """Check backends against the definition of attention, each in its own process."""
-    narrowing = {"phase": phase, "dtype": dtype, "kv_dtype": kv_dtype}
+    narrowing = {"phase": phase, "dtype": dtype, "kv_dtype": kv_dtype, "feature": feature}
     narrowing |= {"head_dim": head_dim, "page_size": page_size, "group_size": group_size}
     only = {name: [_value(name, word) for word in _words(given)] for name, given in narrowing.items() if given}
     limits: dict[str, Any] = {"shapes": shapes, "max_len": max_len, "max_score": max_score}
@@ -89,6 +93,8 @@ def _words(given: list[str]) -> list[str]:
 
 
 def _value(field: str, word: str) -> int | str | None:
+    if field == "feature":
+        return word.lower().replace("-", "_")
     if word.lower() == "none":
         return None
     if field.endswith("dtype"):

@@ -27,7 +27,7 @@ def assert_within_bound(problem: Problem, expected: Expected, result: Result, la
     """The largest error over its bound, for the output and for the LSE. Raises a `Violation` above 1."""
     out, lse = (None if x is None else x.cpu() for x in result)
     assert out is not None
-    shape = sum(queries for queries, _ in problem.lengths), problem.spec.num_heads, problem.spec.head_dim
+    shape = sum(queries for queries, _ in problem.lengths), problem.spec.num_heads, problem.spec.head_dim_v
     _check_form("output", out, shape, problem.spec.dtype)
     if problem.case.return_lse:
         _check_form("LSE", lse, shape[:2], torch.float32)

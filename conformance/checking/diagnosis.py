@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attnlib.conformance.checking.compare import Violation, assert_within_bound
 from attnlib.conformance.checking.oracle import expect
-from attnlib.conformance.generation.layout import page_table
+from attnlib.conformance.generation.layout import page_table, place
 from attnlib.conformance.generation.values import Problem, SequenceValues
 from attnlib.kernel import Result
 
@@ -23,7 +23,8 @@ def diagnose(problem: Problem, result: Result, until: float, among: Collection[s
     # A wrong output is matched without its LSE, which the fault may not have affected.
     shown = result if _fits(problem, (out, None)) else (out, None)
     guesses = [(name, problem, repaired) for name, repaired in _repairs(*shown)]
-    guesses += [(name, other, shown) for name, other in (*_mask_mistakes(problem), *_mistakes(problem))]
+    mistakes = *_variant_mistakes(problem), *_mask_mistakes(problem), *_mistakes(problem)
+    guesses += [(name, other, shown) for name, other in mistakes]
     wanted = [guess for guess in guesses if among is None or guess[0] in among]
     return [name for name, other, seen in wanted if monotonic() < until and _fits(other, seen)]
 
@@ -43,6 +44,29 @@ def _fits(problem: Problem, result: Result) -> bool:
     except Violation:
         return False
     return True
+
+
+def _variant_mistakes(problem: Problem) -> Iterator[tuple[str, Problem]]:
+    spec, width = problem.spec, problem.spec.head_dim_v
+
+    def with_each(change: Callable[[Any], dict[str, Any]]) -> Problem:
+        return replace(problem, sequences=[replace(each, **change(each)) for each in problem.sequences])
+
+    if width < spec.head_dim:
+        rotary = torch.arange(spec.head_dim) >= width
+        part = "the rotary part" if spec.latent else "the channels past V's width"
+        yield f"scores that leave out {part}", with_each(lambda s: {"q": s.q.masked_fill(rotary, 0)})
+        if spec.latent:
+            yield "V taken from the last channels of K", with_each(lambda s: {"v": s.k[..., -width:]})
+    if spec.top_k:
+        yield "indices that are ignored", with_each(lambda _: {"indices": None})
+        yield "-1 read as the first key", with_each(lambda s: {"indices": s.indices.clamp(min=0)})
+        last = with_each(lambda s: {"indices": s.indices.where(s.indices >= 0, (len(s.k) - 1) // s.index_block)})
+        yield "-1 read as the last key", last
+        yield "the first KV head's indices on every head", with_each(lambda s: {"indices": s.indices[:, :1]})
+        stored = place(replace(problem, spec=replace(spec, device=torch.device("cpu"))), 1)
+        k, v = stored.k.flatten(0, -3), stored.v.flatten(0, -3)
+        yield "indices taken for slots", with_each(lambda s: {"k": k[: len(s.k)], "v": v[: len(s.k)]})
 
 
 def _mask_mistakes(problem: Problem) -> Iterator[tuple[str, Problem]]:

@@ -102,6 +102,14 @@ def _geometry(problem: Problem, sequence: SequenceValues, rows: Tensor) -> tuple
     return distance, masked
 
 
+def _times_chosen(sequence: SequenceValues, indices: Tensor) -> Tensor:
+    """`[kv_heads or 1, rows, keys]`: how often these rows of indices name each key's block."""
+    block = torch.arange(len(sequence.k)) // sequence.index_block
+    counts = torch.zeros(*indices.shape[:2], len(block) + 1, dtype=torch.float64)  # the first column counts -1
+    counts.scatter_add_(2, indices.long() + 1, counts.new_ones(indices.shape))
+    return counts[..., block + 1].transpose(0, 1)
+
+
 def _attend(problem: Problem, sequence: SequenceValues, rows: Tensor, unit: Roundoff) -> list[Tensor]:
     """The output, its bound, the LSE and its bound. Scores are `[kv_heads, rows * group_size, keys]`."""
     spec, keys = problem.spec, len(sequence.k)
@@ -116,7 +124,10 @@ def _attend(problem: Problem, sequence: SequenceValues, rows: Tensor, unit: Roun
     if spec.fp8_kv:
         k, v = k.mul_(problem.scales[0, :, None, None]), v.mul_(problem.scales[1, :, None, None])
     distance, masked = (x.repeat_interleave(group, 0) for x in _geometry(problem, sequence, rows))
-    bias = None
+    bias = times = None
+    if sequence.indices is not None:
+        times = _times_chosen(sequence, sequence.indices[rows]).repeat_interleave(group, 1)
+        masked = masked | (times == 0)
     if sequence.bias is not None:
         bias = sequence.bias[:, rows].unflatten(0, (heads, group)).transpose(1, 2).flatten(1, 2).double()
         masked = masked | (bias == (0 if sequence.bias.dtype == torch.bool else -math.inf))
@@ -136,6 +147,8 @@ def _attend(problem: Problem, sequence: SequenceValues, rows: Tensor, unit: Roun
     flat = ~q.any(-1, keepdim=True) & (problem.slopes is None and problem.sinks is None)
     if bias is not None:  # it is rounded to float32 and scaled, at its own size even where a score cancels it
         scores, error, flat = scores + bias, error + 4 * u_sum * bias.abs(), flat & ~bias.any(-1, keepdim=True)
+    if times is not None and (times > 1).any():  # only a diagnosis repeats a block
+        scores, flat = scores + times.log(), torch.zeros_like(flat)
 
     # The sink is one more key, with no value. Shifting all the other scores equals shifting the sink's alone.
     sink = per_head(problem.sinks, -math.inf)

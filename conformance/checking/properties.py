@@ -12,7 +12,7 @@ import torch
 import attnlib
 from attnlib.base.features import DECLARED, FEATURES, features_on
 from attnlib.base.memory import unexpanded
-from attnlib.conformance.case import SWITCHES, VALUED, Case
+from attnlib.conformance.case import SWITCHES, VALUED, VARIANTS, Case
 from attnlib.conformance.checking.case_run import CaseRun, Inapplicable, require
 from attnlib.conformance.checking.compare import Violation
 from attnlib.conformance.checking.serving import far_pages, graph
@@ -80,9 +80,9 @@ def merge(run: CaseRun) -> None:
     sees_all = not case.causal or all(queries <= 1 for queries, _ in case.lengths)
     # Splitting the keys moves their positions, so only features that ignore positions may be on.
     in_effect = {name for name in features_on(case) if FEATURES[name].changes_result}
-    require(case.return_lse and sees_all and in_effect <= {"soft_cap", "sinks", "key_ranges", "bias"})
+    require(case.return_lse and sees_all and in_effect <= {"soft_cap", "sinks", "key_ranges", "bias", *VARIANTS})
     cuts = [Random(case.seed + i).randint(0, len(each.k)) for i, each in enumerate(problem.sequences)]
-    pairs = list(zip(problem.sequences, cuts, strict=True))
+    pairs = [(each, cut - cut % case.index_block) for each, cut in zip(problem.sequences, cuts, strict=True)]
     halves = [
         _cut(run, [each.part(keys=slice(cut)) for each, cut in pairs]),
         _cut(run, [each.part(keys=slice(cut, None)) for each, cut in pairs]),
@@ -103,12 +103,12 @@ def _cut(run: CaseRun, parts: list[SequenceValues]) -> Problem:
 
 def out(run: CaseRun) -> None:
     """Surplus rows of `q` are ignored, all of `out` is written, and nothing around it."""
-    inputs = run.place(run.problem)
+    inputs = run.place(run.problem).with_spare_rows(3)
     attention, (rows, heads, width) = inputs.build(run.backend), inputs.q.shape
     attention.plan(inputs.batch())
     q = strided(torch.cat([inputs.q, inputs.q.new_full((3, heads, width), torch.nan)]), run.case.strides)
     margin = 0 if run.case.strides == "dense" else 2
-    buffer = q.new_full((16 + len(q) + 144, heads + margin, width), 77)
+    buffer = q.new_full((16 + len(q) + 144, heads + margin, run.case.v_dim), 77)
     target = buffer[16 : 16 + len(q), :heads].fill_(torch.nan)
     with run.guard_inputs(inputs):
         result = inputs.run(attention, q, target)
@@ -153,7 +153,7 @@ def replan(run: CaseRun) -> None:
 def refusal(run: CaseRun) -> None:
     """What lies outside the regions, or beyond its page table, is refused with one of attnlib's errors."""
     case = replace(run.case, lengths=run.case.lengths[:1], device_lengths=False)
-    outside = [each for each in _one_field_changed(case) if not run.tested.declares(each)]
+    outside = [each for each in _one_field_changed(case) if each.has_spec and not run.tested.declares(each)]
     require(bool(outside) or case.phase == "decode")
     for each in Random(case.seed).sample(outside, min(len(outside), 3)):
         with suppress(attnlib.UnsupportedError):
@@ -172,6 +172,7 @@ def _one_field_changed(case: Case) -> Iterator[Case]:
     steps += [{"dtype": name} for name in ("float16", "bfloat16", "float32", "float64")]
     steps += [{name: True} for name in SWITCHES if name not in DECLARED or DECLARED[name].one_shot]
     steps += [{"causal": not case.causal}, *({name: value} for name, value in VALUED.items())]
+    steps += [{"head_dim_v": 8}, {"latent": True}, {"top_k": 6}, {"top_k": 6, "index_block": 4}]
     steps += [{"heads": case.kv_heads * group} for group in (3, 7)]
     steps += [{"lengths": (pair,)} for pair in ((3, 2), (1, 0), (33, 33))]
     if case.phase == "decode":

@@ -48,10 +48,14 @@ def graph(run: CaseRun) -> None:
     per_query = {name: per_query[name] for name in inputs.per_query}
     early = Batch([queries for queries, _ in short], [keys for _, keys in short], table, **per_query)
     q = strided(torch.cat([inputs.q, inputs.q.new_ones(spare * longest, *inputs.q.shape[1:])]), case.strides)
-    target = q.new_empty(q.shape)
+    target, padded = q.new_empty(*q.shape[:2], case.v_dim), inputs.with_spare_rows(spare * longest)
+    if case.top_k:
+        padded.per_layer["indices"][:rows] = -1
     with _may_decline():
         attention.plan(early, graph=bucket)
-        replay = _capture(lambda: inputs.run(attention, q, target), q.device)
+        replay = _capture(lambda: padded.run(attention, q, target), q.device)
+    if case.top_k:
+        padded.per_layer["indices"][:rows] = inputs.per_layer["indices"]
 
     attention.plan(inputs.batch())
     run.verify(inputs.run(attention), " of a plain plan after a capture")
@@ -62,7 +66,7 @@ def graph(run: CaseRun) -> None:
     run.verify((out[:rows], None if lse is None else lse[:rows]), " of a replay after a new plan")
     if (out[rows:] != 0).any():
         raise Violation("padding not zero", f"the padding rows of graph bucket {bucket} are not zero")
-    run.assert_identical((out, lse), inputs.run(attention, q), "replay differs", "between a replay and the eager run")
+    run.assert_identical((out, lse), padded.run(attention, q), "replay differs", "between a replay and the eager run")
 
 
 def _capture(step: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
@@ -94,20 +98,27 @@ def far_pages(run: CaseRun) -> None:
     near, table = inputs.cache, inputs.table
     assert near is not None
     assert table is not None
-    count, stride = near.num_pages, near.k.stride(0)
+    count, stride = near.num_pages, max(near.k.stride(0), near.v.stride(0))
     skipped = 2**31 // stride + 1
-    size = (skipped + 2 * count) * stride
-    require(torch.cuda.mem_get_info(device)[0] > 2 * size * near.k.element_size())
+    require(torch.cuda.mem_get_info(device)[0] > 2 * (skipped + 2 * count) * stride * near.k.element_size())
     try:
-        memory = torch.zeros(size, dtype=bits(near.k).dtype, device=device)
+        cache = moved_up(near, skipped)
     except torch.OutOfMemoryError:
         raise Inapplicable from None
-    # K and V overlap where neither is used, which halves the memory.
-    k, v = (memory.as_strided((skipped + count, *near.k.shape[1:]), near.k.stride(), n) for n in (0, count * stride))
-    k[skipped:], v[skipped:] = bits(near.k), bits(near.v)
-    cache = KVCache(k.view(near.dtype), v.view(near.dtype), near.k_scale, near.v_scale)
     table = [[page + skipped if 0 <= page < count else page for page in row] for row in table]
     result = replace(inputs, k=cache.k, v=cache.v, cache=cache, table=table).call(run.backend)
-    del memory, k, v, cache
+    del cache
     torch.cuda.empty_cache()
     run.verify(result, f" on pages from {skipped} up")
+
+
+def moved_up(near: KVCache, skipped: int) -> KVCache:
+    """The same pages behind `skipped` others. K and V overlap where neither is used, which halves the memory."""
+    count, stride = near.num_pages, max(near.k.stride(0), near.v.stride(0))
+    memory = torch.zeros((skipped + 2 * count) * stride, dtype=bits(near.k).dtype, device=near.device)
+    pools = []
+    for pages, offset in ((near.k, 0), (near.v, 0 if near.latent else count * stride)):
+        pool = memory.as_strided((skipped + count, *pages.shape[1:]), (stride, *pages.stride()[1:]), offset)
+        pool[skipped:] = bits(pages)
+        pools.append(pool.view(near.dtype))
+    return KVCache(pools[0], pools[1], near.k_scale, near.v_scale)

@@ -35,6 +35,20 @@ class DeviceInputs:
             found |= {"scales": self.cache.scales, "k_scale": self.cache.k_scale, "v_scale": self.cache.v_scale}
         return {name: x for name, x in found.items() if isinstance(x, Tensor)}
 
+    def with_spare_rows(self, count: int) -> "DeviceInputs":
+        """Indices for a `q` that has further rows. On a GPU these are stale, as in an engine's buffer."""
+        if (indices := self.per_layer.get("indices")) is None:
+            return self
+        stale = torch.arange(indices.shape[-1], dtype=indices.dtype, device=indices.device)
+        spare = (stale.fill_(-1) if indices.is_cpu else stale).expand(count, *indices.shape[1:])
+        return replace(self, per_layer=self.per_layer | {"indices": torch.cat([indices, spare])})
+
+    @property
+    def given_v(self) -> Tensor | None:
+        """A latent V may be left out, if its width is stated."""
+        case = self.problem.case
+        return None if case.latent and case.head_dim_v and case.seed % 2 else self.v
+
     def batch(self) -> Batch:
         query_lens, kv_lens = map(list, zip(*self.problem.lengths, strict=True))
         if not self.problem.case.device_lengths:
@@ -57,7 +71,7 @@ class DeviceInputs:
         return attention
 
     def run(self, attention: Attention, q: Tensor | None = None, out: Tensor | None = None) -> Result:
-        keys = {} if self.cache else {"k": self.k, "v": self.v}
+        keys = {} if self.cache else {"k": self.k, "v": self.given_v}
         q, lse = self.q if q is None else q, self.problem.case.return_lse
         return _pair(attention.run(q, self.cache, out=out, return_lse=lse, **keys, **self.per_layer))
 
@@ -71,7 +85,7 @@ class DeviceInputs:
         options = {name: getattr(case, name) for name in (*OPTIONS, "return_lse")} | self.per_layer | self.per_query
         query_lens, kv_lens = zip(*self.problem.lengths, strict=True)
         if self.cache is None or self.table is None:
-            return _pair(backend.prefill(self.q, self.k, self.v, query_lens, kv_lens, **options))
+            return _pair(backend.prefill(self.q, self.k, self.given_v, query_lens, kv_lens, **options))
         return _pair(backend.decode(self.q, self.cache, self.table, kv_lens, query_lens, **options))
 
 
@@ -79,11 +93,14 @@ def place(problem: Problem, alignment: int) -> DeviceInputs:
     case, device = problem.case, problem.spec.device
     per_layer = {"alibi_slopes": problem.slopes, "sinks": problem.sinks}
     per_layer = {name: None if x is None else x.to(device, copy=True) for name, x in per_layer.items()}
+    per_layer |= {"indices": _indices(problem)} if case.top_k else {}
     extras = per_layer | ({"bias": _bias(problem)} if case.bias else {}), _per_query(problem)
     q = strided(torch.cat([each.q for each in problem.sequences]).to(device), case.strides)
     if case.phase == "prefill":
         k, v = (torch.cat([getattr(each, name) for each in problem.sequences]).to(device) for name in "kv")
-        return DeviceInputs(problem, q, strided(k, case.strides, 1), strided(v, case.strides, 2), None, None, *extras)
+        k = strided(k, case.strides, 1)
+        v = k[..., : case.v_dim] if case.latent else strided(v, case.strides, 2)
+        return DeviceInputs(problem, q, k, v, None, None, *extras)
     table, pages = page_table(problem)
     firsts = list(_already_stored(problem, table))
     k, v = (torch.cat([getattr(s, name)[n:] for s, n in zip(problem.sequences, firsts, strict=True)]) for name in "kv")
@@ -91,7 +108,7 @@ def place(problem: Problem, alignment: int) -> DeviceInputs:
     page = torch.cat([torch.tensor(row)[at // case.page_size] for row, at in zip(table, position, strict=True)])
     slots = page.to(device), (torch.cat(position) % case.page_size).to(device)
     k_pages, v_pages = _pool(problem, pages, alignment)
-    for pool, rows in ((k_pages, k), (v_pages, v)):
+    for pool, rows in ((k_pages, k), (v_pages, v))[: 2 - case.latent]:
         bits(pool)[slots] = bits(rows).to(device)
     for row, (queries, keys) in zip(table, problem.lengths, strict=True):
         if case.unused != "zero":
@@ -120,6 +137,22 @@ def _per_query(problem: Problem) -> dict[str, Any]:
     if case.tree:
         found["parents"] = torch.tensor([parent for each in problem.sequences for parent in each.parents or ()])
     return {name: x.to(device, torch.int32) if case.masks_on_device else x.tolist() for name, x in found.items()}
+
+
+def _indices(problem: Problem) -> Tensor:
+    case, device = problem.case, problem.spec.device
+    indices = torch.cat([each.indices for each in problem.sequences if each.indices is not None])
+    if case.masks_on_device and device.type != "cpu" and case.seed % 2:
+        indices = overshooting(indices, problem)
+    return (indices if case.choices_per_head else indices[:, 0]).contiguous().to(device)
+
+
+def overshooting(indices: Tensor, problem: Problem) -> Tensor:
+    """With blocks past the sequence's end for every other -1. On a GPU they are not refused, and must not be seen."""
+    blocks = [-(-keys // problem.case.index_block) for queries, keys in problem.lengths for _ in range(queries)]
+    place = torch.arange(indices.shape[2])
+    past = torch.tensor(blocks, dtype=torch.int64)[:, None, None] + place // 2
+    return torch.where((indices < 0) & (place % 2 == 0), past.int(), indices)
 
 
 def _bias(problem: Problem) -> Tensor:
@@ -189,14 +222,28 @@ def page_table(problem: Problem) -> tuple[list[list[int]], int]:
 
 def _pool(problem: Problem, pages: int, alignment: int) -> list[Tensor]:
     """K and V pages in the case's layout and strides, filled with what unused slots hold."""
+    case = problem.case
+    step = max(alignment // problem.spec.kv_dtype.itemsize, 1)
+    if case.latent:
+        k = _pool_pair(problem, pages, step, case.head_dim)[0]
+        return [k, k[..., : case.v_dim]]
+    if case.v_dim == case.head_dim:
+        return _pool_pair(problem, pages, step, case.head_dim)
+    if case.strides == "fused":  # each head's V follows its K
+        start = -(-case.head_dim // step) * step
+        both = _pool_pair(problem, pages, step, start + case.v_dim)[0]
+        return [both[..., : case.head_dim], both[..., start:]]
+    return [_pool_pair(problem, pages, step, size)[0] for size in (case.head_dim, case.v_dim)]
+
+
+def _pool_pair(problem: Problem, pages: int, step: int, head_dim: int) -> list[Tensor]:
     case, spec = problem.case, problem.spec
-    step = max(alignment // spec.kv_dtype.itemsize, 1)
     page = (case.page_size, case.kv_heads)[:: 1 if case.layout == "NHD" else -1]
-    width = -(-case.head_dim // step) * step + (16 * step if case.strides == "transposed" else 0)
+    width = -(-head_dim // step) * step + (16 * step if case.strides == "transposed" else 0)
     fill = {"zero": 0.0, "junk": 384.0, "nan": torch.nan}[case.unused]
     row = (fill * (-1) ** (torch.arange(width) // 3)).to(spec.kv_dtype)
     shape = (pages, 2, *page, width) if case.strides == "fused" else (2, pages, *page, width)
-    both = bits(row).to(spec.device).expand(shape).contiguous().view(spec.kv_dtype)[..., : case.head_dim]
+    both = bits(row).to(spec.device).expand(shape).contiguous().view(spec.kv_dtype)[..., :head_dim]
     pools = both.unbind(1 if case.strides == "fused" else 0)
     views = [x if case.layout == "NHD" else x.transpose(1, 2) for x in pools]
     return [_unit_strides(x) for x in views] if case.strides == "odd" else views

@@ -1,4 +1,4 @@
-"""Key ranges, trees and biases: those that models use, and those at the edges of what is allowed."""
+"""Key ranges, trees, biases and sparse indices: those that models use, and those at the edges of what is allowed."""
 
 import math
 from itertools import pairwise
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnlib.base.per_query import TREE_NODES
-from attnlib.conformance.case import RANGES, TREES, Case
+from attnlib.conformance.case import CHOICES, RANGES, TREES, Case
 
 
 def key_ranges(kind: str, queries: int, keys: int, random: Random) -> Tensor:
@@ -84,3 +84,31 @@ def bias(case: Case, queries: int, keys: int, random: Random) -> Tensor:
     if kind != "normal":
         values.masked_fill_(hidden, -10_000 if kind == "large" else -math.inf)
     return values.to(dtype).expand(full)
+
+
+def indices(case: Case, queries: int, keys: int, random: Random) -> Tensor:
+    """`[queries, kv_heads or 1, top_k]`, for one sequence."""
+    kind = random.choice(CHOICES) if case.choices == "mixed" else case.choices
+    generator, top_k, size = torch.Generator().manual_seed(random.getrandbits(62)), case.top_k or 0, case.index_block
+    rows, blocks = (queries, case.kv_heads if case.choices_per_head else 1), -(-keys // size)
+
+    def uniform(count: int) -> Tensor:
+        return torch.rand(*rows, count, generator=generator, dtype=torch.float32)
+
+    block = torch.arange(blocks)
+    behind = (torch.arange(keys - queries, keys) // size)[:, None, None] - block
+    merit = block.float().expand(*rows, -1) if kind == "latest" else uniform(blocks)
+    if kind != "latest" and case.sliding_window:  # or most rows would see nothing
+        merit += 0.9 * (behind.abs() * size <= case.sliding_window + size)
+    if kind == "edges":  # the first block, the last and partial one, and those around the query
+        merit += (block == 0) | (block == blocks - 1) | (behind.abs() <= 1)
+    if kind in ("latest", "causal"):  # as an indexer chooses: among what the query sees, with -1 at the end
+        merit = merit.masked_fill(behind < 0, -1)
+    best, found = merit.topk(min(top_k, blocks))
+    chosen = torch.full((*rows, top_k), -1, dtype=torch.int32)
+    chosen[..., : found.shape[2]] = found.masked_fill_(best < 0, -1)
+    if kind in ("holes", "edges"):  # a share of each row, which may be all of it
+        chosen.masked_fill_(uniform(top_k) < uniform(1) * (1.2 if kind == "holes" else 0.3), -1)
+    if kind == "late":  # whole tiles of -1 come before the first key
+        return chosen.masked_fill_(torch.arange(top_k) > uniform(1) * found.shape[2], -1).flip(2)
+    return chosen if kind in ("latest", "causal") else chosen[..., torch.randperm(top_k, generator=generator)]

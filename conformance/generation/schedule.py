@@ -6,9 +6,9 @@ from itertools import count
 from math import prod
 from random import Random
 
-from attnlib.conformance.case import Case
+from attnlib.conformance.case import VARIANTS, Case
 from attnlib.conformance.generation.shapes import UNSHARED, ShapeSampler, shape_of
-from attnlib.conformance.generation.sweep import MASKS, ROUND, SHARING, SweepStep, sweep_case
+from attnlib.conformance.generation.sweep import MASKS, ROUND, SHARING, VARIED, SweepStep, sweep_case
 from attnlib.conformance.settings import CheckSettings
 from attnlib.conformance.target import BackendUnderTest
 
@@ -30,6 +30,8 @@ class Schedule:
         self.compiled = settings.shapes is not None or not (prebuilt or tested.device.type == "cpu")
         self.source, self.random = ShapeSampler(tested, settings.only, settings.seed), Random(f"sweep {settings.seed}")
         self.extra_source = ShapeSampler(tested, settings.only, settings.seed)
+        varied = [name for name in settings.only.get("feature", VARIANTS) if name in VARIANTS]
+        self.varied_source = ShapeSampler(tested, {**settings.only, "feature": varied}, settings.seed)
         self.extra_random = Random(f"extras {settings.seed}")
         self.shapes: list[Case] = []
         self.missing: set[Case] = set()
@@ -48,7 +50,7 @@ class Schedule:
             if not self.source.spaces or self.misses > _MOST_MISSES:
                 return
             yield from self._admitted(self._round(turn))
-            if self.compiled or self.has_masks or turn + 1 >= _SWEEP_FIRST:
+            if self.compiled or self.has_masks or self.varied_source.spaces or turn + 1 >= _SWEEP_FIRST:
                 yield from self._admitted(self._extras(turn))
             if self.shapes and turn + 1 >= (1 if self.compiled else _SWEEP_FIRST):
                 from attnlib.conformance.generation.strategies import draw_cases  # Hypothesis takes a while to import
@@ -86,6 +88,10 @@ class Schedule:
         for step in MASKS * self.has_masks:
             latest = self.shapes[-1] if self.compiled and self.shapes else self.extra_source.new(step.lengths, True)
             if latest and (latest.key_ranges or latest.tree or latest.bias):
+                yield sweep_case(shape_of(latest), step, turn, self.extra_random)
+        for step in VARIED * bool(self.varied_source.spaces):
+            latest = self.shapes[-1] if self.compiled and self.shapes else self.varied_source.new(step.lengths, not gpu)
+            if latest and (latest.head_dim_v or latest.latent or latest.top_k):
                 yield sweep_case(shape_of(latest), step, turn, self.extra_random)
 
     def _shape(self, step: SweepStep) -> Case | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import MISSING, fields, replace
 from typing import Any
 
-from attnlib.conformance.case import LEVELS, RANGES, SCORES, TREES, Case
+from attnlib.conformance.case import CHOICES, LEVELS, RANGES, SCORES, TREES, Case
 
 
 def shrink(case: Case, fails: Callable[[Case], bool], may_continue: Callable[[], bool]) -> Case:
@@ -43,6 +43,11 @@ def _simpler_fields(case: Case) -> Iterator[Case]:
     steps += [{"scores": kind} for kind in SCORES if case.scores == "mixed"]
     steps += [{"ranges": kind} for kind in RANGES if case.ranges == "mixed"]
     steps += [{"trees": kind} for kind in TREES if case.trees == "mixed"]
+    steps += [{"choices": kind} for kind in CHOICES if case.choices == "mixed"]
+    steps += [{"top_k": None, "index_block": 1}]
+    steps += [{"top_k": size} for size in (1, 2, 4, 16, 64) if size < (case.top_k or 0)]
+    steps += [{"index_block": 2}] * (case.index_block > 2)
+    steps += [{"head_dim_v": size} for size in (8, 16, 32, 64) if size < (case.head_dim_v or 0)]
     steps += [{"prefixes": case.prefixes[:1]}]
     steps += [{"level": level} for level in LEVELS if level < case.level]
     steps += [{"head_dim": size} for size in (8, 16, 32, 64) if size < case.head_dim]

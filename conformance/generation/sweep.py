@@ -5,7 +5,18 @@ from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
 
-from attnlib.conformance.case import BIAS_VALUES, KV_SCALES, LEVELS, PAGES, RANGES, SCORES, TREES, Case, Lengths
+from attnlib.conformance.case import (
+    BIAS_VALUES,
+    CHOICES,
+    KV_SCALES,
+    LEVELS,
+    PAGES,
+    RANGES,
+    SCORES,
+    TREES,
+    Case,
+    Lengths,
+)
 
 SCALES = (0.3, 1.0, 0.0625, 0.02, 0.11, 1.7)
 SOFT_CAPS = (50.0, 30.0, 5.0, 1.0, 2.5, 100.0)
@@ -19,7 +30,7 @@ class SweepStep(NamedTuple):
 
     @property
     def heavy(self) -> bool:
-        return self.lengths in ("medium", "long", "tall", "crowd", "longest", "prefixes")
+        return self.lengths in ("medium", "long", "tall", "crowd", "longest", "prefixes", "chunk", "drafts")
 
 
 # Cheap steps come first, so that a gross fault is found, and a slow backend timed, before a costly one.
@@ -49,6 +60,8 @@ SHARING = SweepStep("prefixes"), SweepStep("prefixes", ("graph", "replan", "grap
 """Steps for paged shapes alone."""
 MASKS = (SweepStep("masks"),) * 3 + (SweepStep("uniform", ("graph",)),) * 3
 """Steps for shapes with key ranges, a tree or a bias."""
+VARIED = SweepStep("chunk"), SweepStep("drafts", ("graph",)), SweepStep("drafts", ("graph", "merge", "repeat"))
+"""Steps for shapes with a V of its own width, a latent cache or sparse keys."""
 
 
 def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random, gpu: bool = False) -> Case:
@@ -84,7 +97,7 @@ def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random, gpu: boo
 
 
 def mask_fields(shape: Case, choose: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
-    """The kinds of ranges, trees and bias for a shape that has them. None of these needs another compilation."""
+    """The kinds of ranges, trees, bias and indices for a shape that has them. None needs another compilation."""
     options: dict[str, Sequence[Any]] = {}
     if shape.key_ranges:
         options |= {"ranges": (*["mixed"] * 3, *RANGES[1:], "edges"), "masks_on_device": (False, True)}
@@ -95,6 +108,8 @@ def mask_fields(shape: Case, choose: Callable[[Sequence[Any]], Any]) -> dict[str
         dims = ("shqk", "shqk", "hqk", "hqk", "sqk", "shk", "qk", "sk", "hk", "k")
         constant = ("shq", "hq", "sq", "sh", "s", "h", "q", "") * (shape.bias_strides == "transposed")
         options |= {"bias_dims": dims + constant, "bias_values": BIAS_VALUES}
+    if shape.top_k:
+        options |= {"choices": (*["mixed"] * 3, *CHOICES[1:]), "masks_on_device": (False, True)}
     return {name: choose(values) for name, values in options.items()}
 
 
@@ -163,6 +178,10 @@ def _lengths(kind: str, shape: Case, turn: int, random: Random) -> Lengths:
         pairs = [(300, 4096)] if turn % 8 == 5 and shape.heads <= 8 else pairs
     elif kind == "masks":  # trees at and past 64 nodes, and ranges over several tiles each way
         pairs = [(size, size + near(1, 128, 256)) for size in (64, near(64), near(72, 96), near(128), near(16, 32))]
+    elif kind in ("chunk", "drafts"):  # a prompt's chunk, or multi-token prediction, with more keys than can be chosen
+        size, drafts = max((shape.top_k or 0) * shape.index_block, 128), random.randint(1, 4)
+        pairs = [(drafts, keys) for keys in (near(size), size + near(64, 256), 2 * size + few, near(16, 64))]
+        pairs = [(near(32, 64), size + near(16, 128)), pairs[2]] if kind == "chunk" else pairs
     elif kind == "crowd":
         count = (33, 9, 65, 17, 129, 12, 40, 257)[turn % 8]
         pairs = [(random.choice([1, 1, queries]), random.randint(1, 40)) for _ in range(count)]

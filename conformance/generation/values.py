@@ -3,6 +3,7 @@
 Random values hide faults: over a thousand keys, one key more or less moves the output by less than a rounding. So most
 channels of V are one-hot, which makes the output the attention weights themselves, each with a relative bound.
 Three channels of K are structured, and each query chooses the kind of scores it gets by which channels it uses.
+A latent V lies in K, so half of its channels hold such values, and queries leave those out.
 """
 
 import math
@@ -38,14 +39,21 @@ class SequenceValues:
     parents: list[int] | None = None
     bias: Tensor | None = None
     """`[heads, queries, keys]`."""
+    indices: Tensor | None = None
+    """`[queries, kv_heads or 1, top_k]`."""
+    index_block: int = 1
     shift: int = 0
     """An offset to its queries' positions. Only a diagnosis sets it, and the next two."""
     depth_is_index: bool = False
     sees_siblings: bool = False
 
     def part(self, queries: slice = slice(None), keys: slice = slice(None)) -> "SequenceValues":
-        """Some of its queries and keys, with their ranges and bias. A tree's queries cannot be cut."""
+        """Some of its queries and keys, with their masks. Neither a tree's queries nor a block's start can be cut."""
         first, last, _ = keys.indices(len(self.k))
+        indices = self.indices
+        if indices is not None:
+            indices = indices[queries] - first // self.index_block
+            indices = indices.masked_fill((indices < 0) | (indices * self.index_block >= last - first), -1)
         return replace(
             self,
             q=self.q[queries],
@@ -54,6 +62,7 @@ class SequenceValues:
             shared=() if first else self.shared,
             ranges=None if self.ranges is None else self.ranges[queries].clamp(first, last) - first,
             bias=None if self.bias is None else self.bias[:, queries, keys],
+            indices=indices,
         )
 
 
@@ -96,7 +105,8 @@ def generate(case: Case, device: torch.device, scales: Tensor | None = None) -> 
         if case.bias and bias is None:
             bias = masks.bias(case, queries, keys, Random(f"{seed} {name} bias"))
         sequence = sampler.sequence(name, queries, keys, _runs(case.prefixes, for_groups), ranges)
-        sequences.append(replace(sequence, parents=parents, bias=bias))
+        indices = masks.indices(case, queries, keys, Random(f"{seed} {name} indices")) if case.top_k else None
+        sequences.append(replace(sequence, parents=parents, bias=bias, indices=indices, index_block=case.index_block))
     if case.pages == "shared" and not case.prefixes:
         longest = max(sequences, key=lambda each: len(each.k))
         sequences = [_with_prefix(each, longest, max(len(each.k) - len(each.q), 0)) for each in sequences]
@@ -135,7 +145,12 @@ class _ValueSampler:
         # Two channels stay random, however narrow the head.
         structured = self.random.sample(range(case.head_dim), max(min(3, case.head_dim - 2), 0))
         self.structured = dict(zip(("constant", "ramp", "first"), structured, strict=False))
+        free = [channel for channel in range(case.v_dim) if channel not in structured] * case.latent
+        self.value_channels = self.random.sample(free, len(free) // 2)
+        """The channels of a latent K that are made as V's are."""
         self.scales = self._scales() if scales is None else scales
+        if case.latent:
+            self.scales = self.scales[[0, 0]]
         self.groups: dict[str, tuple[Tensor, Tensor]] = {}
 
     def reseed(self, seed: str) -> None:
@@ -170,7 +185,12 @@ class _ValueSampler:
         return SequenceValues(self._queries(queries, k, edges).to(self.spec.dtype), k, v, runs, ranges)
 
     def _stored(self, keys: int, edges: list[int]) -> tuple[Tensor, Tensor]:
-        return self._store(self._keys(keys), self.scales[0]), self._store(self._values(keys, edges), self.scales[1])
+        k, width = self._keys(keys), self.case.v_dim
+        if not self.case.latent:
+            return self._store(k, self.scales[0]), self._store(self._values(keys, edges, width), self.scales[1])
+        k[..., self.value_channels] = self._values(keys, edges, len(self.value_channels))
+        k = self._store(k, self.scales[0])
+        return k, k[..., :width]
 
     def _scales(self) -> Tensor:
         kind, heads = self.case.kv_scales if self.case.kv_dtype else "one", self.case.kv_heads
@@ -212,11 +232,11 @@ class _ValueSampler:
         spread = where(normal=1, sharp=max(4, cap), huge=case.level / 20)
         target = k[self.choose([*edges], *shape).long(), kv_head].float() * self.scales[0, kv_head, None]
         for x in (q, target):
-            x[..., list(self.structured.values())] = 0
+            x[..., [*self.structured.values(), *self.value_channels]] = 0
         # Few channels mean little rounding, so the bound on such scores is tight however large they are.
         sparse = q * (q.abs() == q.abs().amax(-1, keepdim=True)) * where(low=0.5, high=0.5, tail=0.02)[..., None]
         needle = target / target.square().sum(-1, keepdim=True).clamp(min=0.1) * where(needle=24)[..., None]
-        q = q * (spread / math.sqrt(case.head_dim))[..., None] + sparse + needle
+        q = q * (spread / math.sqrt(case.head_dim - len(self.value_channels)))[..., None] + sparse + needle
         amounts = {
             "constant": where(low=-case.level, high=case.level),
             "ramp": where(graded=1) * self.choose([-12, -12, -3, 5, max(cap, 40), -max(cap, 120)], *shape),
@@ -228,10 +248,10 @@ class _ValueSampler:
         largest = _LARGEST / max(self.spec.scale * float(self.scales[0].max()), self.spec.scale, 1)
         return (q / self.spec.scale).clamp_(-largest, largest)
 
-    def _values(self, keys: int, edges: list[int]) -> Tensor:
-        heads, width = self.case.kv_heads, self.case.head_dim
+    def _values(self, keys: int, edges: list[int], width: int) -> Tensor:
+        heads = self.case.kv_heads
         v = torch.zeros(keys, heads * width, dtype=torch.float32)
-        if not keys:
+        if not keys or not width:
             return v.view(keys, heads, width)
         channels = torch.randperm(heads * width, generator=self.generator)
         dense = len(channels) // 4 if self.case.values == "mixed" else 0

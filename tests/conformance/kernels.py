@@ -26,6 +26,9 @@ class Options:
     key_ranges: Tensor | None = None
     parents: Tensor | None = None
     bias: Tensor | None = None
+    latent: bool = False
+    indices: Tensor | None = None
+    index_block: int = 1
 
 
 class Plain:
@@ -254,4 +257,42 @@ class Sharing(Masked):
         return len(list(takewhile(lambda pages: len(set(pages)) == 1, zip(*rows, strict=False))))
 
 
-RIGHT = Plain, Flash, Rounded, Split, Sdpa, Sharing
+class Latent(Flash):
+    """V has a width of its own, and may lie in K."""
+
+    declared: ClassVar = Plain.declared | {"head_dim_v": range(8, 129, 8), "latent": True}
+
+
+class Sparse(Flash):
+    """With chosen blocks of keys. Like a kernel that gathers them, it counts a key as often as it is named."""
+
+    declared: ClassVar = Plain.declared | {"top_k": True, "index_block": True}
+
+    def split(self, o, query_lens):
+        if o.indices is None:
+            return super().split(o, query_lens)
+        indices = o.indices if o.indices.dim() == 3 else o.indices[:, None]
+        return [replace(o, indices=own) for own in indices.split(query_lens)]
+
+    def bias(self, scores, distance, o):
+        scores = super().bias(scores, distance, o)
+        if o.indices is None:
+            return scores
+        return scores + self.share(self.times_chosen(o.indices, scores.shape[2], o), len(scores)).log()
+
+    def times_chosen(self, indices, keys, o):
+        """`[kv_heads or 1, queries, keys]`."""
+        named = indices.transpose(0, 1).long().sort().values.contiguous()
+        blocks = (torch.arange(keys) // o.index_block).expand(*named.shape[:2], -1).contiguous()
+        return (torch.searchsorted(named, blocks, right=True) - torch.searchsorted(named, blocks)).float()
+
+
+class Everything(Sparse, Masked):
+    declared: ClassVar = Masked.declared | Latent.declared | Sparse.declared
+
+    def split(self, o, query_lens):
+        pairs = zip(Masked.split(self, o, query_lens), Sparse.split(self, o, query_lens), strict=True)
+        return [replace(masked, indices=sparse.indices) for masked, sparse in pairs]
+
+
+RIGHT = Plain, Flash, Rounded, Split, Sdpa, Sharing, Everything

@@ -7,9 +7,9 @@ import torch
 
 import attnlib
 from attnlib.conformance import Case, check, reproduce
-from tests.conformance import mask_faults
+from tests.conformance import mask_faults, variant_faults
 from tests.conformance.catalogue import RIGHT, WRONG
-from tests.conformance.kernels import Masked
+from tests.conformance.kernels import Everything
 
 # An error inside a wrong kernel would count as catching it, so only this one may raise.
 RAISES = {"SmallPagesRaise"}
@@ -20,14 +20,14 @@ TRIALS = [(name, torch.bfloat16) for name in WRONG] + [(name, torch.float32) for
 
 @pytest.mark.parametrize(("name", "dtype"), TRIALS, ids=str)
 def test_a_wrong_kernel_is_caught_and_named(name, dtype):
-    short = WRONG[name].__module__ == mask_faults.__name__  # long sequences add nothing to these but time
+    short = WRONG[name].__module__ in (mask_faults.__name__, variant_faults.__name__)  # long sequences add only time
     report = check(WRONG[name].backend(dtype), cases=160, seed=0, max_failures=1, max_len=300 if short else None)
     assert not report.passed
     (failure,) = report.failures
     assert ("raised_at" in failure.evidence) == (name in RAISES), failure
     assert failure.diagnosis == getattr(WRONG[name], "named", None)
     if failure.case.check == "bound":
-        reproduce(Masked.backend(dtype), failure.case)
+        reproduce(Everything.backend(dtype), failure.case)
 
 
 @pytest.mark.parametrize("name", RIGHT)
