@@ -34,6 +34,7 @@ class MatrixRow:
 
 
 _PAGED: tuple[Phase, ...] = ("decode",)
+_LATENT = {"latent": True, **FEATURES["latent"].beside}
 MATRIX_ROWS = (
     MatrixRow("packed keys", phases=("prefill",)),
     MatrixRow("paged keys", phases=_PAGED),
@@ -43,9 +44,11 @@ MATRIX_ROWS = (
     *(MatrixRow(f"head dim {size}", {"head_dim": size}) for size in (64, 72, 80, 96, 128, 256, 512)),
     MatrixRow("not causal", {"causal": False}),
     *(MatrixRow(each.row, {name: each.typical, **each.beside}) for name, each in FEATURES.items() if each.row),
+    MatrixRow("latent and sparse", _LATENT | {"top_k": FEATURES["top_k"].typical}),
     MatrixRow("window, not causal", {"sliding_window": 4096, "causal": False}),
     MatrixRow("LSE", {"return_lse": True}),
     MatrixRow("e4m3 cache", {"kv_dtype": torch.float8_e4m3fn}, _PAGED),
+    MatrixRow("e4m3 latent cache", _LATENT | {"kv_dtype": torch.float8_e4m3fn}, _PAGED),
     MatrixRow("e5m2 cache", {"kv_dtype": torch.float8_e5m2}, _PAGED),
     MatrixRow("e4m3, fp8 queries allowed", {"kv_dtype": torch.float8_e4m3fn, "allow_fp8_query": True}, _PAGED),
 )

@@ -23,6 +23,14 @@ _BATCHES = ([(37, 300), (1, 70), (20, 20)], [(1, 300), (1, 9)])  # libraries hav
 _TUNED_BATCHES = ([(150, 2500), (1, 70), (40, 40)],)
 
 
+def _chosen(blocks: int, top_k: int) -> torch.Tensor:
+    """At most half of the blocks, so that the choice shows, and -1 among them."""
+    row = torch.full((top_k,), -1, dtype=torch.int32)
+    count = max(min(blocks // 2, top_k - 1), 1)
+    row[torch.randperm(top_k)[:count]] = torch.randperm(blocks, dtype=torch.int32)[:count]
+    return row
+
+
 def _options(spec: Spec, batch: list[tuple[int, int]]) -> dict[str, Any]:
     per_head = torch.full((spec.num_heads,), 0.1, device=spec.device)
     inputs = {
@@ -34,8 +42,7 @@ def _options(spec: Spec, batch: list[tuple[int, int]]) -> dict[str, Any]:
     }
     if spec.top_k:
         blocks = [-(-keys // spec.index_block) for queries, keys in batch for _ in range(queries)]
-        order = torch.stack([torch.randperm(max(n, spec.top_k))[: spec.top_k] for n in blocks])
-        inputs["indices"] = order.masked_fill(order >= torch.tensor(blocks)[:, None], -1).int().to(spec.device)
+        inputs["indices"] = torch.stack([_chosen(count, spec.top_k) for count in blocks]).to(spec.device)
     given = {name: inputs[name] for name, field in INPUTS.items() if getattr(spec, field)}
     return {name: getattr(spec, name) for name in OPTIONS} | given
 

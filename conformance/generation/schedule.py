@@ -28,10 +28,10 @@ class Schedule:
         self.tested, self.settings, self.progress = tested, settings, progress
         prebuilt = bool(tested.backend.libraries) and not tested.backend.compiles_on_demand()
         self.compiled = settings.shapes is not None or not (prebuilt or tested.device.type == "cpu")
-        self.source, self.random = ShapeSampler(tested, settings.only, settings.seed), Random(f"sweep {settings.seed}")
-        self.extra_source = ShapeSampler(tested, settings.only, settings.seed)
+        self.source, self.random = ShapeSampler(tested, settings), Random(f"sweep {settings.seed}")
+        self.extra_source = ShapeSampler(tested, settings)
         varied = [name for name in settings.only.get("feature", VARIANTS) if name in VARIANTS]
-        self.varied_source = ShapeSampler(tested, {**settings.only, "feature": varied}, settings.seed)
+        self.varied_source = ShapeSampler(tested, replace(settings, only={**settings.only, "feature": varied}))
         self.extra_random = Random(f"extras {settings.seed}")
         self.shapes: list[Case] = []
         self.missing: set[Case] = set()

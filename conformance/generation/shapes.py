@@ -13,6 +13,7 @@ from attnlib.base.checks import show
 from attnlib.base.features import features_on
 from attnlib.conformance.case import BIAS_DTYPES, BIAS_STRIDES, STRIDES, SWITCHES, VALUED, VARIANTS, Case
 from attnlib.conformance.generation import variants
+from attnlib.conformance.settings import CheckSettings
 from attnlib.conformance.target import BackendUnderTest
 
 Space: TypeAlias = tuple[dict[str, list[Any]], Region]
@@ -33,10 +34,11 @@ UNSHARED = ("alibi", "key_ranges", "bias", "batch_invariant", "device_lengths")
 class ShapeSampler:
     """A source of shapes. Each new one is the candidate with the most values, and pairs of values, not yet tried."""
 
-    def __init__(self, tested: BackendUnderTest, only: Mapping[str, Collection[Any]], seed: int) -> None:
+    def __init__(self, tested: BackendUnderTest, settings: CheckSettings) -> None:
+        only, seed = settings.only, settings.seed
         self.tested, self.random = tested, Random(f"shapes {seed}")
         self.spaces = [box for region in tested.regions if all((box := _axes(region, only))[0].values())]
-        self.only, self.seed, wanted = only, seed, only.get("feature", ())
+        self.only, self.seed, self.max_len, wanted = only, seed, settings.max_len, only.get("feature", ())
         self.features = [name for name in wanted if any(getattr(region, name) for _, region in self.spaces)]
         if "feature" in only and not self.features:
             self.spaces = []
@@ -118,7 +120,7 @@ class ShapeSampler:
             wide = [size for size in variants.WIDE if region.head_dim is None or size in region.head_dim]
             if wide and not light and "head_dim" not in self.only and random.random() < 0.4:
                 drawn["head_dim"] = random.choice(wide)
-            drawn |= variants.draw(region, drawn["head_dim"], feature, random)
+            drawn |= variants.draw(region, drawn["head_dim"], feature, self.max_len, random)
         drawn |= {name: on for name, on in VALUED.items() if getattr(region, name) and random.random() < density}
         drawn |= {name: getattr(region, name) and random.random() < density for name in SWITCHES}
         drawn["return_lse"] = region.return_lse and random.random() < 0.6

@@ -12,6 +12,7 @@ WIDE = (288, 320, 384, 512, 576)
 _NARROW = (8, 16, 24, 32, 40, 64, 64, 96, 128, 128, 192, 256)
 _TOP_K = (1, 2, 3, 6, 16, 17, 33, 64, 100, 128, 256, 1000)
 _BLOCKS = (2, 3, 4, 16, 24, 64, 64, 128)
+_MOST_CHOSEN = 2048
 
 
 class Layer(NamedTuple):
@@ -66,7 +67,7 @@ def declares_any(region: Region) -> bool:
     return any(getattr(region, name) for name in VARIANTS)
 
 
-def draw(region: Region, head_dim: int, wanted: str | None, random: Random) -> dict[str, Any]:
+def draw(region: Region, head_dim: int, wanted: str | None, max_len: int | None, random: Random) -> dict[str, Any]:
     """Fields that the region declares, with `wanted` or else any one of them on, if the head dim allows it."""
     declared = [name for name in VARIANTS if getattr(region, name)]
     on = {wanted if wanted in declared else random.choice(declared)}
@@ -83,8 +84,9 @@ def draw(region: Region, head_dim: int, wanted: str | None, random: Random) -> d
             fields["head_dim_v"] = random.choice(widths)
     if region.top_k and on & {"top_k", "index_block"}:
         blocks = _allowed(region.index_block, _BLOCKS) if "index_block" in on else []
-        fields["index_block"] = block = random.choice(blocks or [1])
-        fields["top_k"] = random.choice([n for n in _TOP_K if n == 1 or n * block <= 2048])
+        most = min(max_len or _MOST_CHOSEN, _MOST_CHOSEN)
+        fields["index_block"] = block = random.choice([n for n in blocks if n <= most] or blocks or [1])
+        fields["top_k"] = random.choice([n for n in _TOP_K if n == 1 or n * block <= most])
     return fields
 
 

@@ -8,19 +8,23 @@ import pytest
 import torch
 
 import attnlib
-from attnlib import Exclusion
-from attnlib.conformance import Case, check, reproduce
-from attnlib.conformance.case import BIAS_DTYPES, BIAS_STRIDES, BIAS_VALUES, RANGES, TREES
+from attnlib import Exclusion, registry
+from attnlib.base.features import features_on
+from attnlib.base.memory import is_aligned
+from attnlib.conformance import Case, check, reproduce, target
+from attnlib.conformance.case import BIAS_DTYPES, BIAS_STRIDES, BIAS_VALUES, CHOICES, RANGES, STRIDES, TREES, VARIANTS
 from attnlib.conformance.checking.oracle import expect
 from attnlib.conformance.checking.properties import PROPERTIES
-from attnlib.conformance.generation.layout import place
+from attnlib.conformance.checking.serving import moved_up
+from attnlib.conformance.generation.layout import bits, overshooting, place
 from attnlib.conformance.generation.schedule import Schedule
-from attnlib.conformance.generation.shapes import shape_of
+from attnlib.conformance.generation.shapes import ShapeSampler, shape_of
 from attnlib.conformance.generation.values import generate
 from attnlib.conformance.settings import CheckSettings
 from attnlib.conformance.target import BackendUnderTest
+from attnlib.hardware import named_gpu
 from tests.conformance.faults import CapIgnored, FiniteMask
-from tests.conformance.kernels import Masked, Plain, Rounded
+from tests.conformance.kernels import Everything, Masked, Plain, Rounded
 
 CPU = torch.device("cpu")
 
@@ -57,6 +61,70 @@ def test_a_run_meets_every_kind_of_mask():
     assert {len(case.prefixes) for case in shared} == {1, 2, 3}
     assert any(case.tree for case in shared)
     assert any(case.check == "graph" for case in shared)
+
+
+def test_a_run_pairs_latent_and_sparse_attention_with_the_other_features():
+    cases = drawn(Everything.backend(), 180)
+    for name in VARIANTS:
+        own = [case for case in cases if name in features_on(case)]
+        assert {case.phase for case in own} == {"prefill", "decode"}
+        for other in ("kv_dtype", "soft_cap", "sliding_window", "alibi", "sinks", "key_ranges", "tree", "bias"):
+            assert any(getattr(case, other) for case in own), (name, other)
+        assert any(case.check == "graph" and case.kv_dtype for case in own)
+    assert {case.choices for case in cases if case.top_k} == {"mixed", *CHOICES[1:]}
+    assert any(case.choices_per_head and case.kv_heads > 1 for case in cases)
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        ("triton", {(16, 576, 512, 2048), (64, 576, 512, 2048), (64, 576, 512, None), (16, 512, 512, None)}),
+        ("fa3", {(64, 576, 512, None), (32, 320, 256, None)}),
+    ],
+)
+def test_a_quarter_of_a_gpus_shapes_are_variants_and_models_layers_among_them(name, layers, monkeypatch):
+    monkeypatch.setattr(target, "hardware_of", lambda device: named_gpu("H100"))
+    monkeypatch.setattr(BackendUnderTest, "build", (None, None))
+    tested = BackendUnderTest(registry.declared(name), torch.device("cuda:0"))
+    shards = [ShapeSampler(tested, CheckSettings(seed=seed)) for seed in range(16)]
+    shapes = [shard.new() for shard in shards for _ in range(4)]
+    assert 14 <= sum(bool(features_on(shape).keys() & VARIANTS) for shape in shapes) <= 16
+    found = {(shape.heads, shape.head_dim, shape.v_dim, shape.top_k) for shape in shapes}
+    assert layers | {(16, 576, 512, None), (128, 576, 512, None), (8, 192, 128, None)} <= found
+
+
+@pytest.mark.parametrize("wanted", [["latent"], ["index_block"], ["head_dim_v", "tree"]], ids=str)
+def test_a_run_can_be_aimed_at_features(wanted):
+    on = [features_on(case).keys() & wanted for case in drawn(Everything.backend(), 60, only={"feature": wanted})]
+    assert all(on)
+    assert set().union(*on) == set(wanted)
+
+
+def test_a_run_aimed_at_an_undeclared_feature_checks_nothing_and_fails():
+    report = check(Plain.backend(), cases=5, only={"feature": "latent"})
+    assert not report.passed
+    assert "that the narrowing leaves" in str(report)
+
+
+@pytest.mark.parametrize("fields", [{}, {"head_dim_v": 8}, {"head_dim_v": 40}, {"head_dim_v": 8, "latent": True}])
+@pytest.mark.parametrize("strides", STRIDES)
+def test_a_cache_keeps_its_pages_when_they_are_moved_up(fields, strides):
+    """`far_pages` itself needs CUDA."""
+    shape = Case(phase="decode", dtype="float16", head_dim=24, heads=2, kv_heads=2, layout="HND", strides=strides)
+    case = replace(shape, kv_dtype="float8_e4m3fn", kv_scales="heads", lengths=((1, 40),), **fields)
+    near = place(generate(case, CPU), 16).cache
+    far = moved_up(near, 5)
+    assert (far.latent, far.layout) == (case.latent, "HND")
+    assert all(bits(a[5:]).equal(bits(b)) for a, b in ((far.k, near.k), (far.v, near.v)))
+    assert all(is_aligned(pages, 16) for pages in (near.k, near.v, far.k, far.v))
+
+
+def test_indices_that_overshoot_lie_past_their_sequence_and_do_not_repeat():
+    """Only a GPU is given these."""
+    case = Case(phase="decode", dtype="float16", head_dim=8, lengths=((2, 9), (0, 3), (1, 0)), top_k=5, index_block=4)
+    problem = generate(case, CPU)
+    indices = overshooting(torch.cat([each.indices for each in problem.sequences]), problem)
+    assert indices[:, 0].tolist() == [[1, 0, 4, -1, 5], [2, 1, 0, -1, 5], [0, -1, 1, -1, 2]]
 
 
 def test_nested_groups_share_whole_pages_and_a_fork_its_last_one_too():
@@ -106,9 +174,10 @@ def test_a_known_fault_is_left_out(kind, field):
     assert check(backend, cases=60, max_len=40).passed
 
 
-def test_the_expected_result_is_the_reference_backends():
+@pytest.mark.parametrize("only", [{}, {"feature": VARIANTS, "group_size": [1, 3]}], ids=["any", "variants"])
+def test_the_expected_result_is_the_reference_backends(only):
     reference = attnlib.get_backend("reference")
-    for case in drawn(reference, 30, max_len=100, max_score=300, only={"dtype": "float64"}):
+    for case in drawn(reference, 24, max_len=100, max_score=300, only={"dtype": "float64"} | only):
         problem = generate(replace(case, return_lse=True), CPU)
         expected, (out, lse) = expect(problem), place(problem, 1).call(reference)
         torch.testing.assert_close(out[expected.rows], expected.out, rtol=1e-7, atol=1e-7)

@@ -60,7 +60,7 @@ def test_a_hung_backend_ends_with_the_command(number):
 def test_a_saved_report_verifies_what_it_checked(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNLIB_CACHE_DIR", str(tmp_path))
     options = "--cases", 4, "--shards", 2, "--seed", 7, "--device", "cpu", "--dtype", "bf16", "--head-dim", "16,24"
-    result = commands.run("conformance", "--backend", "torch", "--save", *options)
+    result = commands.run("conformance", "--backend", "torch", "--save", "--feature", "latent,top-k", *options)
     assert result.status == 0, result
     (path,) = records.saved_folder().glob("*.json")
     (run,) = json.loads(path.read_text())["runs"]
@@ -68,6 +68,7 @@ def test_a_saved_report_verifies_what_it_checked(tmp_path, monkeypatch):
     (verified,) = records.read(path)
     assert (verified.backend, verified.gpu) == ("torch", "CPU")
     assert (verified.checked["dtype"], verified.checked["head_dim"]) == ({"bfloat16"}, {16, 24})
+    assert verified.checked["latent"] == verified.checked["top_k"] == {True}
     assert verified in records.verifications()
 
 
@@ -88,6 +89,7 @@ def test_a_backend_that_cannot_load_fails_the_run(tmp_path):
         (["--timeout", -1], "timeout"),
         (["--dtype", "int8"], "dtype"),
         (["--head-dim", "wide"], "head_dim"),
+        (["--feature", "mla"], "latent"),
         (["--device", "cuda:99"], "cuda:99"),
         (["--json", ROOT], "cannot write a report"),
     ],

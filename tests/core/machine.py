@@ -29,6 +29,7 @@ DISTRIBUTIONS = {
 SYMBOL = "flash_attn_2_cuda.so: undefined symbol: _ZN3c105ErrorC2ENS_14SourceLocationESs"
 UNEVEN = "This flash attention build does not support headdim not being a multiple of 32."
 NO_CAP = "This flash attention build does not support tanh softcapping."
+NO_LATENT = "This flash attention build does not support q_v."
 
 UNDEFINED_SYMBOL = f"raise ImportError({SYMBOL!r})"
 ABORTS = """
@@ -52,6 +53,8 @@ FLASHINFER_WITHOUT_MODULES = {
 XFORMERS_WITHOUT_OPERATORS = {"__init__": "", "ops/fmha/__init__": ""}
 GATE = f"""
 def admit(spec):
+    if spec.latent:
+        raise RuntimeError({NO_LATENT!r})
     if spec.head_dim % 32 or spec.soft_cap:
         raise RuntimeError({NO_CAP!r} if spec.soft_cap else {UNEVEN!r})
 """
@@ -67,7 +70,7 @@ class Gated(Torch):
     """A partial build as a plug-in: the `torch` backend's real kernel, behind a library that refuses some specs."""
 
     name = "gated"
-    regions = tuple(replace(region, head_dim=(64, 80, 128), kv_dtype=()) for region in Torch.regions[:1])
+    regions = tuple(replace(region, head_dim=(64, 80, 128, 192, 576), kv_dtype=()) for region in Torch.regions[:1])
     libraries = (Library(module="gate", distribution="gate", minimum="1", install="rebuild gate", needs_gpu=False),)
 
     def kernel(self, spec, phase, limits, workspace):

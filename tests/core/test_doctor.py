@@ -12,8 +12,11 @@ import torch
 
 import attnlib
 from attnlib.diagnostics import doctor
-from attnlib.hardware import named_gpu
+from attnlib.hardware import hardware_of, named_gpu
+from attnlib.probing.child import launch
 from tests import commands
+from tests.conformance import variant_faults
+from tests.conformance.kernels import Everything
 from tests.core import machine as faults
 
 
@@ -106,23 +109,45 @@ def test_a_build_with_no_kernel_for_the_device_is_broken(machine):
 def test_what_is_compiled_out_reaches_the_report_select_and_the_matrix(machine):
     def usable():
         [column] = [c for c in json.loads(commands.run("matrix", "--json").out)["backends"] if c["backend"] == "gated"]
-        return [column["features"][name]["usable"] for name in ("head dim 64", "head dim 80", "soft-cap")]
+        return [column["features"][name]["usable"] for name in rows]
 
+    rows = "head dim 64", "head dim 80", "soft-cap", "V of its own width", "latent attention", "sparse, top-k blocks"
     machine.install_partial_build()
-    assert usable() == [None, None, None]
+    assert usable() == [None] * 6
     status, out, _ = commands.run("doctor", "--require", "gated")
     assert status == 0
     assert "gated (gate 1.0): working, in use" in out
     assert [line for line in out.splitlines() if "missing " in line and "fix:" not in line] == [
         f"  missing head dim 80: RuntimeError: {faults.UNEVEN}",
+        f"  missing latent attention; latent and sparse: RuntimeError: {faults.NO_LATENT}",
         f"  missing soft-cap: RuntimeError: {faults.NO_CAP}",
     ]
 
     machine.restart()
     before = machine.importers("gate")
     assert [attnlib.select(head_dim=dim).name for dim in (80, 64)] == ["torch", "gated"]
-    assert usable() == [True, False, False]
+    assert usable() == [True, False, False, True, False, True]
     assert machine.importers("gate") == [*before, os.getpid()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "row"),
+    [
+        (variant_faults.ValuesFromLastChannels, "latent attention"),
+        (variant_faults.RotaryPartLeftOut, "latent attention"),
+        (variant_faults.NoneReadAsFirstKey, "sparse, top-k keys"),
+        (variant_faults.NoneEndsTheRow, "sparse, top-k blocks"),
+        (variant_faults.IndicesTakenForSlots, "sparse, top-k blocks"),
+    ],
+)
+def test_a_trial_launch_finds_a_wrong_latent_or_sparse_kernel(kind, row):
+    wrong, right = kind.backend(), Everything.backend()
+    for backend in (wrong, right):
+        backend.regions = [replace(backend.regions[0], head_dim=None, head_dim_v=backend.regions[0].latent)]
+    probe = doctor.trials(wrong, None, hardware_of(torch.device("cpu")))[row][-1]
+    launch(right, attnlib.get_backend("reference"), probe)
+    with pytest.raises(attnlib.BackendUnavailableError, match="wrong result"):
+        launch(wrong, right, probe)
 
 
 def test_a_t4_is_told_not_to_install_flash_attention(machine, monkeypatch):

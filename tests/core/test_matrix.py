@@ -85,7 +85,7 @@ def test_a_row_of_several_fields_is_verified_only_with_them_all(widths, blocks):
     switches = {"latent": [False, True], "top_k": [False, True], "head_dim_v": widths, "index_block": blocks}
     save_report("torch", "NVIDIA L4", {"phase": ["prefill", "decode"], "head_dim": [576]} | switches)
     verified = having(columns("--gpu", "L4")["torch"], "verified")
-    assert verified == {"packed keys", "paged keys", "latent attention", "sparse, top-k keys"}
+    assert verified == {"packed keys", "paged keys", "latent attention", "sparse, top-k keys", "latent and sparse"}
 
 
 @pytest.mark.parametrize(("version", "verified"), [("1.0", {"packed keys"}), ("0.9", set())])
