@@ -158,6 +158,11 @@ def _mistakes(problem: Problem) -> Iterator[tuple[str, Problem]]:
         yield "the first head's fp8 scales on every head", replace(problem, scales=scales[:, :1] * ones)
     if 1 < spec.num_kv_heads < spec.num_heads:
         heads = torch.arange(spec.num_heads) % spec.num_kv_heads
-        tiled = with_each(lambda s: replace(s, k=s.k[:, heads], v=s.v[:, heads]))
+
+        def dealt(s: SequenceValues) -> SequenceValues:
+            indices = None if s.indices is None else s.indices[:, heads % s.indices.shape[1]]
+            return replace(s, k=s.k[:, heads], v=s.v[:, heads], indices=indices)
+
+        tiled = with_each(dealt)
         tiled = replace(tiled, spec=replace(spec, num_kv_heads=spec.num_heads), scales=scales[:, heads])
         yield "query heads dealt to KV heads in turn, not in blocks", tiled

@@ -105,7 +105,7 @@ def _geometry(problem: Problem, sequence: SequenceValues, rows: Tensor) -> tuple
 def _times_chosen(sequence: SequenceValues, indices: Tensor) -> Tensor:
     """`[kv_heads or 1, rows, keys]`: how often these rows of indices name each key's block."""
     block = torch.arange(len(sequence.k)) // sequence.index_block
-    counts = torch.zeros(*indices.shape[:2], len(block) + 1, dtype=torch.float64)  # the first column counts -1
+    counts = torch.zeros(*indices.shape[:2], len(block) + 2, dtype=torch.float64)  # the first column counts -1
     counts.scatter_add_(2, indices.long() + 1, counts.new_ones(indices.shape))
     return counts[..., block + 1].transpose(0, 1)
 

@@ -1,5 +1,6 @@
 """What is drawn, and what it is held to."""
 
+import math
 from dataclasses import replace
 from hashlib import sha256
 from itertools import islice
@@ -13,6 +14,7 @@ from attnlib.base.features import features_on
 from attnlib.base.memory import is_aligned
 from attnlib.conformance import Case, check, reproduce, target
 from attnlib.conformance.case import BIAS_DTYPES, BIAS_STRIDES, BIAS_VALUES, CHOICES, RANGES, STRIDES, TREES, VARIANTS
+from attnlib.conformance.checking.diagnosis import diagnose
 from attnlib.conformance.checking.oracle import expect
 from attnlib.conformance.checking.properties import PROPERTIES
 from attnlib.conformance.checking.serving import moved_up
@@ -182,6 +184,14 @@ def test_the_expected_result_is_the_reference_backends(only):
         expected, (out, lse) = expect(problem), place(problem, 1).call(reference)
         torch.testing.assert_close(out[expected.rows], expected.out, rtol=1e-7, atol=1e-7)
         torch.testing.assert_close(lse[expected.rows], expected.lse.float())
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_every_diagnosis_can_be_tried_with_every_feature_on(phase):
+    sizes = {"head_dim": 16, "head_dim_v": 8, "heads": 4, "kv_heads": 2, "lengths": ((3, 20), (2, 0), (0, 5), (4, 1))}
+    switches = dict.fromkeys(("latent", "choices_per_head", "key_ranges", "tree", "bias", "alibi", "sinks"), True)
+    problem = generate(Case(phase=phase, dtype="float32", top_k=3, index_block=4, **sizes, **switches), CPU)
+    assert diagnose(problem, (torch.full((9, 4, 8), 77.0), None), until=math.inf) == []
 
 
 def test_a_probe_shows_the_mask_and_allows_nothing_outside_it():
