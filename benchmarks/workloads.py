@@ -1,8 +1,10 @@
 """What is measured: a layer's shape with one batch of lengths, and the named suites of them."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import comb
+from random import Random
 from typing import Any, TypeAlias
 
 import torch
@@ -227,6 +229,18 @@ VARIANTS = (
     _D512.with_batch("decode-64x4k"),
 )
 
+
+def _dense(name: str, heads: int, head_dim: int) -> Workload:
+    """A layer of a vision tower or a diffusion model."""
+    return Workload(name, num_heads=heads, num_kv_heads=heads, head_dim=head_dim, page_size=None, causal=False)
+
+
+DENSE = (
+    _dense("vit", 16, 64).with_batch("64x577", ((577, 577, 64),)),
+    _dense("vision-d72", 16, 72).with_batch("4x4k", ((4096, 4096, 4),)),
+    _dense("diffusion", 24, 128).with_batch("16k", ((16384, 16384, 1),)),
+)
+
 # A kernel is compiled for each layer, so there are few layers with many batches each.
 _MORE = {
     Workload(): "prefill-64x128 chunk-256-of-4k decode-8x2k",
@@ -244,7 +258,7 @@ _MORE = {
     Workload("group8", num_heads=64): "chunk-2k-of-16k verify-32x4 decode-1x32k decode-256x1k",
     Workload("group1", num_kv_heads=32): "prefill-16x1k verify-32x4 decode-1x1k decode-64x2k",
 }
-PROFILE = (*BASELINE, *(each for layer, names in _MORE.items() for each in batches(layer, names)), *VARIANTS)
+PROFILE = (*BASELINE, *(each for layer, names in _MORE.items() for each in batches(layer, names)), *VARIANTS, *DENSE)
 
 _UNSEEN = {
     Workload("h28", num_heads=28, num_kv_heads=4): "prefill-3571 mixed-ragged verify-11x3 decode-3x700 decode-tail",
@@ -262,16 +276,84 @@ _UNSEEN = {
 }
 HELD_OUT = tuple(replace(each, held_out=True) for layer, names in _UNSEEN.items() for each in batches(layer, names))
 
-SUITES = {"baseline": BASELINE, "profile": PROFILE, "variants": VARIANTS, "held-out": HELD_OUT}
+
+def _decoder(name: str, heads: int, kv_heads: int, head_dim: int = 128, window: int | None = None) -> Workload:
+    return Workload(name, num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim, sliding_window=window)
+
+
+_DECODERS = (
+    _decoder("llama3.2-3b", 24, 8),
+    _decoder("llama3-8b", 32, 8),
+    _decoder("llama3-70b", 64, 8),
+    _decoder("qwen2.5-7b", 28, 4),
+    _decoder("qwen3-0.6b", 16, 8),
+    _decoder("qwen3-14b", 40, 8),
+    _decoder("qwen3-30b", 32, 4),
+)
+_NARROW = _decoder("llama3.2-1b", 32, 8, 64), _decoder("qwen2.5-0.5b", 14, 2, 64), _decoder("phi3-mini", 32, 32, 96)
+_DIFFUSION = _dense("flux", 24, 128), _dense("wan-1.3b", 12, 128), _dense("sd3.5-large", 38, 64)
+_TOWERS = _dense("vit-b", 12, 64), _dense("siglip", 16, 72), _dense("qwen2-vl", 16, 80)
+_DRAWN: dict[str, tuple[tuple[Workload, ...], tuple[int, int], tuple[int, int] | None, tuple[int, int]]] = {
+    # The layers. Then the ranges of a sequence's queries, of its keys before those, and of a batch's queries.
+    "prefill": (_DECODERS, (1500, 16000), None, (4000, 16000)),
+    "chunk": (_DECODERS, (500, 4000), (4000, 32000), (1000, 4000)),
+    "packed": (tuple(replace(each, page_size=None) for each in _DECODERS), (500, 10000), None, (4000, 20000)),
+    "narrow": (_NARROW, (1000, 10000), None, (4000, 16000)),
+    "window": ((_decoder("gpt-oss", 64, 8, 64, window=128),), (1000, 16000), None, (4000, 16000)),
+    "verify": (_DECODERS, (8, 100), (4000, 32000), (200, 600)),
+    "diffusion": (_DIFFUSION, (4000, 20000), None, (4000, 20000)),
+    "vision": (_TOWERS, (190, 4000), None, (8000, 40000)),
+}
+_EACH_KIND = 6
+
+
+def random_suite(seed: int) -> tuple[Workload, ...]:
+    """Real models' layers on batches that are bound by arithmetic. Sizes are uniform in their logarithm."""
+    chance = Random(seed).random  # the one method whose results Python keeps from release to release
+
+    def draw(least: int, most: int) -> int:
+        return int(least * (most / least) ** chance())
+
+    found = []
+    for kind, (layers, query_range, context_range, token_range) in _DRAWN.items():
+        first = int(chance() * len(layers))
+        for turn in range(_EACH_KIND):
+            layer, queries = layers[(first + turn) % len(layers)], draw(*query_range)
+            keys, count = queries + (draw(*context_range) if context_range else 0), -(-draw(*token_range) // queries)
+            sequences: Sequences = ((queries, keys, count),)
+            if layer.causal and count > 1:  # prompts differ in length, and images do not
+                shorter = draw(keys // 2, keys)
+                other = min(queries, shorter), shorter, count // 2
+                sequences = (queries, keys, count - count // 2), other
+            name = f"{kind}-{count}x{queries}" + f"-of-{keys}" * (keys > queries)
+            found.append(replace(layer, held_out=True).with_batch(name, sequences))
+    return tuple(found)
+
+
+SUITES = {
+    "baseline": BASELINE,
+    "profile": PROFILE,
+    "variants": VARIANTS,
+    "dense": DENSE,
+    "held-out": HELD_OUT,
+    "random": random_suite(0),
+}
+
+
+def suite(name: str) -> tuple[Workload, ...]:
+    """One of `SUITES`, or `random-7` for the random one from the seed 7. Empty for any other name."""
+    seeded = re.fullmatch("random-([0-9]{1,18})", name)
+    return random_suite(int(seeded[1])) if seeded else SUITES.get(name, ())
 
 
 def named(name: str) -> tuple[Workload, ...]:
     """A suite, or the one workload of that name."""
     key = name.strip().lower()
-    if found := SUITES.get(key) or tuple(each for each in PROFILE + HELD_OUT if each.name == key):
+    if found := suite(key) or tuple({each for listed in SUITES.values() for each in listed if each.name == key}):
         return found
     raise InvalidInputError(
-        f"unknown workload {name!r}; the suites are {', '.join(SUITES)}, and `attnlib bench list` names the workloads"
+        f"unknown workload {name!r}; the suites are {', '.join(SUITES)} and random-SEED, "
+        "and `attnlib bench list` names the workloads"
     )
 
 

@@ -18,7 +18,7 @@ from attnlib.base import checks
 from attnlib.benchmarks.kernels import choosing, runner
 from attnlib.benchmarks.reporting import compare, tables
 from attnlib.benchmarks.reporting.report import BenchReport, load, merge
-from attnlib.benchmarks.workloads import SUITES
+from attnlib.benchmarks.workloads import SUITES, suite
 from attnlib.cli.shared import AsJson, Device, Dtype, KVCacheDtype, LoadFormat, print_json, require_extra
 from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import hardware_of, require_present, resolve_device
@@ -31,7 +31,7 @@ Outputs = Annotated[
 ]
 Names = Annotated[
     list[str] | None,
-    Option("--workload", "-w", help="Workloads, or the suites baseline (the default), variants, profile and held-out."),
+    Option("--workload", "-w", help=f"Workloads, or the suites {', '.join(SUITES)} and random-SEED."),
 ]
 Brief = Annotated[bool, Option("--brief", help="One line per workload.")]
 SaveProfile = Annotated[bool, Option("--save-profile", help="Merge the times into this GPU's profile, for select.")]
@@ -121,7 +121,7 @@ def show_report(
     """Show, convert or merge saved reports, or save a profile from them."""
     paths, report = _paths(output), merge([load(source) for source in reports])
     if wanted := [name.lower() for name in _listed(workload)]:
-        names = {*wanted, *(each.name for name in wanted for each in SUITES.get(name, ()))}
+        names = {*wanted, *(each.name for name in wanted for each in suite(name))}
         report = report.only([each for each in report.results if {each.name, each.name.removesuffix("-small")} & names])
         if not report.results:
             raise InvalidInputError(f"the report holds none of {', '.join(wanted)}")
@@ -200,10 +200,10 @@ def list_workloads(as_json: AsJson = False) -> None:
     """Name the workloads, with their suites and shapes."""
     suites = {each: name for name in SUITES for each in SUITES[name]} | dict.fromkeys(SUITES["baseline"], "baseline")
     if as_json:
-        listed = [profiles.stored_fields(each) | {"suite": suite} for each, suite in suites.items()]
+        listed = [profiles.stored_fields(each) | {"suite": name} for each, name in suites.items()]
         print_json(profiles.VERSION, workloads=listed)
     else:
-        rows = [[each.name, suite, str(each)] for each, suite in suites.items()]
+        rows = [[each.name, name, str(each)] for each, name in suites.items()]
         tables.show(tables.Table(["workload", "suite", "sequences x (queries of keys); layer"], rows, 3))
 
 

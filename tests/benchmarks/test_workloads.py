@@ -13,7 +13,7 @@ from attnlib.benchmarks.kernels import timing
 from attnlib.benchmarks.kernels.choosing import choose
 from attnlib.benchmarks.kernels.inputs import Inputs
 from attnlib.benchmarks.reporting.report import load
-from attnlib.benchmarks.workloads import BASELINE, FP8, HELD_OUT, PROFILE, VARIANTS
+from attnlib.benchmarks.workloads import BASELINE, FP8, HELD_OUT, PROFILE, VARIANTS, named
 from tests.benchmarks.support import LAYER, report_of
 
 CPU = torch.device("cpu")
@@ -47,6 +47,24 @@ def test_the_suites():
     assert len(HELD_OUT) >= 20
     assert not {each.sequences for each in PROFILE} & {each.sequences for each in HELD_OUT}
     assert not {each.layer for each in PROFILE} & {each.layer for each in HELD_OUT}
+
+
+@pytest.mark.parametrize("name", ["random", "random-1", "Random-20261229"])
+def test_a_random_suite_is_repeatable_and_stays_out_of_profiles(name):
+    drawn = named(name)
+    assert drawn == named(name) != named("random-2")
+    assert len({each.name for each in drawn}) == 48
+    assert not {each.sequences for each in PROFILE} & {each.sequences for each in drawn}
+    assert all(0 < queries <= keys and count for each in drawn for queries, keys, count in each.sequences)
+    assert max(each.bytes_moved for each in drawn) < 2**34
+    assert not report_of({each: {"a": 100} for each in drawn}).timings()
+
+
+def test_a_random_workload_has_a_name_of_its_own():
+    last = named("random")[-1]
+    assert named(last.name) == (last,)
+    with pytest.raises(InvalidInputError, match="random-SEED"):
+        named("random-x")
 
 
 @pytest.mark.parametrize("window", [None, 1, 12, 25, 500])
