@@ -57,6 +57,11 @@ def _measure(
 
 
 @triton.jit
+def _splits(span: tl.tensor, work: tl.tensor, slots: tl.tensor, min_keys: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(span * slots // work, span // min_keys), 1).to(tl.int32)
+
+
+@triton.jit
 def _store_bounds(item: tl.tensor, valid: tl.tensor, masks: tl.tensor, queries: tl.tuple, floor: tl.tensor) -> None:
     """Of the keys from `floor` on, those that any of a tile's queries sees, and those that all see."""
     first, last, most = queries
@@ -108,19 +113,19 @@ def schedule(
     for first in range(0, seqs, _BLOCK):
         tiles, span = _measure(first + tl.arange(0, _BLOCK), batch, group, block_m, chosen_keys)
         work += tiles * span
-    share = tl.maximum(tl.cdiv(tl.sum(work), tl.maximum(slots, 1)), min_keys)
+    all_work = tl.maximum(tl.sum(work), 1)
 
     items_before, slots_before = tl.zeros([_BLOCK], tl.int32), tl.zeros([_BLOCK], tl.int32)
     for first in range(0, me, _BLOCK):
         seq = first + tl.arange(0, _BLOCK)
         tiles, span = _measure(seq, batch, group, block_m, chosen_keys)
-        splits = tl.maximum(span // share, 1).to(tl.int32)
+        splits = _splits(span, all_work, slots, min_keys)
         items_before += tl.where(seq < me, tiles * splits, 0)
         slots_before += tl.where((seq < me) & (splits > 1), tiles * splits, 0)
     first_item, first_slot = tl.sum(items_before), tl.sum(slots_before)
 
     my_tiles, my_span = _measure(me, batch, group, block_m, chosen_keys)
-    my_splits = tl.maximum(my_span // share, 1).to(tl.int32)
+    my_splits = _splits(my_span, all_work, slots, min_keys)
     if me == seqs - 1:
         tl.store(count, first_item + my_tiles * my_splits)
     query_start, kv_len = tl.load(query_starts + me), tl.load(kv_lens + me)
