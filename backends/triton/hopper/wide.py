@@ -27,6 +27,7 @@ from attnlib.backends.triton.schedule import locate_rows, read_item
 from attnlib.backends.triton.softmax import online_softmax_step, row_state
 
 _TAIL = gl.constexpr(64)  # any tail is padded to this, so that every part is copied in one layout
+_LEADER, _FOLLOWER = gl.constexpr(0), gl.constexpr(1)  # they take turns with `weights` and `rows`
 
 
 class Shared(NamedTuple):
@@ -42,8 +43,6 @@ class Shared(NamedTuple):
     chosen: gl.shared_memory_descriptor  # each stage's keys, where they are chosen
     weights: gl.shared_memory_descriptor
     rows: gl.shared_memory_descriptor  # the step's `alpha`; at the end, the row maximum and the row sum
-    handed: gl.shared_memory_descriptor
-    taken: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -190,13 +189,6 @@ def _finish(
 
 
 @gluon.jit
-def _hand_over(shared: gl.tuple) -> None:
-    fence_async_shared()
-    barrier()
-    mbarrier.arrive(shared.handed.index(0))
-
-
-@gluon.jit
 def _lead(args: gl.tuple, shared: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     item, rows = read_item(args, gl.program_id(0), CFG), gl.arange(0, 64, layouts.by_row(64))
     keys, state = key_range(item, args, CFG), row_state(item, item.first_row + rows, 1.0, args, CFG)
@@ -217,18 +209,19 @@ def _lead(args: gl.tuple, shared: gl.tuple, STRIDES: gl.constexpr, CFG: gl.const
                 mbarrier.arrive(shared.k.empty.index(2 * stage + half))
         p, alpha, row_max = online_softmax_step(scores, row_max, first, offsets, None, state, keys, args, CFG)
         weights = p.to(args.q.dtype.element_ty)
-        mbarrier.wait(shared.taken.index(0), phase_of(step, 1) ^ 1)
+        ptx.await_turn(_LEADER)
         shared.weights.index(0).store(weights)
         shared.rows.index(0).store(alpha)
-        _hand_over(shared)
+        fence_async_shared()
+        ptx.give_turn(_FOLLOWER)
         row_sum = row_sum * alpha + gl.sum(p, 1)
         operand = gl.convert_layout(weights, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
         acc = _add_values(acc, alpha, operand, 0, shared.v, step, CFG)
         step += 1
-    mbarrier.wait(shared.taken.index(0), phase_of(step, 1) ^ 1)
+    ptx.await_turn(_LEADER)
     shared.rows.index(0).store(row_max)
     shared.rows.index(1).store(row_sum)
-    _hand_over(shared)
+    ptx.give_turn(_FOLLOWER)
     _finish(acc, row_max, row_sum, 0, args, STRIDES, CFG)
 
 
@@ -236,13 +229,14 @@ def _lead(args: gl.tuple, shared: gl.tuple, STRIDES: gl.constexpr, CFG: gl.const
 def _follow(args: gl.tuple, shared: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     keys, step = key_range(read_item(args, gl.program_id(0), CFG), args, CFG), 0
     acc = gl.full([64, CFG.main // 2], 0, gl.float32, layouts.product(CFG.main // 2))
+    ptx.give_turn(_LEADER)
     for _ in range(keys.start, keys.stop, 64):
-        mbarrier.wait(shared.handed.index(0), phase_of(step, 1))
+        ptx.await_turn(_FOLLOWER)
         alpha = shared.rows.index(0).load(layouts.by_row(64))
         acc = _add_values(acc, alpha, shared.weights.index(0), 1, shared.v, step, CFG)
-        mbarrier.arrive(shared.taken.index(0))
+        ptx.give_turn(_LEADER)
         step += 1
-    mbarrier.wait(shared.handed.index(0), phase_of(step, 1))
+    ptx.await_turn(_FOLLOWER)
     row_max, row_sum = shared.rows.index(0).load(layouts.by_row(64)), shared.rows.index(1).load(layouts.by_row(64))
     _finish(acc, row_max, row_sum, 1, args, STRIDES, CFG)
 
@@ -262,7 +256,7 @@ def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     q, v = _ring(1, CFG.tail, 128, dtype, CFG), k if CFG.latent else _ring(CFG.stages, 0, 128, dtype, CFG)
     chosen = gl.allocate_shared_memory(gl.int32, [CFG.stages, 64], plain)
     rows = gl.allocate_shared_memory(gl.float32, [2, 64], plain)
-    shared = Shared(q, k, v, chosen, buffers(1, 64, 64, dtype), rows, barriers(1, 1), barriers(1, 1))
+    shared = Shared(q, k, v, chosen, buffers(1, 64, 64, dtype), rows)
     gl.warp_specialize(
         [
             (_lead, (args, shared, STRIDES, CFG)),
