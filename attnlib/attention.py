@@ -1,9 +1,9 @@
 """A backend bound to a spec: plan once per step, run once per layer."""
 
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from operator import is_
 from typing import Any, Literal, Self, overload
 
 import torch
@@ -13,8 +13,9 @@ from attnlib.base import checks, memory, per_query
 from attnlib.batch import Batch
 from attnlib.cache import KVCache
 from attnlib.errors import InvalidInputError, UnsupportedError
-from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
-from attnlib.runtime import bias_shapes, custom_op, planning
+from attnlib.kernel import Call, GraphSupport, Kernel, Launcher, Limits, Plan, Result
+from attnlib.runtime import bias_shapes, custom_op, planning, repeats
+from attnlib.runtime.binding import Bound
 from attnlib.runtime.planning import Bucket, CheckedBatch, Uploader
 from attnlib.runtime.support import Support
 from attnlib.spec import Phase, Spec
@@ -31,8 +32,8 @@ class _KernelState:
     captured_size: int | None = None
     """The pages, or packed keys, of the smallest input that a graph has captured."""
     captured_biases: frozenset[torch.Size] = frozenset()
-    passed: list[Any] | None = None
-    """The `_signature` of the last call under this plan that passed every check, and needed no copy or padding."""
+    repeat: repeats.Repeat | None = None
+    """Of the last call under this plan that passed every check, and needed no copy or padding."""
 
 
 class Attention:
@@ -42,7 +43,7 @@ class Attention:
         self._backend, self._spec = backend, spec
         self.graph_support: GraphSupport = backend.graph_support(spec)
         self.workspace = _workspace(workspace, backend.workspace_bytes(spec, limits), spec.device)
-        self._limits, self._latent = limits, spec.latent
+        self._limits, self._latent, self._alignment = limits, spec.latent, backend.alignment
         # Making a device the current one takes time on the host, and only one of several needs it.
         several = spec.device.index is not None and torch.accelerator.device_count() > 1
         self._on_device: Any = torch.accelerator.device_index if several else nullcontext
@@ -107,8 +108,10 @@ class Attention:
             with torch.inference_mode(False):  # a later plan may update its buffers outside inference mode
                 kernel = self._backend.kernel(self._spec, checked.phase, self._limits, self.workspace)
             state = _KernelState(kernel, uploader, checked, plan)
-        state.checked, state.plan, state.passed = checked, plan, None
-        if plan.tokens:
+        state.checked, state.plan, state.repeat = checked, plan, None
+        if plan.tokens and self._on_device is nullcontext:
+            state.kernel.prepare(plan)
+        elif plan.tokens:
             with self._on_device(self._spec.device.index):
                 state.kernel.prepare(plan)
         self._current = self._states[key] = state
@@ -145,13 +148,15 @@ class Attention:
         """
         compiling, signature = torch.compiler.is_compiling(), None
         if not compiling and out is None and (state := self._current):
-            keys, values = (cache.k, cache.v) if isinstance(cache, KVCache) and k is None and v is None else (k, v)
-            given = Call(q, keys, values, cache, alibi_slopes, sinks, None, return_lse, bias, indices)  # type: ignore[arg-type]
-            signature = _signature(given, k is None, self._backend.alignment)
-            if self._latent and signature:
-                given, shared = _as_latent(given, self._spec.head_dim_v)
-                signature.append(shared)
-            if signature and signature == state.passed:  # as for every layer but the first
+            keys, values = (cache.k, cache.v) if k is None and v is None and isinstance(cache, KVCache) else (k, v)
+            fields = q, keys, values, cache, alibi_slopes, sinks, None, return_lse, bias, indices
+            given, latent_v = tuple.__new__(Call, fields), True  # in half the time of `Call(...)`
+            if self._latent:
+                given, latent_v = repeats.as_latent(given, self._spec.head_dim_v)
+            signature = repeats.signature_of(given, k is not None, self._alignment) if latent_v else None
+            if (repeat := state.repeat) and signature == repeat.signature:
+                if repeat.adjustments:
+                    given = repeats.adjusted(given, repeat.adjustments)
                 if self._on_device is nullcontext:
                     out, lse = state.kernel.run(state.plan, given)
                 else:
@@ -181,6 +186,33 @@ class Attention:
         else:
             out, lse = self._execute(call, signature)
         return out if lse is None else (out, lse)
+
+    def bind(
+        self, inputs: Sequence[Tensor], views: Sequence[Tensor], shape: Sequence[int]
+    ) -> Callable[[Tensor, Tensor, Tensor], Tensor | None]:
+        """`run` for Q, K and V in a model's own layout, in less of the host's time than making their views takes.
+
+        `views` are the packed views of `inputs` that `run` would be given, and `shape` is the output's. The function
+        returns `None`, and does nothing, after another `plan` or for tensors of other shapes, strides or dtypes.
+        """
+        if self._current is None:
+            raise InvalidInputError("bind needs a plan: call plan(batch) first")
+        return Bound(self, inputs, views, shape)
+
+    def _launcher(self, q: Tensor, k: Tensor, v: Tensor) -> Launcher | None:
+        """For tensors that `run` has just taken."""
+        state = self._current
+        if state is None or state.repeat is None or self._latent or len(q) > state.plan.tokens:
+            return None
+        launch = state.kernel._launcher(state.plan, q, k, v)
+        if launch is None or self._on_device is nullcontext:
+            return launch
+
+        def on_device(*addresses: int) -> None:
+            with self._on_device(self._spec.device.index):
+                launch(*addresses)
+
+        return on_device
 
     def _keys(self, cache: KVCache | None, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor]:
         spec = self._spec
@@ -215,13 +247,13 @@ class Attention:
         heads = (spec.num_kv_heads,) if checks.instance("indices", indices, Tensor).dim() > 2 else ()
         checks.tensor("indices", indices, (rows, *heads, spec.top_k), (torch.int32, torch.int64), spec.device)
 
-    def _execute(self, call: Call, signature: list[Any] | None = None) -> Result:
+    def _execute(self, call: Call, signature: repeats.Signature | None = None) -> Result:
         """The part of `run` that depends on the plan, and so hides from the compiler inside a custom op."""
         state = self._current
         if state is None:
             raise InvalidInputError("run needs a plan: call plan(batch) first")
         self._check_against(state, call)
-        q, out, rows, alignment = call.q, call.out, state.plan.tokens, self._backend.alignment
+        q, out, rows, alignment = call.q, call.out, state.plan.tokens, self._alignment
         surplus = len(q) > rows
         if out is None and (surplus or not rows):
             out = q.new_zeros(*q.shape[:2], self._spec.head_dim_v)
@@ -233,9 +265,9 @@ class Attention:
                 v = k[..., : v.shape[-1]]
             indices = call.indices
             if indices is not None:
-                indices = (indices[:rows] if surplus else indices).int().contiguous()
+                indices = repeats.as_int32(indices[:rows] if surplus else indices)
                 signature = None if indices.is_cpu else signature  # their values are checked on every call
-            slopes, sinks = (x if x is None else x.float().contiguous() for x in (call.alibi_slopes, call.sinks))
+            slopes, sinks = (x if x is None else repeats.as_float32(x) for x in (call.alibi_slopes, call.sinks))
             direct = target if target is not None and _writable(target, call, alignment) else None
             q = memory.aligned(q[:rows] if surplus else q, alignment)
             bias = (
@@ -244,8 +276,8 @@ class Attention:
             ready = Call(q, k, v, call.cache, slopes, sinks, direct, call.return_lse, bias, indices)
             with self._on_device(q.device.index):
                 result, lse = state.kernel.run(state.plan, ready)
-            if not state.plan.graph and all(map(is_, ready, call)):  # a capture must note the size of its cache
-                state.passed = signature
+            if signature and not (surplus or state.plan.graph):  # a capture must note the size of its cache
+                state.repeat = repeats.repeat_of(signature, call, ready)
             if target is not None and result is not target:
                 target.copy_(result)
             out = result if out is None else out
@@ -272,7 +304,7 @@ class Attention:
             raise InvalidInputError(f"k has {len(call.k)} rows, but kv_lens add up to {checked.needed}")
         if call.out is not None and memory.overlaps_itself(call.out):
             raise InvalidInputError(f"out must not overlap itself, but has strides {call.out.stride()}")
-        spec, alignment = self._spec, self._backend.alignment
+        spec, alignment = self._spec, self._alignment
         if call.bias is not None:
             bias_shapes.check(call.bias.shape, spec, checked)
         if call.indices is not None and call.indices.is_cpu and plan.host_kv_lens is not None:
@@ -309,32 +341,6 @@ class Attention:
 
     def __repr__(self) -> str:
         return f"Attention({self._backend.name}: {self._spec})"
-
-
-def _signature(call: Call, paged: bool, alignment: int) -> list[Any] | None:
-    """All that `run`'s checks look at. `None` if an argument is not even a dense tensor, which they will report."""
-    q, k, v, cache, slopes, sinks, _, return_lse, bias, indices = call
-    tensors = (q, k, v) if slopes is sinks is bias is indices is None else (q, k, v, slopes, sinks, bias, indices)
-    try:
-        found: list[Any] = [paged, type(cache), type(return_lse), return_lse is True, torch.is_grad_enabled()]
-        for x in tensors:
-            found.append(
-                x is None or (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % alignment)
-            )
-        return found
-    except (AttributeError, RuntimeError):
-        return None
-
-
-def _as_latent(call: Call, width: int) -> tuple[Call, bool]:
-    """The call with any V that it left out, and whether V starts where K does, which a `_signature` does not show."""
-    if isinstance(call.cache, KVCache):
-        return call, call.cache.latent and call.cache._same_scales
-    if call.k is None or not call.k.dim():
-        return call, False
-    if call.v is None:
-        return call._replace(v=call.k[..., :width]), True
-    return call, call.v.data_ptr() == call.k.data_ptr()
 
 
 def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """What a backend implements, and what the core hands it. Everything here has been validated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -22,6 +22,8 @@ from attnlib.spec import Phase, Spec
 
 GraphSupport: TypeAlias = Literal["none", "decode", "uniform", "any"]
 Result: TypeAlias = tuple[Tensor, Tensor | None]
+Launcher: TypeAlias = Callable[[int, int, int, int], None]
+"""Takes the addresses of Q, K, V and a contiguous output, each a multiple of 16."""
 
 
 class Limits(NamedTuple):
@@ -32,7 +34,7 @@ class Limits(NamedTuple):
     max_kv_len: int
 
 
-@dataclass(frozen=True)
+@dataclass  # a frozen one takes five times as long to make
 class Plan:
     """One step's lengths and pages. Tensors are int32, and on the spec's device unless named `host_`.
 
@@ -100,6 +102,10 @@ class Kernel(ABC):
     @abstractmethod
     def run(self, plan: Plan, call: Call) -> Result:
         """The output and, if asked for, the LSE. Must not wait for the device."""
+
+    def _launcher(self, plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Launcher | None:
+        """Where a run of these packed tensors alone has just been launched, a way to repeat it at other addresses."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)

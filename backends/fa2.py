@@ -6,6 +6,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
 
+import torch
+
 from attnlib.backends.adapter import HALF, VLLM_FLASH_ATTN, FlashAdapter, LibraryKernel, flash_lse, is_uniform
 from attnlib.capabilities import Exclusion, Region
 from attnlib.hardware import sm
@@ -45,14 +47,13 @@ class _FA2Kernel(LibraryKernel):
             "softcap": spec.soft_cap or 0.0,
         }
 
-    def varlen(self, module: str, plan: Plan, with_lse: bool, **options: Any) -> Callable[..., Any]:
+    def varlen(self, plan: Plan, with_lse: bool) -> dict[str, Any]:
         # At a longest query of 1 it assumes one row per sequence, and lays the LSE out differently.
         queries = plan.max_query_len if is_uniform(plan) and not with_lse else max(plan.max_query_len, 2)
         # It discards a window as wide as the keys, though surplus queries may lie outside it.
         keys = max(plan.max_kv_len, plan.max_query_len)
-        options |= {"max_seqlen_q": queries, "max_seqlen_k": keys, **self.options(keys)}
-        function = import_module(module).flash_attn_varlen_func
-        return partial(function, cu_seqlens_q=plan.query_starts, block_table=plan.page_table, **options)
+        lengths = {"cu_seqlens_q": plan.query_starts, "max_seqlen_q": queries, "max_seqlen_k": keys}
+        return {**lengths, "block_table": plan.page_table, **self.options(keys)}
 
 
 class _UpstreamFA2(_FA2Kernel):
@@ -76,18 +77,30 @@ class _UpstreamFA2(_FA2Kernel):
             out, lse = self.split_keys(dense, call.k, call.v, alibi_slopes=call.alibi_slopes)
             return out.flatten(0, 1), flash_lse(lse.transpose(0, 1).flatten(1)) if with_lse else None
         if with_lse not in self.calls:
-            options = {"cu_seqlens_k": plan.kv_starts, "return_attn_probs": with_lse}
-            self.calls[with_lse] = self.varlen("flash_attn", plan, with_lse, **options)
-        result = self.calls[with_lse](q, call.k, call.v, alibi_slopes=call.alibi_slopes)
-        return (result[0], flash_lse(result[1])) if with_lse else (result, None)
+            options = self.varlen(plan, with_lse)
+            left, right = options.pop("window_size")
+            # The operator itself: the autograd function over it takes a fifth of a small call's time.
+            self.calls[with_lse] = partial(
+                torch.ops.flash_attn._flash_attn_varlen_forward.default,
+                cu_seqlens_k=plan.kv_starts,
+                dropout_p=0.0,
+                window_size_left=left,
+                window_size_right=right,
+                **options,
+            )
+        out, lse, _, _ = self.calls[with_lse](q, call.k, call.v, alibi_slopes=call.alibi_slopes)
+        return out, flash_lse(lse) if with_lse else None
 
 
 class _VllmFA2(_FA2Kernel):
     def attend(self, plan: Plan, call: Call) -> Result:
         if (with_lse := call.return_lse) not in self.calls:
             lengths = {"cu_seqlens_k": plan.kv_starts} if plan.page_table is None else {"seqused_k": plan.kv_lens}
-            options = {"return_softmax_lse": True, "fa_version": 2}
-            self.calls[with_lse] = self.varlen(VLLM_FLASH_ATTN.module, plan, with_lse, **lengths, **options)
+            function, options = (
+                import_module(VLLM_FLASH_ATTN.module).flash_attn_varlen_func,
+                self.varlen(plan, with_lse),
+            )
+            self.calls[with_lse] = partial(function, return_softmax_lse=True, fa_version=2, **lengths, **options)
         out, lse = self.calls[with_lse](call.q, call.k, call.v, alibi_slopes=call.alibi_slopes)
         return out, flash_lse(lse) if with_lse else None
 

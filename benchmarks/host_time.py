@@ -66,7 +66,7 @@ def _calls(layer: Workload) -> Iterator[tuple[str, Callable[[], object]]]:
     for name in candidates(spec.device):
         with suppress(attnlib.BackendUnavailableError, attnlib.UnsupportedError):
             backend = attnlib.get_backend(name)
-            yield f"run: {name}", partial(prompt.run, prompt.plan(backend))
+            yield f"run: {name}", partial(prompt.plan(backend).run, q, k=k, v=v)
             yield f"prefill: {name}", partial(backend.prefill, q, k, v, [_TOKENS], spec=spec)
             yield f"Batch and plan, 64 decodes: {name}", partial(_plan, step.plan(backend), step)
 

@@ -14,7 +14,7 @@ class Buffers:
     """Int32 arrays on the host and their tensors on a device, each 16-byte aligned. One copy uploads them all."""
 
     def __init__(self, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
-        self.shapes = shapes
+        self.shapes, self._cuda = shapes, device.type == "cuda"
         *starts, size = accumulate((-(-prod(shape) // 4) * 4 for shape in shapes.values()), initial=0)
         self._spans = {name: slice(at, at + prod(shapes[name])) for name, at in zip(shapes, starts, strict=True)}
         with torch.inference_mode(False):  # a later plan may run outside inference mode
@@ -37,7 +37,7 @@ class Buffers:
 
     def upload(self) -> None:
         """The arrays may be rewritten as soon as this returns."""
-        source, cuda = self._host, self._device.is_cuda
+        source, cuda = self._host, self._cuda
         if cuda and (source.nbytes > _INLINE_BYTES or torch.cuda.is_current_stream_capturing()):
             source = torch.empty_like(source, pin_memory=True).copy_(source)
-        self._device.copy_(source, non_blocking=cuda)
+        self._device.copy_(source, cuda)  # without blocking

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -123,7 +124,10 @@ def _same(a: Batch, b: Batch) -> bool:
         return False
     if (a.query_lens, a.kv_lens, a.pages_per_row) != (b.query_lens, b.kv_lens, b.pages_per_row):
         return False
-    tensors = ((getattr(a, name), getattr(b, name)) for name in ("page_table", *PER_QUERY))
+    tables = a._table, b._table
+    if not (tables[0] is tables[1] is None or (all(type(x) is np.ndarray for x in tables) and np.array_equal(*tables))):  # type: ignore[arg-type]
+        return False
+    tensors = ((getattr(a, name), getattr(b, name)) for name in PER_QUERY)
     return a._given_max_kv_len == b._given_max_kv_len and all(
         x is y if x is None or y is None else x.is_cpu and y.is_cpu and x.equal(y) for x, y in tensors
     )

@@ -1,44 +1,44 @@
 """Validating a batch's page table, and clearing the entries that no query reaches."""
 
-from typing import TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from attnlib.base import checks, memory
-from attnlib.batch import Batch
+from attnlib.batch import Batch, Table
 from attnlib.errors import InvalidInputError
 from attnlib.spec import Spec
 
-Table: TypeAlias = NDArray[np.int32] | Tensor
-"""An array on the host, or a tensor on the device."""
+_UNSIGNED = {4: np.uint32, 8: np.uint64}
 
 
-def reachable_pages(batch: Batch, table: Tensor, spec: Spec) -> tuple[Table, int | None]:
+def reachable_pages(batch: Batch, table: Table, spec: Spec) -> tuple[Table, int | None]:
     """The table with page 0 wherever no query reaches, since libraries read whole tiles, and the pages it needs."""
     page_size, kv_lens = spec.page_size or 1, batch.kv_lens
     _check_coverage(batch, table, page_size)
     if not batch.max_kv_len or not batch.query_lens:
         return np.zeros((len(batch), 1), np.int32), 0
     width = -(-batch.max_kv_len // page_size)
-    if not (isinstance(kv_lens, list) and table.is_cpu):
-        return _cleared_on_device(batch, table[:, :width], page_size, spec), None
-    pages, mask = table.numpy()[:, :width], spec.mask
-    if batch._min_kv_len <= (width - 1) * page_size or mask.window_left is not None:
+    if not (isinstance(kv_lens, list) and isinstance(table, np.ndarray)):
+        given = table if isinstance(table, Tensor) else torch.from_numpy(table)
+        return _cleared_on_device(batch, given[:, :width], page_size, spec), None
+    pages: Any = table if table.shape[1] == width else table[:, :width]
+    windowed = spec.sliding_window is not None
+    if windowed or batch._min_kv_len <= (width - 1) * page_size:
         first_keys, keys = np.arange(0, width * page_size, page_size), np.array(kv_lens)[:, None]
         pages = pages * (first_keys < keys)
-        if mask.window_left is not None:
+        if windowed:
             positions = torch.from_numpy(keys - np.array(batch.query_lens)[:, None])
-            pages *= first_keys + page_size > mask.first_key(positions).numpy()
-    highest = pages.item(pages.view(np.uint64).argmax())  # read so, a negative page is the highest
+            pages *= first_keys + page_size > spec.mask.first_key(positions).numpy()
+    highest = pages.item(pages.view(_UNSIGNED[pages.itemsize]).argmax())  # read so, a negative page is the highest
     if not 0 <= highest <= checks.INT32_MAX:
         raise InvalidInputError(f"page_table holds page {highest}, which is out of range")
-    return pages.astype(np.int32), highest + 1
+    return pages, highest + 1
 
 
-def _check_coverage(batch: Batch, table: Tensor, page_size: int) -> None:
+def _check_coverage(batch: Batch, table: Table, page_size: int) -> None:
     rows = batch.pages_per_row if isinstance(batch.kv_lens, list) else [table.shape[1]] * len(batch)
     if not rows or batch.max_kv_len <= sorted(rows)[0] * page_size:  # faster than `min`
         return

@@ -1,7 +1,7 @@
 """From a `Batch` to a `Plan`: validation against the limits, padding to a bucket, and the upload."""
 
 from itertools import accumulate
-from operator import le
+from struct import pack_into
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +10,11 @@ from torch import Tensor
 
 from attnlib.base import checks, memory
 from attnlib.base.features import PER_QUERY
-from attnlib.batch import Batch
+from attnlib.batch import Batch, Table
 from attnlib.errors import InvalidInputError
 from attnlib.kernel import GraphSupport, Limits, Plan
 from attnlib.runtime import page_tables
 from attnlib.runtime.buffers import Buffers
-from attnlib.runtime.page_tables import Table
 from attnlib.spec import Phase, Spec
 
 _SPARE = {"key_ranges": 0, "parents": -1}
@@ -49,17 +48,20 @@ class CheckedBatch(NamedTuple):
 def check(
     batch: Batch, spec: Spec, limits: Limits, graph: tuple[int, int, int] | None, support: GraphSupport
 ) -> CheckedBatch:
-    per_query = _per_query(batch, spec)
-    for name, values in (("kv_lens", batch.kv_lens), ("page_table", batch.page_table)):
-        if not (values is None or isinstance(values, list) or values.is_cpu):
-            checks.on_device(name, values, spec.device)
-    extent = len(batch.query_lens), batch._max_query_len, batch.max_kv_len
-    _within("the batch", (extent[0], sum(batch.query_lens), extent[2]), limits)
+    per_query, kv_lens, given_table = _per_query(batch, spec), batch.kv_lens, batch._table
+    if not isinstance(kv_lens, list):
+        checks.on_device("kv_lens", kv_lens, spec.device)
+    if not (given_table is None or isinstance(given_table, np.ndarray)):
+        checks.on_device("page_table", given_table, spec.device)
+    seqs, _, most_keys = extent = len(batch.query_lens), batch._max_query_len, batch.max_kv_len
+    tokens = sum(batch.query_lens)
+    if seqs > limits.max_seqs or tokens > limits.max_tokens or most_keys > limits.max_kv_len:
+        _within("the batch", (seqs, tokens, most_keys), limits)
     bucket = None if graph is None else _bucket(graph, limits)
     query_lens = batch.query_lens[:] if bucket is None else _pad(batch.query_lens, bucket, support)
-    kv_lens, table, needed = batch.kv_lens, None, None
-    if batch.page_table is not None:
-        table, needed = page_tables.reachable_pages(batch, batch.page_table, spec)
+    table, needed = None, None
+    if given_table is not None:
+        table, needed = page_tables.reachable_pages(batch, given_table, spec)
     elif isinstance(kv_lens, list):
         needed = checks.count("sum(kv_lens)", sum(kv_lens), least=0)
     if isinstance(kv_lens, list):
@@ -70,7 +72,7 @@ def check(
 
 
 def _per_query(batch: Batch, spec: Spec) -> dict[str, Tensor]:
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, field in PER_QUERY.items():
         values, declared = getattr(batch, name), getattr(spec, field)
         if declared or values is not None:
@@ -86,51 +88,70 @@ class Uploader:
 
     def __init__(self, spec: Spec, limits: Limits) -> None:
         self._spec, self._limits = spec, limits
-        self._buffers: Buffers | None = None
+        self._buffers = Buffers({}, spec.device)
+        self._tokens = 0
         self._query_lens: list[int] | None = None
+        self._table_shape: tuple[int, ...] | None = None
         self._bucket_table: Tensor | None = None
 
     def upload(self, checked: CheckedBatch) -> Plan:
-        _, kv_lens, bucket, query_lens, table, _, per_query, (_, *longest), _ = checked
-        seqs, tokens, host_kv_lens = len(query_lens), sum(query_lens), kv_lens if isinstance(kv_lens, list) else None
-        host_table = table if isinstance(table, np.ndarray) else None
-        shapes: dict[str, tuple[int, ...]] = {"query_starts": (seqs + 1,), "kv_lens": (seqs,), "kv_starts": (seqs + 1,)}
-        for name, values in per_query.items():
-            shapes[name] = tokens, *values.shape[1:]
-        if host_table is not None and bucket is None:
-            shapes["page_table"] = host_table.shape
-        if self._buffers is None or self._buffers.shapes != shapes:
-            self._buffers, self._query_lens = Buffers(shapes, self._spec.device), None
-        self._fill(self._buffers, checked)
-        tensors = self._buffers.tensors
-        if bucket is not None:
-            longest = [bucket.max_query_len, self._limits.max_kv_len]
-            table = None if table is None else self._widened(table, seqs, max(longest))
-        sizes: Any = bucket is not None, tokens, *longest
-        pages = tensors.get("page_table", table)
-        lengths: Any = tensors["query_starts"], tensors["kv_lens"], tensors["kv_starts"], pages
-        rest: Any = query_lens, host_kv_lens, host_table, tensors.get("key_ranges"), tensors.get("parents")
-        return Plan(*sizes, *lengths, *rest)
-
-    def _fill(self, buffers: Buffers, checked: CheckedBatch) -> None:
-        """Where only device values have changed, nothing is staged, so that a graph can capture the plan."""
-        arrays, tensors, kv_lens = buffers.arrays, buffers.tensors, checked.kv_lens
-        new_queries = checked.query_lens != self._query_lens
-        if new_queries:
-            arrays["query_starts"][1:] = [*accumulate(checked.query_lens)]
-        if isinstance(kv_lens, list):
-            arrays["kv_lens"][:] = kv_lens
-            np.add.accumulate(arrays["kv_lens"], dtype=np.int32, out=arrays["kv_starts"][1:])
-        if "page_table" in arrays:
-            arrays["page_table"][:] = checked.page_table
-        if new_queries or isinstance(kv_lens, list):
-            buffers.upload()
-            self._query_lens = checked.query_lens
-        if not isinstance(kv_lens, list):
+        _, kv_lens, bucket, query_lens, table, _, per_query, (_, most_queries, most_keys), _ = checked
+        host_table: Any = table if isinstance(table, np.ndarray) else None
+        table_shape = None if host_table is None or bucket else host_table.shape
+        changed = query_lens != self._query_lens or table_shape != self._table_shape
+        if changed:
+            self._lay_out(query_lens, table_shape, per_query)
+        arrays, tensors = self._buffers.arrays, self._buffers.tensors
+        if table_shape:
+            arrays["page_table"][:] = host_table
+            host_table, table = arrays["page_table"], tensors["page_table"]
+        elif host_table is not None:
+            table = host_table = host_table.astype(np.int32)
+        host_kv_lens = kv_lens if isinstance(kv_lens, list) else None
+        if host_kv_lens is not None:
+            pack_into(f"{len(host_kv_lens)}i", arrays["kv_lens"].data, 0, *host_kv_lens)  # quicker than NumPy
+            np.add.accumulate(arrays["kv_lens"], 0, np.int32, arrays["kv_starts"][1:])
+        # Where only device values have changed, nothing is staged, so that a graph can capture the plan.
+        if changed or host_kv_lens is not None:
+            self._buffers.upload()
+            self._query_lens = query_lens
+        if isinstance(kv_lens, Tensor):
             self._put(tensors["kv_lens"], kv_lens, 0)
             torch.cumsum(tensors["kv_lens"], 0, dtype=torch.int32, out=tensors["kv_starts"][1:])
-        for name, values in checked.per_query.items():
+        for name, values in per_query.items():
             self._put(tensors[name], values, _SPARE[name])
+        if bucket is not None:
+            most_queries, most_keys = bucket.max_query_len, self._limits.max_kv_len
+            table = None if table is None else self._widened(table, len(query_lens), max(most_queries, most_keys))
+        assert not isinstance(table, np.ndarray)
+        return Plan(
+            bucket is not None,
+            self._tokens,
+            most_queries,
+            most_keys,
+            tensors["query_starts"],
+            tensors["kv_lens"],
+            tensors["kv_starts"],
+            table,
+            query_lens,
+            host_kv_lens,
+            host_table,
+            tensors.get("key_ranges"),
+            tensors.get("parents"),
+        )
+
+    def _lay_out(
+        self, query_lens: list[int], table_shape: tuple[int, ...] | None, per_query: dict[str, Tensor]
+    ) -> None:
+        seqs, self._tokens, self._table_shape, self._query_lens = len(query_lens), sum(query_lens), table_shape, None
+        shapes: dict[str, tuple[int, ...]] = {"query_starts": (seqs + 1,), "kv_lens": (seqs,), "kv_starts": (seqs + 1,)}
+        for name, values in per_query.items():
+            shapes[name] = self._tokens, *values.shape[1:]
+        if table_shape:
+            shapes["page_table"] = table_shape
+        if self._buffers.shapes != shapes:
+            self._buffers = Buffers(shapes, self._spec.device)
+        self._buffers.arrays["query_starts"][1:] = [*accumulate(query_lens)]
 
     def _put(self, target: Tensor, values: Tensor, spare: int) -> None:
         target[: len(values)] = memory.upload(values, target.device)
@@ -150,8 +171,6 @@ class Uploader:
 
 
 def _within(subject: str, sizes: tuple[int, ...], limits: Limits) -> None:
-    if all(map(le, sizes, limits)):
-        return
     for size, noun, name, limit in zip(sizes, ("sequences", "tokens", "keys"), limits._fields, limits, strict=False):
         if size > limit:
             raise InvalidInputError(f"{subject} has {size} {noun}, but this Attention was built with {name}={limit}")

@@ -18,7 +18,7 @@ from attnlib.backend import Backend
 from attnlib.capabilities import Demand, Region, demand_of, objections
 from attnlib.errors import BackendUnavailableError
 from attnlib.hardware import hardware_of, resolve_device
-from attnlib.kernel import Call, GraphSupport, Kernel, Limits, Plan, Result
+from attnlib.kernel import Call, GraphSupport, Kernel, Launcher, Limits, Plan, Result
 from attnlib.libraries import Installed
 from attnlib.selection import ranking
 from attnlib.selection.profiles import AUTO
@@ -27,6 +27,7 @@ from attnlib.selection.selector import OWN_KERNELS, Request, Selector
 from attnlib.spec import PHASES, Phase, Spec
 
 _LONG_PREFIX = 1024  # keys
+_GROWTH = 16  # a decode loop is routed again each time that it grows by one part in so many
 _SHARING_BUCKET, _SHARING_MARGIN = 16, 1.05
 """A bucket of so many sequences may come to share prefixes, which is worth this much time while it does not."""
 
@@ -138,20 +139,42 @@ class _Router(Kernel):
         super().__init__(spec, limits, workspace)
         self.backend, self.phase, self.mask = backend, phase, spec.mask
         self.kernels: dict[Backend, Kernel] = {}
+        self._routed: tuple[list[int], int, int, bytes] = [], 0, 0, b""
+        """Of the plan that was routed last: its queries, its most keys, all its keys, and its first pages."""
 
     def prepare(self, plan: Plan) -> None:
         if not (plan.graph and self.kernels):  # a bucket keeps its first route
-            member = self._member(plan)
-            if member not in self.kernels:
-                self.kernels[member] = member.kernel(self.spec, self.phase, self.limits, self.workspace)
-            self.member = member
-            self.__dict__["run"] = self.kernels[member].run  # so that a layer's call does not pass through here
+            if not self._follows(plan):
+                self._take(self._member(plan), plan)
         elif plan.host_kv_lens is None:
             self.member.require(self.spec, self.phase, device_lengths=True)
         self.kernels[self.member].prepare(plan)
 
+    def _follows(self, plan: Plan) -> bool:
+        """Whether it is a later step of the decode loop that was routed last, and has hardly grown since."""
+        query_lens, longest, keys, pages = self._routed
+        if plan.host_query_lens != query_lens or plan.host_kv_lens is None or plan.host_page_table is None:
+            return False
+        steps = plan.max_kv_len - longest
+        return (
+            0 <= steps <= longest // _GROWTH
+            and sum(plan.host_kv_lens) == keys + steps * len(query_lens)
+            and plan.host_page_table[:, 0].tobytes() == pages
+        )
+
+    def _take(self, member: Backend, plan: Plan) -> None:
+        if member not in self.kernels:
+            self.kernels[member] = member.kernel(self.spec, self.phase, self.limits, self.workspace)
+        self.member = member
+        self.__dict__["run"] = self.kernels[member].run  # so that a layer's call does not pass through here
+        pages = b"" if plan.host_page_table is None else plan.host_page_table[:, 0].tobytes()
+        self._routed = plan.host_query_lens, plan.max_kv_len, sum(plan.host_kv_lens or ()), pages
+
     def run(self, plan: Plan, call: Call) -> Result:
         return self.kernels[self.member].run(plan, call)
+
+    def _launcher(self, plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Launcher | None:
+        return self.kernels[self.member]._launcher(plan, q, k, v)
 
     def _member(self, plan: Plan) -> Backend:
         case = self.spec, self.phase, self._kinds(plan), plan.graph, plan.host_kv_lens is None

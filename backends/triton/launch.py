@@ -19,7 +19,7 @@ from attnlib.backends.triton.query_masks import fold_masks
 from attnlib.backends.triton.sharing import SharedPass
 from attnlib.backends.triton.work import Work, config_for, num_sms, split_floats, window
 from attnlib.base.checks import INT32_MAX
-from attnlib.kernel import Call, Kernel, Limits, Plan, Result
+from attnlib.kernel import Call, Kernel, Launcher, Limits, Plan, Result
 from attnlib.spec import Phase, Spec
 
 # Short sequences fill the memory's bandwidth from few multiprocessors, so long ones get more than their share.
@@ -55,6 +55,7 @@ class TritonKernel(Kernel):
         self.shared = SharedPass(spec, long, self.on_hopper, boundary - 1, parts) if shares else None
         self.window, self.long_sms = window(spec), num_sms(spec.device)
         self.masks: Tensor | None = None
+        self._own_v = spec.head_dim_v != spec.head_dim
         self._mask_builds, self._repeats = Builds(), Memo()
 
     @cached_property
@@ -98,7 +99,7 @@ class TritonKernel(Kernel):
 
     def run(self, plan: Plan, call: Call) -> Result:
         q, k, v, cache, slopes, sinks, out, return_lse, bias, indices = call
-        if out is None and self.spec.head_dim_v != self.spec.head_dim:
+        if out is None and self._own_v:
             out = q.new_empty(*q.shape[:2], self.spec.head_dim_v)
         elif out is None:  # quicker than `new_empty`
             out = torch.empty_like(q, memory_format=torch.contiguous_format)
@@ -124,6 +125,20 @@ class TritonKernel(Kernel):
                 self._repeats.clear()
             self._repeats[key] = launches
         return out, lse
+
+    def _launcher(self, plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Launcher | None:
+        width = self.spec.head_dim_v
+        strides = q.stride(), k.stride(), v.stride(), (self.spec.num_heads * width, width, 1), None
+        if not (launches := self._repeats.get((strides, False, None))):
+            return None
+        absent = (None,) * (_LAYER_TENSORS - 4)
+        steps = [(build, device, grid, (*absent, *numbers), rest) for build, device, grid, numbers, rest in launches]
+
+        def launch(*addresses: int) -> None:
+            for build, device, grid, numbers, rest in steps:
+                direct.call(build, device, grid, (addresses + numbers, *rest))
+
+        return launch
 
     def _launch_all(self, plan: Plan, tensors: tuple[Any, ...], layout: tuple[Any, ...], aligned: bool) -> list[Any]:
         """Returns how to repeat each launch, or `None` where it cannot be."""

@@ -119,5 +119,5 @@ def device_batch(case, phase, max_kv_len):
     batch = attnlib.Batch(case.query_lens, kv_lens, table, max_kv_len=max_kv_len)
     # Batch reads a CPU tensor as host values. Putting it back sends a CPU down the same path as a GPU.
     batch.kv_lens, batch.max_kv_len = kv_lens, max_kv_len
-    batch._validated = batch.query_lens[:], kv_lens, batch.page_table, batch._extent(), max_kv_len
+    batch._validated = batch.query_lens[:], kv_lens, batch._table, batch._extent(batch._table), max_kv_len
     return batch

@@ -42,9 +42,11 @@ HANGS = "import time; time.sleep(600)"
 # It imports, and prints what could pass for a probe's answer.
 FLASH_ATTN = f"""
 print("false")
+import torch, types
 def flash_attn_varlen_func(q, *arguments, **options):
     raise RuntimeError({UNEVEN!r} if q.shape[-1] % 32 else "CUDA error: no kernel image is available")
 flash_attn_with_kvcache = flash_attn_varlen_func
+torch.ops.flash_attn._flash_attn_varlen_forward = types.SimpleNamespace(default=flash_attn_varlen_func)
 """
 FLASHINFER_WITHOUT_MODULES = {
     "__init__": "class BatchPrefillWithPagedKVCacheWrapper: ...",

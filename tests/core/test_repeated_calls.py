@@ -188,3 +188,20 @@ def test_each_stream_has_its_own_and_a_repeat_never_waits():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert backend.counts == {"built": 2, "planned": 2}
+
+
+@our_backends
+def test_later_layers_are_right_on_views_and_narrow_sinks(backend):
+    """One token of a fused projection has a stride that a kernel must not be shown."""
+    case = case_for(backend, [(1, 23)], heads=(8, 1), sinks=True)
+    attention, spec = build(backend, case), case.spec
+    attention.plan(case.batch("prefill"))
+    for _ in range(3):
+        q, k, v = (
+            torch.randn(rows, 2 * heads + 1, spec.head_dim, device=DEVICE).to(spec.dtype)[:, 1 : 1 + heads]
+            for rows, heads in ((1, spec.num_heads), (23, 1), (23, 1))
+        )
+        sinks = torch.randn(2 * spec.num_heads, device=DEVICE).half()[::2]
+        wanted = REFERENCE.prefill(q.clone(), k.clone(), v.clone(), [1], [23], sinks=sinks.float())
+        assert_close(attention.run(q, k=k, v=v, sinks=sinks), wanted)
+        assert len(attention._current.repeat.adjustments) == 2  # Q and the sinks

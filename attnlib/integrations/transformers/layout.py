@@ -10,6 +10,7 @@ the same while the cache grows.
 
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -131,9 +132,15 @@ def flattened(first: int, end: int) -> Reader:
 def _viewed(x: Tensor, first: int, end: int) -> Reader:
     (batch, heads, tokens, head_dim), (batch_stride, head_stride, token_stride, _) = x.shape, x.stride()
     row_stride = batch_stride if batch > 1 and tokens == 1 else token_stride
-    shape, strides, offset = (end - first, heads, head_dim), (row_stride, head_stride, 1), first * row_stride
+    offset = first * row_stride
+    # `run` would give dimensions of size 1 these strides, in a view of its own.
+    head_stride = head_stride if heads > 1 else head_dim
+    shape, strides = (
+        (end - first, heads, head_dim),
+        (row_stride if end - first != 1 else heads * head_stride, head_stride, 1),
+    )
     if not offset:
-        return lambda x: x.as_strided(shape, strides)
+        return methodcaller("as_strided", shape, strides)
     return lambda x: x.as_strided(shape, strides, x.storage_offset() + offset)
 
 

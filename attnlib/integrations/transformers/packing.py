@@ -50,6 +50,10 @@ def pack(runs: Runs) -> list[Pack]:
 
 def _sequences(start: Indices, stop: Indices) -> Iterator[tuple[int, slice, slice, int]]:
     """Each one's move, its queries, its keys, and the most keys that one of its queries sees."""
+    if (start[1:] >= stop[:-1]).all():  # as in a decode step, no two queries share a key
+        for i, (low, high) in enumerate(zip(start.tolist(), stop.tolist(), strict=True)):
+            yield _BREAKS, slice(i, i + 1), slice(low, high), high - low
+        return
     behind, ahead = start[1:] - start[:-1], stop[1:] - stop[:-1]
     regular = (behind >= 0) & (behind <= 1) & (ahead >= 0) & (ahead <= 1) & (start[1:] < stop[:-1])
     steps = np.append(np.where(regular, 2 * behind + ahead, _BREAKS), _BREAKS)

@@ -15,6 +15,8 @@ from attnlib import Attention, Backend, Batch, NoBackendError, Spec, Unsupported
 # Layers with one spec may take turns with several masks, as a decoder's self-attention and cross-attention do.
 _MOST_PLANS = 4
 _LEAST_LIMITS = {"max_seqs": 256, "max_tokens": 8192, "max_kv_len": 32768}
+# `os.environ.get` raises and catches twice for a variable that is not set, which every layer would feel.
+_getenv, _FORCED = os.environ._data.get, os.environ.encodekey("ATTNLIB_BACKEND")  # type: ignore[attr-defined]
 
 
 class Plans:
@@ -50,7 +52,7 @@ def caller(x: Tensor) -> Hashable:
                 'use torch.compile(mode="reduce-overhead"), or use_cuda_graph=False for continuous batching'
             )
         stream = torch._C._cuda_getCurrentRawStream(x.get_device())  # the public call makes an object each time
-    return get_ident(), stream, os.environ.get("ATTNLIB_BACKEND")
+    return get_ident(), stream, _getenv(_FORCED)
 
 
 @lru_cache(maxsize=64)

@@ -14,7 +14,10 @@ from attnlib.integrations.transformers.layout import Layout
 from attnlib.integrations.transformers.spans import Bounds, Spans
 
 _MOST_COPIES = 64  # of the keys; an irregular mask would need one for each query
+_MOST_STEPS = 16
 _spec = lru_cache(maxsize=64)(Spec)
+_bound: dict[Hashable, Callable[[Tensor, Tensor, Tensor], Tensor | None]] = {}
+"""The latest run of each kind of layer, where it read the model's tensors in place."""
 
 
 class Ragged(NamedTuple):
@@ -36,29 +39,41 @@ def run(
     sinks: Tensor | None,
 ) -> Tensor:
     """Inputs are `[batch, heads, tokens, head_dim]`, and the output is `[batch, tokens, heads, head_dim]`."""
-    batch, heads, queries, head_dim = shape = q.shape
-    dtype, values = v.dtype, v.shape
+    dtype = v.dtype
     if q.dtype is not dtype or k.dtype is not dtype:  # some families, and autocast, leave these in float32 after RoPE
         q, k = q.to(dtype), k.to(dtype)
-    if (width := values[3]) < head_dim and not plans.can_run(spec_of(q, v, scale, soft_cap, sinks), plans.caller(q)):
+    seen, caller = mask.digest.item() if type(mask) is Spans else mask, plans.caller(q)
+    kind = seen, bounds, scale, soft_cap, sinks is None, bias is None, caller
+    if (bound := _bound.get(kind)) and (out := bound(q, k, v)) is not None:
+        return out
+    (batch, heads, queries, head_dim), values = (shape := q.shape), v.shape
+    if (width := values[3]) < head_dim and not plans.can_run(spec_of(q, v, scale, soft_cap, sinks), caller):
         v = torch.nn.functional.pad(v, (0, head_dim - width))  # the forced backend has no V of its own width
         return run(q, k, v, mask, bias, bounds, scale, soft_cap, sinks)[..., :width].contiguous()
-    tensors = shape, k.shape, values, q.stride(), k.stride(), v.stride(), dtype, q.device
-    seen, caller = mask.digest.item() if type(mask) is Spans else mask, plans.caller(q)
-    calls = _calls((seen, bounds, tensors, scale, soft_cap, sinks is None, bias is None, caller))
+    calls = _calls((kind, shape, k.shape, values, q.stride(), k.stride(), v.stride(), dtype, q.device))
     if not calls:
         spec = partial(_spec_for, q, v, scale, soft_cap, sinks)
         layouts = _layouts(q, k, v, mask, bias is not None, bounds, lambda each: plans.can_run(spec(each), caller))
         calls += [(plans.plans_for(spec(each), each.batch, caller), each) for each in layouts]  # all or none
     out = None
     for kept, (_, sequences, read_q, read_k, read_v, read_bias, rows) in calls:
-        attention = kept.planned(sequences)
-        part = attention.run(read_q(q), k=read_k(k), v=read_v(v), sinks=sinks, bias=read_bias and read_bias(bias))
+        attention, views = kept.planned(sequences), (read_q(q), read_k(k), read_v(v))
+        if rows is sinks is read_bias is None and all(map(_is_view, views, (q, k, v))):
+            if len(_bound) >= _MOST_STEPS:
+                _bound.clear()
+            bound = _bound[kind] = attention.bind((q, k, v), views, (batch, queries, heads, width))
+            if (out := bound(q, k, v)) is not None:
+                return out
+        part = attention.run(views[0], k=views[1], v=views[2], sinks=sinks, bias=read_bias and read_bias(bias))
         if rows is None:
             return part.view(batch, queries, heads, width).contiguous()
         out = q.new_zeros(batch, queries, heads, width) if out is None else out
         out.flatten(0, 1)[rows] = part
     return q.new_zeros(batch, queries, heads, width) if out is None else out
+
+
+def _is_view(part: Tensor, whole: Tensor) -> bool:
+    return part.untyped_storage() is whole.untyped_storage()
 
 
 def spec_of(
@@ -79,7 +94,7 @@ def _spec_for(q: Tensor, v: Tensor, scale: float | None, cap: float | None, sink
     return spec_of(q, v, scale, cap, sinks, causal=of.mask.causal, sliding_window=of.mask.sliding_window, **switches)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=_MOST_STEPS)
 def _calls(_: Hashable) -> list[tuple[plans.Plans, Layout]]:
     """Empty until a layer has filled it."""
     return []

@@ -217,7 +217,7 @@ def _lead(args: gl.tuple, shared: gl.tuple, STRIDES: gl.constexpr, CFG: gl.const
         row_sum = row_sum * alpha + gl.sum(p, 1)
         operand = gl.convert_layout(weights, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
         acc = _add_values(acc, alpha, operand, 0, shared.v, step, CFG)
-        step += 1
+        step += 1  # noqa: SIM113
     ptx.await_turn(_LEADER)
     shared.rows.index(0).store(row_max)
     shared.rows.index(1).store(row_sum)
@@ -235,7 +235,7 @@ def _follow(args: gl.tuple, shared: gl.tuple, STRIDES: gl.constexpr, CFG: gl.con
         alpha = shared.rows.index(0).load(layouts.by_row(64))
         acc = _add_values(acc, alpha, shared.weights.index(0), 1, shared.v, step, CFG)
         ptx.give_turn(_LEADER)
-        step += 1
+        step += 1  # noqa: SIM113
     ptx.await_turn(_FOLLOWER)
     row_max, row_sum = shared.rows.index(0).load(layouts.by_row(64)), shared.rows.index(1).load(layouts.by_row(64))
     _finish(acc, row_max, row_sum, 1, args, STRIDES, CFG)

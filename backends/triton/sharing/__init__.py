@@ -58,6 +58,8 @@ class SharedPass:
         self.programs = self._merged_tokens = 0
         self._decided = self._loaded = False
         self._seqs = 0
+        self._distinct = b""
+        """The last first pages that all differed. From one step to the next they seldom change."""
 
     def _reserve(self, seqs: int) -> None:
         if seqs <= self._seqs:
@@ -94,7 +96,9 @@ class SharedPass:
         table, page_size = plan.host_page_table, self.chooser.page_size
         if table is None or plan.host_kv_lens is None or table.shape[1] < self.chooser.fewest_pages:
             return []
-        if len(set(table[:, 0].tolist())) == len(table):
+        first_pages = table[:, 0]
+        if (known := first_pages.tobytes()) == self._distinct or len(set(first_pages.tolist())) == len(table):
+            self._distinct = known
             return []
         query_lens, kv_lens = (np.array(each[: len(table)]) for each in (plan.host_query_lens, plan.host_kv_lens))
         # Every query must see all of a shared page.
