@@ -40,7 +40,7 @@ class Bound:
         q_at, k_at, v_at = q.data_ptr() + q_offset, k.data_ptr() + k_offset, v.data_ptr() + v_offset
         aligned = not (q_at | k_at | v_at) % _ALIGNMENT
         if aligned and self._launch:
-            out = q.new_empty(self._shape)
+            out: Tensor = q.new_empty(self._shape)
             self._launch(q_at, k_at, v_at, out.data_ptr())
             return out
         q, k, v = (

@@ -70,6 +70,16 @@ def test_each_plan_takes_the_route_that_explain_shows():
     assert taken == {route.batches: route.backend for route in attnlib.explain(spec).routes}
 
 
+def test_a_decode_loop_changes_its_route_soon_after_it_has_changed_its_kind():
+    favour("beta", "decode")
+    case = case_of([(1, 2400)] * 8)
+    attention, taken = attnlib.select(case.spec).build(case.spec), []
+    for length in (1000, 2000, 2001, 2200, 2400, 1000):
+        case.kv_lens = [length] * 8
+        taken.append(ran(attention, case))
+    assert taken == ["alpha", "alpha", "alpha", "beta", "beta", "alpha"]
+
+
 def test_a_slight_gain_brings_in_no_second_backend_but_is_taken_from_one_in_use():
     save(by_kind({"alpha": 100, "beta": 101}, {"decode": {"beta": 99.5}, "mixed": {"beta": 99.5}}))
     assert attnlib.select(**FIELDS) is plugins.alpha

@@ -58,7 +58,7 @@ def run(
     out = None
     for kept, (_, sequences, read_q, read_k, read_v, read_bias, rows) in calls:
         attention, views = kept.planned(sequences), (read_q(q), read_k(k), read_v(v))
-        if rows is sinks is read_bias is None and all(map(_is_view, views, (q, k, v))):
+        if rows is sinks is None and not read_bias and all(map(_is_view, views, (q, k, v))):
             if len(_bound) >= _MOST_STEPS:
                 _bound.clear()
             bound = _bound[kind] = attention.bind((q, k, v), views, (batch, queries, heads, width))
