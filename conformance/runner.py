@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from datetime import UTC, datetime
+from hashlib import sha256
 from importlib.util import find_spec
 from time import monotonic
 from typing import Any
@@ -24,6 +25,7 @@ from attnlib.conformance.checking.serving import ReplayDeclined
 from attnlib.conformance.generation.schedule import Schedule
 from attnlib.conformance.generation.shapes import shape_of
 from attnlib.conformance.generation.shrinking import shrink
+from attnlib.conformance.records import Evidence, source_of
 from attnlib.conformance.reporting.report import Report
 from attnlib.conformance.reporting.repro_script import script
 from attnlib.conformance.reporting.results import Failure, Run
@@ -80,6 +82,7 @@ class SuiteRunner:
         self.target, self.settings, self.on_case = target, settings, on_case
         hardware = hardware_of(self.tested.device)
         self.result = Run(self.tested.backend.name, *self.tested.build, hardware.name, hardware.arch, [settings.seed])
+        self.result.source = source_of(self.tested.backend)
         self.start, self.done, self.crashed = monotonic(), 0, False
         self.schedule = Schedule(self.tested, settings, self._progress)
         self.shapes: set[Case] = set()
@@ -143,8 +146,9 @@ class SuiteRunner:
             kind = "fp8 query" if case.allow_fp8_query else case.dtype
             for name, share in zip(("output", "LSE")[: 1 + case.return_lse], case_run.used, strict=False):
                 result.note_bound_used(f"{kind} {name}", share)
+            evidence = Evidence(1, frozenset([sha256(repr(shape_of(case)).encode()).hexdigest()[:8]]))
             for name, value in case.coordinates().items():
-                result.checked.setdefault(name, set()).add(value)
+                result.note_checked(name, value, evidence)
 
     def _attempt(self, case_run: CaseRun) -> Violation | None:
         """Raises only `_NOT_RUN`. Any other error on a declared case is a failure."""

@@ -76,8 +76,9 @@ def conformance(
     typer.echo(report, err="-" in (str(json), str(junit)))
     files = [(path, text) for path, text in ((json, report.json()), (junit, report.junit())) if path]
     for run in report.runs if save else ():
-        if run.status != "not run":  # a failure replaces an earlier pass
-            name = re.sub(r"[^\w.]+", "-", f"{run.backend} {run.gpu}").strip("-").lower()
+        if run.status != "not run":  # other seeds add to a report, and the same seed replaces it
+            label = f"{run.backend} {run.gpu}" + f" seed {seed}" * bool(seed)
+            name = re.sub(r"[^\w.]+", "-", label).strip("-").lower()
             files.append((saved_folder() / f"{name}.json", Report([run], report.environment).json()))
     for path, text in files:
         if str(path) == "-":

@@ -88,9 +88,10 @@ def _notes(found: Matrix) -> list[str]:
     for column in found.backends:
         facts = [column.install] if column.install else []
         if column.verified_with:
-            facts.append(f"verified with {' and '.join(column.verified_with)}")
+            files = sorted({name for cell in column.features.values() for name in cell.reports})
+            facts.append(f"verified with {' and '.join(column.verified_with)}, in {', '.join(files)}")
         elif column.compiles:
-            facts.append("compiles for this card, but has not been run on it")
+            facts.append("compiles for this card, but has not been verified on it")
         if facts:
             notes.append(f"{column.backend}: {'; '.join(facts)}")
     return notes

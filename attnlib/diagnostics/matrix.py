@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from attnlib import registry
 from attnlib.backend import Backend
 from attnlib.base import checks
-from attnlib.base.features import FEATURES
 from attnlib.conformance.records import Verification, verifications
-from attnlib.diagnostics import doctor
+from attnlib.diagnostics import doctor, marks
 from attnlib.diagnostics.rows import MATRIX_ROWS, MatrixRow
 from attnlib.hardware import Hardware, hardware_of, named_gpu, resolve_device, sm
 from attnlib.libraries import Installed
 from attnlib.runtime.support import builds_of
-from attnlib.selection import profiles
 from attnlib.selection.selector import Request, Selector
 from attnlib.spec import PHASES, Phase
 
@@ -29,6 +27,8 @@ class Cell:
     usable: bool | None = None
     """Whether this install has the kernel. `None` for a named card, and for what no trial launch has tried."""
     verified: bool = False
+    reports: tuple[str, ...] = ()
+    """The files that verify it."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def build(gpu: str | None = None) -> Matrix:
     """For a named card, or else for this machine. It checks imports, and launches nothing."""
     hardware = hardware_of(resolve_device(None)) if gpu is None else named_gpu(gpu)
     Selector(Request(MATRIX_ROWS[0].spec(hardware), hardware, PHASES)).check_imports()
-    records = verifications()
+    records = verifications(failed=True)
     columns = [_column(backend, hardware, records) for backend in registry.loadable().values()]
     return Matrix(str(hardware), checks.show(hardware.usual_dtype), columns)
 
@@ -68,24 +68,18 @@ def _column(backend: Backend, hardware: Hardware, records: Sequence[Verification
         found = None if problems else backend.installed
         problems = problems or list(filter(None, [backend.obstacle(hardware)]))
         install, loads = "; ".join(problems) or str(found or "built in"), not problems
-    records = [each for each in records if each.backend == backend.name and _describes(each, hardware, found)]
-    cells = {row.name: _cell(row, backend, hardware, found, loads, records) for row in MATRIX_ROWS}
+    reports = marks.standing(backend, hardware, found, records)
+    cells = {row.name: _cell(row, backend, hardware, found, loads, reports) for row in MATRIX_ROWS}
     runs = any(cell.supported for cell in cells.values())
     return Column(
         backend.name,
         install,
-        sorted({" ".join(filter(None, [each.build, each.version])) or "its own code" for each in records}),
+        list(reports) if any(cell.verified for cell in cells.values()) else [],
         hardware.arch in backend.compiled_for,
         _graph_support(backend, hardware) if runs else None,
         backend.ignores_unused_nan if runs else None,
         cells,
     )
-
-
-def _describes(record: Verification, hardware: Hardware, found: Installed | None) -> bool:
-    """A report counts only for its own card and, where a library is installed, for that build and version."""
-    same_code = found is None or (record.build, record.version) == (found.library.build, found.version)
-    return same_code and profiles.card(record.gpu) == profiles.card(hardware.name)
 
 
 def _cell(
@@ -94,7 +88,7 @@ def _cell(
     hardware: Hardware,
     found: Installed | None,
     loads: bool | None,
-    records: Sequence[Verification],
+    reports: marks.Standing,
 ) -> Cell:
     phases = row.supported(backend, None, hardware)
     if not phases:
@@ -106,23 +100,8 @@ def _cell(
             known = builds_of(backend).findings(found).faults
             steps = [str(probe) for probe in doctor.trials(backend, found, hardware).get(row.name, ())]
             usable = False if any(map(known.get, steps)) else all(step in known for step in steps) or None
-    verified = any(_checked(record, row, phases) for record in records)
-    return Cell(True, phases[0] if len(phases) < len(row.phases) else None, usable, verified)
-
-
-def _checked(record: Verification, row: MatrixRow, phases: Sequence[Phase]) -> bool:
-    wanted: list[tuple[str, object]] = [("phase", phase) for phase in phases]
-    for name, value in row.change.items():
-        if name == "allow_fp8_query":  # it only admits kernels, so the cache's type is what there is to check
-            continue
-        if name == "num_kv_heads":  # a report does not list it
-            continue
-        if name.endswith("dtype"):
-            value = checks.show(value)
-        if name in FEATURES and any(each is True for each in record.checked.get(name, ())):
-            continue  # the report says only that it was on
-        wanted.append((name, value))
-    return all(value in record.checked.get(name, ()) for name, value in wanted)
+    files = marks.reports_for(row, phases, reports)
+    return Cell(True, phases[0] if len(phases) < len(row.phases) else None, usable, bool(files), files)
 
 
 def _graph_support(backend: Backend, hardware: Hardware) -> str:

@@ -80,7 +80,11 @@ class Report:
 
 def _as_json(run: Run) -> dict[str, Any]:
     fields = {name: value for name, value in vars(run).items() if name != "optional"}
+    evidence: dict[str, list[Any]] = {}
+    for (name, value), (cases, shapes) in sorted(run.evidence.items()):
+        evidence.setdefault(name, []).append([value, cases, " ".join(sorted(shapes))])
     return fields | {
+        "evidence": evidence,
         "status": run.status,
         "seconds": round(run.seconds, 1),
         "totals": {outcome: run.total(outcome) for outcome in OUTCOMES},
@@ -116,4 +120,4 @@ def _add(parent: ElementTree.Element, tag: str, body: str = "", **attributes: st
 
 def _legal(value: str) -> str:
     """Compilers colour their errors, and XML cannot hold control characters even when escaped."""
-    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]", "?", value)
+    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "?", value)

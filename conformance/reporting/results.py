@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from attnlib.conformance.case import Case
+from attnlib.conformance.records import Evidence
 
 OUTCOMES = ("passed", "failed", "refused", "not_run")
 
@@ -56,6 +57,10 @@ class Run:
     failures: list[Failure] = field(default_factory=list)
     optional: bool = False
     """True if it was not asked for by name, so that the report may pass without it."""
+    source: str | None = None
+    """A digest of the backend's code."""
+    evidence: dict[tuple[str, Any], Evidence] = field(default_factory=dict)
+    """For each field and value of `checked`."""
 
     def total(self, outcome: str) -> int:
         return sum(counts[outcome] for counts in self.counts.values())
@@ -70,9 +75,13 @@ class Run:
     def note_bound_used(self, name: str, share: float) -> None:
         self.bound_used[name] = max(self.bound_used.get(name, 0.0), round(share, 3))
 
+    def note_checked(self, name: str, value: Any, evidence: Evidence) -> None:
+        self.checked.setdefault(name, set()).add(value)
+        self.evidence[name, value] = evidence.plus(self.evidence.get((name, value), Evidence()))
+
     def merge(self, other: "Run") -> "Run":
         """Add another seed's results for the same backend to this run, and return it."""
-        for name in ("build", "version", "gpu", "arch"):
+        for name in ("build", "version", "gpu", "arch", "source"):
             setattr(self, name, getattr(self, name) or getattr(other, name))
         self.seeds = sorted(self.seeds + other.seeds)
         self.seconds, self.shapes = self.seconds + other.seconds, self.shapes + other.shapes
@@ -83,5 +92,7 @@ class Run:
             self.note_bound_used(name, share)
         for name, values in other.checked.items():
             self.checked.setdefault(name, set()).update(values)
+        for (name, value), evidence in other.evidence.items():
+            self.note_checked(name, value, evidence)
         self.failures += other.failures
         return self

@@ -1,13 +1,15 @@
 """`attnlib matrix`: it follows the regions, and keeps supported, usable and verified apart."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import attnlib
 from attnlib import registry
-from attnlib.conformance.records import FORMAT, saved_folder
+from attnlib.conformance.records import FORMAT, saved_folder, source_of
+from attnlib.diagnostics import matrix
 from attnlib.diagnostics.rows import MATRIX_ROWS
 from attnlib.hardware import named_gpu
 from tests import commands
@@ -24,11 +26,12 @@ def having(column, fact):
     return {name for name, cell in column["features"].items() if cell[fact]}
 
 
-def save_report(backend, gpu, checked, status="passed", build=None, version=None):
-    run = {"backend": backend, "build": build, "version": version, "gpu": gpu, "arch": "", "status": status}
+def save_report(backend, gpu, checked, cases=10, shapes="a b c", name="", **fields):
+    run = {"backend": backend, "build": None, "version": None, "gpu": gpu, "arch": "", "status": "passed", "seeds": [0]}
+    evidence = {field: [[value, cases, shapes] for value in values] for field, values in checked.items()}
+    run |= {"checked": checked, "evidence": evidence, "source": source_of(registry.declared(backend))}
     saved_folder().mkdir(parents=True, exist_ok=True)
-    report = {"format": FORMAT, "runs": [run | {"checked": checked}]}
-    (saved_folder() / f"{backend}.json").write_text(json.dumps(report))
+    (saved_folder() / f"{backend}{name}.json").write_text(json.dumps({"format": FORMAT, "runs": [run | fields]}))
 
 
 @pytest.mark.usefixtures("machine")
@@ -63,7 +66,8 @@ def test_a_broken_library_is_supported_and_not_usable(machine):
     machine.rank_adapters_first()
     machine.install("flash_attn", faults.UNDEFINED_SYMBOL)
     found = columns()
-    assert found["fa2"]["features"]["soft-cap"] == {"supported": True, "only": None, "usable": False, "verified": False}
+    cell = found["fa2"]["features"]["soft-cap"]
+    assert cell == {"supported": True, "only": None, "usable": False, "verified": False, "reports": []}
     assert faults.SYMBOL in found["fa2"]["install"]
     assert having(found["torch"], "usable") == having(found["torch"], "supported")
 
@@ -94,6 +98,59 @@ def test_a_report_verifies_only_the_version_that_it_ran(machine, monkeypatch, ve
     monkeypatch.setattr(faults.Gated, "third_party", False)
     save_report("gated", "CPU", {"phase": ["prefill"]}, build="upstream", version=version)
     assert having(columns()["gated"], "verified") == verified
+
+
+@pytest.mark.usefixtures("machine")
+@pytest.mark.parametrize(
+    ("second", "reports"),
+    [
+        ({}, ["torch-1.json", "torch.json"]),
+        ({"cases": 3}, []),
+        ({"shapes": "a b"}, []),
+        ({"seeds": [0, 1]}, []),
+        ({"version": "2"}, []),
+        ({"source": "older"}, []),
+        ({"source": None, "evidence": {}}, []),
+    ],
+)
+def test_reports_add_up_if_they_are_of_the_same_code_and_of_other_cases(second, reports):
+    save_report("torch", "NVIDIA L4", {"phase": ["prefill"]}, cases=6, shapes="a b")
+    save_report(
+        "torch", "NVIDIA L4", {"phase": ["prefill"]}, name="-1", **{"cases": 4, "shapes": "c", "seeds": [1]} | second
+    )
+    cell = columns("--gpu", "L4")["torch"]["features"]["packed keys"]
+    assert (cell["verified"], cell["reports"]) == (bool(reports), reports)
+    assert ("torch-1.json, torch.json" in commands.run("matrix", "--gpu", "L4").out) == bool(reports)
+
+
+@pytest.mark.usefixtures("machine")
+@pytest.mark.parametrize(("fields", "verified"), [({}, set()), ({"source": "older"}, {"packed keys"})])
+def test_a_failure_of_the_same_code_on_any_seed_takes_the_marks_away(fields, verified):
+    save_report("torch", "NVIDIA L4", {"phase": ["prefill"]})
+    save_report("torch", "NVIDIA L4", {}, name="-7", status="failed", seeds=[7], **fields)
+    assert having(columns("--gpu", "L4")["torch"], "verified") == verified
+
+
+@pytest.mark.usefixtures("machine")
+@pytest.mark.parametrize(
+    "damage", [{"gpu": None}, {"version": 3}, {"seeds": 1}, {"evidence": {"phase": [["a", "b", ""]]}}]
+)
+def test_a_damaged_report_costs_one_warning(damage):
+    save_report("torch", **{"gpu": "NVIDIA L4"} | damage, checked={"phase": ["prefill"]})
+    with pytest.warns(UserWarning, match="torch.json is not a conformance report") as caught:
+        assert not any(column.verified_with for column in matrix.build("L4").backends)
+    assert len(caught) == 1
+
+
+def test_the_digest_follows_every_file_of_a_backends_package_but_not_its_line_ends(tmp_path, monkeypatch):
+    (tmp_path / "marked").mkdir()
+    (tmp_path / "marked" / "__init__.py").write_text("def prefill(): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    backend, digests = attnlib.wrap("marked", prefill=import_module("marked").prefill), []
+    for text in (b"a = 1\nb = 2\n", b"a = 1\r\nb = 2\r\n", b"a = 1\nb = 3\n"):
+        (tmp_path / "marked" / "kernel.py").write_bytes(text)
+        digests.append(source_of(backend))
+    assert digests[0] == digests[1] != digests[2]
 
 
 @pytest.mark.usefixtures("machine")
