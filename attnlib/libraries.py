@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from packaging.version import InvalidVersion, Version
 
+NO_CUDA = f"torch {torch.__version__} has no CUDA, so install a CUDA build of it first"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Library:
@@ -31,7 +33,7 @@ class Library:
         versions = {"torch": torch.__version__.partition("+")[0], "python": ".".join(map(str, sys.version_info[:2]))}
         text = ((broken and self.repair) or self.install).format(**versions, cuda=torch.version.cuda or "of that build")
         if self.needs_gpu and not (torch.version.cuda or torch.version.hip):
-            return f"torch {torch.__version__} has no CUDA, so install a CUDA build of it first; then {text}"
+            return f"{NO_CUDA}; then {text}"
         return text
 
     def too_old(self, version: str | None) -> bool:

@@ -11,6 +11,7 @@ from attnlib.backend import Backend
 from attnlib.base import checks
 from attnlib.base.features import DECLARED, PER_QUERY
 from attnlib.capabilities import Region
+from attnlib.conventions import Dense, Varlen
 from attnlib.errors import AttnlibError, InvalidInputError
 from attnlib.hardware import resolve_device
 from attnlib.kernel import Call, Kernel, Limits, Plan, Result
@@ -32,8 +33,18 @@ _VALUE_CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def wrap(name: str, *, prefill: Function | None = None, decode: Function | None = None, **declared: Any) -> Backend:
+def wrap(
+    name: str,
+    *,
+    prefill: Function | None = None,
+    decode: Function | None = None,
+    sdpa: Function | None = None,
+    varlen: Function | None = None,
+    **declared: Any,
+) -> Backend:
     """A backend from functions with the signatures of `Backend.prefill` and `Backend.decode`.
+
+    In place of `prefill`, `sdpa` takes a function like torch's SDPA, and `varlen` one like `flash_attn_varlen_func`.
 
     `declared` holds the fields of a `Region`, each as one value or several; `fp8_kv=True` declares both fp8 types.
     Left out, `device` and `dtype` are `Spec`'s defaults, and any head dim is declared. A function receives `causal`,
@@ -41,9 +52,12 @@ def wrap(name: str, *, prefill: Function | None = None, decode: Function | None 
     """
     if not checks.instance("name", name, str).strip():
         raise InvalidInputError("name must not be blank: refusals and reports are labelled with it")
-    functions = {phase: each for phase, each in (("prefill", prefill), ("decode", decode)) if each is not None}
+    given = {"prefill": prefill, "sdpa": sdpa, "varlen": varlen, "decode": decode}
+    functions = {keyword: each for keyword, each in given.items() if each is not None}
     if not functions or not all(map(callable, functions.values())):
         raise InvalidInputError("wrap needs a function for prefill, for decode, or for both")
+    if len(packed := [keyword for keyword in functions if keyword != "decode"]) > 1:
+        raise InvalidInputError(f"wrap takes one function for packed keys, not {' and '.join(packed)}")
     checks.known_keywords(declared, [*(field.name for field in fields(Region) if field.name not in _FIXED), "fp8_kv"])
     fp8 = declared.pop("fp8_kv", None)
     if fp8 is not None and checks.flag("fp8_kv", fp8) and declared.get("kv_dtype") is None:
@@ -54,7 +68,12 @@ def wrap(name: str, *, prefill: Function | None = None, decode: Function | None 
         raise InvalidInputError(f"fp8_kv={fp8} contradicts kv_dtype={declared['kv_dtype']}")
     usual = Spec(1, 1, device=next(iter(region.get("device", [None]))))
     defaults: dict[str, Any] = {"device": (usual.device.type,), "dtype": (usual.dtype,), "head_dim": None}
-    return _Wrapped(name, Region(phase=tuple(functions), **defaults | region), functions)
+    callers = {"decode" if keyword == "decode" else "prefill": each for keyword, each in functions.items()}
+    if sdpa or varlen:
+        callers["prefill"] = convention = (Dense if sdpa else Varlen)(callers["prefill"])
+        features = {field for field in (*DECLARED, "return_lse") if region.get(field)} - {"scale", "device_lengths"}
+        region = convention.narrow(region, features)
+    return _Wrapped(name, Region(phase=tuple(callers), **defaults | region), functions, callers)
 
 
 def _declaration(field: str, value: Any) -> Any:
@@ -71,8 +90,9 @@ def _declaration(field: str, value: Any) -> Any:
 
 
 class _Wrapped(Backend):
-    def __init__(self, name: str, region: Region, functions: dict[str, Function]) -> None:
-        self.name, self.regions, self.functions = name, (region,), functions
+    def __init__(self, name: str, region: Region, functions: dict[str, Function], callers: dict[str, Function]) -> None:
+        """`functions` are by `wrap`'s keywords, and `callers` by phase."""
+        self.name, self.regions, self.functions, self.callers = name, (region,), functions, callers
 
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
         return _Caller(spec, limits, workspace, self, phase)
@@ -81,7 +101,7 @@ class _Wrapped(Backend):
 class _Caller(Kernel):
     def __init__(self, spec: Spec, limits: Limits, workspace: Tensor, backend: _Wrapped, phase: Phase) -> None:
         super().__init__(spec, limits, workspace)
-        self.label, self.function = f"{backend.name}'s {phase}", backend.functions[phase]
+        self.label, self.function = f"{backend.name}'s {phase}", backend.callers[phase]
         (region,) = backend.regions
         features = (
             each.tensor or each.per_query or name

@@ -30,7 +30,7 @@ from attnlib.conformance.reporting.report import Report
 from attnlib.conformance.reporting.repro_script import script
 from attnlib.conformance.reporting.results import Failure, Run
 from attnlib.conformance.settings import CheckSettings
-from attnlib.conformance.target import BackendUnderTest
+from attnlib.conformance.target import BackendUnderTest, end_loading
 from attnlib.errors import summarise
 from attnlib.hardware import hardware_of
 
@@ -47,6 +47,7 @@ def check(
 
     `options` are `device`, `only`, `shapes`, `max_len`, `max_score`, `max_failures` and `far_pages`.
     """
+    end_loading()
     checks.known_keywords(options, CheckSettings.__annotations__)
     settings = CheckSettings(budget=budget, seed=seed, cases=cases, **options)
     described = environment(settings)

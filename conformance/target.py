@@ -1,8 +1,9 @@
 """The backend under test: finding it by name, and which cases it has declared."""
 
-import ast
 import sys
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,11 @@ from attnlib.selection.profiles import AUTO
 
 EXTREME = 1000
 """Cases with a `level` above this meet an `Exclusion` whose `when` has `"extreme_scores": [True]`."""
+_loading: ContextVar[tuple[ModuleType, str] | None] = ContextVar("loading", default=None)
+
+
+class _Loaded(BaseException):
+    """No `except Exception` of the user's can stop it."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class BackendUnderTest:
     @classmethod
     def load(cls, target: Backend | str, device: torch.device | str | None) -> "BackendUnderTest":
         """On the device asked for, or else on the GPU, unless the backend runs only on a CPU."""
-        backend, found = _find(target, device), resolve_device(device)
+        backend, found = find_backend(target, device), resolve_device(device)
         require_present(found)
         if device is None and all(region.misses({"device": found.type}) for region in backend.regions):
             found = torch.device("cpu")
@@ -93,7 +99,7 @@ class BackendUnderTest:
             yield shape | lengths | ({"any_lengths": True} if case.device_lengths else {})
 
 
-def _find(target: Backend | str, device: torch.device | str | None) -> Backend:
+def find_backend(target: Backend | str, device: torch.device | str | None) -> Backend:
     """A backend from itself, its registered name, `auto`, `module:attribute` or `file.py:attribute`."""
     if isinstance(target, Backend):
         return target
@@ -112,24 +118,24 @@ def _find(target: Backend | str, device: torch.device | str | None) -> Backend:
 
 
 def _from_file(path: Path, name: str) -> object:
-    code = compile(prelude(path, name), path, "exec")
+    code = compile(path.read_bytes(), path, "exec")
     module = ModuleType(f"_conformance_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and Triton look a definition's module up
     sys.path.insert(0, str(path.resolve().parent))  # as Python does for a script, which may import its siblings
-    exec(code, vars(module))
+    token = _loading.set((module, name))
+    try:
+        with suppress(_Loaded):
+            exec(code, vars(module))
+    finally:
+        _loading.reset(token)
     return getattr(module, name)
 
 
-def prelude(path: Path, name: str) -> ast.Module:
-    """A file's statements before the one that calls `check` on the backend `name`. Loading must not repeat that."""
-    tree = ast.parse(path.read_bytes(), path)
-    for index, statement in enumerate(tree.body):
-        words = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(statement)}
-        if {"check", name} <= words and not isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            del tree.body[index:]
-            break
-    return tree
+def end_loading() -> None:
+    """A file may go on to check the backend that it defines. Loading it ends there, so as not to repeat that."""
+    if (loading := _loading.get()) and hasattr(*loading):
+        raise _Loaded
 
 
 def _within(region: Region, lengths: Lengths) -> Lengths:

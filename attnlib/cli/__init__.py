@@ -12,6 +12,7 @@ app = typer.Typer(help="One interface over attention kernels.", no_args_is_help=
 for _command in (generate.generate, serve.serve):
     app.command(cls=vllm_spellings.VllmCommand, epilog=vllm_spellings.HELP)(_command)
 app.command(cls=select.SelectCommand)(select.select)
+app.command("explain", cls=select.SelectCommand, hidden=True)(select.select)  # as the function is called
 for _command in (matrix.matrix, doctor.doctor, conformance.conformance):
     app.command()(_command)
 app.add_typer(bench.app, name="bench")

@@ -46,7 +46,8 @@ def bench(
     context: typer.Context,
     workload: Names = None,
     backend: Annotated[
-        list[str] | None, Option("--backend", "-b", help="Backends: NAME, NAME:BUILD, auto, or all (the default).")
+        list[str] | None,
+        Option("--backend", "-b", help="NAME, NAME:BUILD, file.py:attribute, auto, or all (the default)."),
     ] = None,
     model: Annotated[str | None, Option(help="Take the layer shapes from this Hugging Face model or folder.")] = None,
     sweep: Annotated[str | None, Option(help="decode or prefill: every --batch at every --length.")] = None,

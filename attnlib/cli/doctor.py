@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from attnlib import registry
+from attnlib import explain, registry
 from attnlib.cli.shared import AsJson, print_json
 from attnlib.diagnostics.doctor import VERSION, Checkup, environment, examine
-from attnlib.errors import BackendUnavailableError
+from attnlib.errors import AttnlibError, BackendUnavailableError
+from attnlib.libraries import NO_CUDA
 
 
 def doctor(
@@ -29,6 +30,9 @@ def doctor(
         print("\n".join(f"{name}: {value}" for name, value in environment().items()))
         for checkup in checkups:
             print("\n" + "\n  ".join(_lines(checkup)))
+        if any(checkup.fix.startswith(NO_CUDA) for checkup in checkups):
+            print(f"\nTo run a GPU's libraries: {NO_CUDA}.")
+        print(f"\nFor a usual layer, {_choice()}.")
     for name, backends in required.items():
         own = [each for each in checkups if each.backend in backends]
         if own and not any(each.in_use for each in own):
@@ -36,9 +40,16 @@ def doctor(
             raise BackendUnavailableError(f"{name} is required, but does not work: {states}")
 
 
+def _choice() -> str:
+    try:
+        return f"select chooses {explain().chosen or 'no backend; `attnlib select` says why'}"
+    except AttnlibError as error:  # such as a misspelt ATTNLIB_BACKEND
+        return f"select fails: {error}"
+
+
 def _lines(checkup: Checkup) -> list[str]:
     library = " ".join(filter(None, [checkup.library, checkup.version]))
-    lines = [f"{checkup.backend} ({library}): {checkup.state}" + ", in use" * checkup.in_use]
+    lines = [f"{checkup.backend} ({library}): {checkup.state}" + ", in use" * (checkup.in_use and checkup.launched > 0)]
     if checkup.state == "working":
         lines.append(
             f"{checkup.launched} trial launches passed" if checkup.launched else "it imports; no kernel was tried"
@@ -47,4 +58,5 @@ def _lines(checkup: Checkup) -> list[str]:
         lines.append(f"its {checkup.kernel} kernels serve this card")
     for fault, group in groupby(sorted(checkup.missing, key=checkup.missing.__getitem__), checkup.missing.get):
         lines.append(f"missing {'; '.join(group)}: {fault}")
-    return lines + [f"{label}: {text}" for label, text in (("cause", checkup.cause), ("fix", checkup.fix)) if text]
+    notes = {"cause": checkup.cause, "fix": checkup.fix.removeprefix(f"{NO_CUDA}; then ")}
+    return lines + [f"{label}: {text}" for label, text in notes.items() if text]

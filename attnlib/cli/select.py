@@ -11,8 +11,9 @@ from typer.core import TyperCommand
 
 import attnlib
 from attnlib.base import checks
-from attnlib.base.features import FEATURES
-from attnlib.cli.shared import AsJson, Device, print_json
+from attnlib.base.features import FEATURES, features_on
+from attnlib.cli.shared import AsJson, Device, print_json, require_extra
+from attnlib.errors import InvalidInputError
 from attnlib.spec import FIELDS
 
 _FLAGS = {name: "--" + name.replace("_", "-") for name in FEATURES}
@@ -42,11 +43,12 @@ def select(
     device: Device = None,
     gpu: Annotated[str | None, typer.Option(help="A card that need not be in this machine, such as T4.")] = None,
     backend: Annotated[str | None, typer.Option(help="Force this backend.")] = None,
+    model: Annotated[str | None, typer.Option(help="Take the layers from this Hugging Face model or folder.")] = None,
     as_json: AsJson = False,
     **features: bool | str | None,
 ) -> None:
     """Say which backend would run a layer, and why each other one would not. Exits with 1 if none can."""
-    fields = {name: value for name, value in locals().items() if value is not None and name != "as_json"}
+    fields = {name: value for name, value in locals().items() if value is not None and name not in ("as_json", "model")}
     fields |= {name: _value(given) for name, given in fields.pop("features").items() if given is not None}
     for name in ("dtype", "kv_dtype"):
         if name in fields:
@@ -54,14 +56,29 @@ def select(
     fields |= {"page_size": page_size or None, "layout": layout.upper()}
     if not fp8_kv:
         del fields["fp8_kv"]
-    found = attnlib.explain(**fields)
+    layers = [attnlib.explain(**fields | layer) for layer in ([{}] if model is None else _layers_of(model, fields))]
     if as_json:
-        plain = {name: value for name, value in asdict(found).items() if name != "spec"}
-        print_json(1, indent=2, chosen=found.chosen, spec={name: getattr(found.spec, name) for name in FIELDS}, **plain)
+        print_json(1, indent=2, **(_as_json(layers[0]) if model is None else {"layers": [*map(_as_json, layers)]}))
     else:
-        print(f"{found.chosen or 'No backend can run this.'}\n\n{found}")
-    if not found.chosen:
+        print(*(f"{each.chosen or 'No backend can run this.'}\n\n{each}" for each in layers), sep="\n\n")
+    if not all(each.chosen for each in layers):
         raise typer.Exit(1)
+
+
+def _layers_of(model: str, given: dict[str, Any]) -> list[dict[str, Any]]:
+    sizes = "num_heads", "num_kv_heads", "head_dim"
+    own = [*sizes, *(name for name, feature in FEATURES.items() if feature.changes_result)]
+    if clash := [name for name in own if given.get(name)] + ["no_causal"] * (not given["causal"]):
+        raise InvalidInputError(f"--model gives the layers, so leave out --{clash[0].replace('_', '-')}")
+    require_extra("--model", "engine")
+    from attnlib.benchmarks.kernels.choosing import model_layers
+
+    return [{name: getattr(layer, name) for name in sizes} | features_on(layer) for layer in model_layers(model)]
+
+
+def _as_json(found: attnlib.Explanation) -> dict[str, Any]:
+    plain = {name: value for name, value in asdict(found).items() if name != "spec"}
+    return {"chosen": found.chosen, "spec": {name: getattr(found.spec, name) for name in FIELDS}, **plain}
 
 
 def _value(given: bool | str) -> object:

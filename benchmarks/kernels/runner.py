@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from itertools import islice, zip_longest
 from threading import Timer
 
@@ -30,9 +31,14 @@ _MAX_CRASHES_PER_LAYER, _MAX_CRASHES = 2, 6
 
 
 def blank_rows(names: Iterable[str], device: torch.device) -> list[BenchRow]:
-    """A blank row for each name: a backend, `backend:build`, "auto", or "all" for every candidate on the device."""
+    """A blank row for each name: a backend, `backend:build`, "auto", "all" for every candidate on the device, or
+    an address such as `file.py:attribute`.
+    """
     found = []
     for text in names:
+        if _is_address(text):
+            found.append(BenchRow(backend=text))
+            continue
         name, _, build = (part.strip() for part in text.lower().partition(":"))
         for each in candidates(device) if name == "all" else [AUTO] if name == AUTO else registry.resolve(name):
             if build:
@@ -41,6 +47,14 @@ def blank_rows(names: Iterable[str], device: torch.device) -> list[BenchRow]:
                     raise InvalidInputError(f"{name} has no build {build!r}; it has {', '.join(builds) or 'none'}")
             found.append(BenchRow(backend=each, build=build or None))
     return list(dict.fromkeys(found))
+
+
+def _is_address(text: str) -> bool:
+    source = text.rpartition(":")[0]
+    with suppress(InvalidInputError):
+        registry.resolve(source.strip())
+        return False
+    return source.endswith(".py") or ((package := source.partition(".")[0]).isidentifier() and bool(find_spec(package)))
 
 
 def run(
@@ -116,7 +130,7 @@ def warm_up(workers: Sequence[BackendWorker], workloads: Sequence[Workload], spa
                 extras.submit(compile_for, worker, queue)
 
         # A backend without a library compiles nothing, and `auto` reuses what the other workers compile.
-        if worker.start() and (len(workers) == 1 if name == AUTO else registry.declared(name).libraries):
+        if worker.start() and (len(workers) == 1 if name == AUTO else ":" in name or registry.declared(name).libraries):
             drain(worker, queue, start_extras)
             worker.start()  # again, if the warm-up crashed it
 

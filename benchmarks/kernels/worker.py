@@ -4,6 +4,7 @@ The parent holds a `BackendWorker`. In the child, a `Measurer` runs, checks and 
 """
 
 from dataclasses import dataclass, field, replace
+from functools import cache
 from multiprocessing.connection import Connection
 from threading import Event
 from typing import Any, Literal, TypeAlias, cast
@@ -18,6 +19,7 @@ from attnlib.benchmarks.kernels.inputs import Inputs
 from attnlib.benchmarks.kernels.timing import time_eager, time_graph, time_host
 from attnlib.benchmarks.reporting.report import BenchRow, Status
 from attnlib.benchmarks.workloads import Workload
+from attnlib.conformance.target import find_backend
 from attnlib.errors import summarise
 from attnlib.selection import profiles
 from attnlib.selection.profiles import AUTO
@@ -25,6 +27,7 @@ from attnlib.selection.router import Routed
 
 DECLINING = UnsupportedError, NoBackendError, BackendUnavailableError
 Request: TypeAlias = Literal["load", "warm_up", "measure"]
+_loaded = cache(find_backend)  # a file runs once
 
 
 @dataclass(eq=False)
@@ -82,10 +85,14 @@ def _child_main(pipe: Connection, measurer: "Measurer") -> None:
         pipe.send(measurer.answer(*pipe.recv()))
 
 
+def _backend(name: str) -> Backend:
+    return _loaded(name, None) if ":" in name else attnlib.get_backend(name)
+
+
 def prepare(name: str, workload: Workload, device: torch.device) -> tuple[Inputs, Attention, Tensor]:
     """A workload's inputs, planned and run once to compile. A refusal comes before anything is allocated."""
     spec = workload.spec(device)
-    backend = attnlib.select(spec, phase=workload.phase) if name == AUTO else attnlib.get_backend(name)
+    backend = attnlib.select(spec, phase=workload.phase) if name == AUTO else _backend(name)
     backend.require(spec, workload.phase)
     inputs = Inputs(workload, device)
     attention = inputs.plan(backend)
@@ -116,7 +123,7 @@ class Measurer:
             torch.cuda.set_device(self.device)
             torch.set_num_threads(1)  # the host only launches, and many workers share its cores
         if self.blank.backend != AUTO:
-            backend = attnlib.get_backend(self.blank.backend)
+            backend = _backend(self.blank.backend)
             build, version = profiles.identify(backend)
             if self.blank.build not in (None, build):
                 raise BackendUnavailableError(f"the {build} build was loaded instead")

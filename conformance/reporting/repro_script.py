@@ -13,7 +13,6 @@ import torch
 import attnlib
 from attnlib import Backend
 from attnlib.conformance.case import Case
-from attnlib.conformance.target import prelude
 
 
 def script(target: Backend | str, case: Case, device: torch.device | str | None) -> str:
@@ -45,8 +44,9 @@ def _address(backend: Backend) -> str | None:
 
 def _binds(path: Path, name: str) -> bool:
     """Whether importing the file defines the name. One under `if __name__ == "__main__"` does not count."""
-    statements = (each for each in prelude(path, name).body if not isinstance(each, ast.If))
-    return any(isinstance(node, ast.Name) and node.id == name for each in statements for node in ast.walk(each))
+    statements = (each for each in ast.parse(path.read_bytes(), path).body if not isinstance(each, ast.If))
+    names = (node for each in statements for node in ast.walk(each) if isinstance(node, ast.Name))
+    return any(node.id == name and isinstance(node.ctx, ast.Store) for node in names)
 
 
 def _wrapping(backend: Backend) -> list[str] | None:

@@ -95,3 +95,14 @@ def test_the_module_runs_and_needs_no_extra():
     script = f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden})); runpy.run_module('attnlib')"
     out = subprocess.check_output([sys.executable, "-c", script, "matrix", "--gpu", "T4"], text=True)
     assert out.startswith("T4 (sm75), in float16")
+
+
+def test_select_takes_each_kind_of_layer_from_a_model(tmp_path):
+    from transformers import Gemma2Config
+
+    Gemma2Config(num_hidden_layers=2, architectures=["Gemma2ForCausalLM"]).save_pretrained(tmp_path)
+    status, out, _ = commands.run("explain", "--model", tmp_path, "--gpu", "RTX4090", "--json")
+    specs = [layer["spec"] for layer in json.loads(out)["layers"]]
+    assert status == 0
+    assert [(x["head_dim"], x["soft_cap"], x["sliding_window"]) for x in specs] == [(256, 50, 4096), (256, 50, None)]
+    assert "leave out --head-dim" in commands.run("select", "--model", tmp_path, "--head-dim", 64).err

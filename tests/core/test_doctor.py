@@ -80,7 +80,9 @@ def test_without_a_gpu_an_import_is_enough_and_the_report_says_so(machine):
     machine.install("flash_attn", faults.FLASH_ATTN)
     status, out, _ = commands.run("doctor", "--require", "fa2")
     assert status == 0
-    assert "fa2 (flash_attn 2.8.3): working, in use\n  it imports; no kernel was tried" in out
+    assert "fa2 (flash_attn 2.8.3): working\n  it imports; no kernel was tried" in out
+    assert out.count("has no CUDA") == (torch.version.cuda is None)
+    assert out.endswith("For a usual layer, select chooses torch.\n")
     assert f"torch: {torch.__version__}" in out
     assert not [private for private in (str(machine.folder), f"{Path.home()}/") if private in out]
 
