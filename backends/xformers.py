@@ -23,8 +23,9 @@ from attnlib.spec import Spec
 
 _AMPERE = Region(arch=sm(80, 90), dtype=(*HALF, torch.float32), head_dim=range(8, 513, 8), sinks=True, return_lse=True)
 _OLDER = replace(_AMPERE, arch=sm(70, 75), dtype=(torch.float16, torch.float32))
-# Its causal mask with a bias is anchored top-left, and a row that a bias hides whole gets an LSE of 0.
-_BIASED = replace(_AMPERE, bias=True, causal=(False,), sinks=False, return_lse=False)
+# Its causal mask with a bias is anchored top-left, and a row that a bias hides whole gets an LSE of 0. With float32
+# inputs and a bias, conformance found it outside float32's bound on an H100, with an error of 5.5e-5.
+_BIASED = replace(_AMPERE, dtype=HALF, bias=True, causal=(False,), sinks=False, return_lse=False)
 
 
 def _split_k_fits(spec: Spec) -> bool:
