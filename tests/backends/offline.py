@@ -2,7 +2,7 @@
 
 Triton decides on import whether to interpret, so the tests run this as a script, which prints JSON lines:
 
-    python -m tests.backends.offline ARCH [--all]
+    python -m tests.backends.offline ARCH [--variants] [--all]
 """
 
 import json
@@ -26,6 +26,8 @@ from attnlib.kernel import Limits
 from attnlib.reference_engine.kernels import Linear, Norm
 from attnlib.reference_engine.kernels.fused import FusedKernels
 from tests.backends import sass
+
+_MASKS = {"key_ranges": True, "tree": True, "bias": True}
 
 
 @contextmanager
@@ -77,7 +79,7 @@ def layers(arch):
     """The rows of the tile table that need the most shared memory, and each path that differs by architecture."""
     half = torch.float16 if arch == "sm75" else torch.bfloat16
     yield {"head_dim": 128, "dtype": half, "kv_dtype": torch.float8_e4m3fn, "soft_cap": 30.0}
-    yield {"head_dim": 256, "dtype": half}
+    yield {"head_dim": 256, "dtype": half, **_MASKS}
     if arch == "sm90" or "--all" in sys.argv:
         # Every option at once, and a reach of 1, which Triton turns into a constant.
         options = {"soft_cap": 30.0, "sliding_window": 2, "alibi": True, "sinks": True}
@@ -86,6 +88,34 @@ def layers(arch):
     if "--all" in sys.argv:
         yield from ({"head_dim": dim, "dtype": dtype} for dim in (64, 128, 256) for dtype in (half, torch.float32))
         yield from ({"head_dim": 256, "dtype": half, "kv_dtype": dtype} for dtype in FP8_DTYPES)
+
+
+def variants():
+    """Latent, sparse and wide heads. On sm90, the first three go to Hopper's kernel for wide heads."""
+    latent = attnlib.Spec(16, 576, num_kv_heads=1, head_dim_v=512, latent=True, dtype=torch.bfloat16, device="cpu")
+    yield latent
+    yield replace(latent, top_k=2048)
+    yield attnlib.Spec(16, 512, num_kv_heads=2, dtype=torch.bfloat16, device="cpu")
+    if "--all" in sys.argv:
+        yield replace(latent, num_heads=64, top_k=2048)
+        yield replace(latent, kv_dtype=torch.float8_e4m3fn)
+        yield replace(latent, latent=False, head_dim_v=576, **_MASKS)
+        yield replace(latent, latent=False, head_dim=192, head_dim_v=128)
+
+
+def facts_of(kernel, arch):
+    facts = {"name": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
+    facts["tensor_cores"] = bool(re.search(r"mma[._]|v_mfma", kernel.asm.get("ptx") or kernel.asm["amdgcn"]))
+    return facts | {"unset_registers": sass.unset_registers(sass.disassemble(kernel)) if arch == "sm90" else []}
+
+
+def main_for_variants(arch):
+    with compiling_for(arch) as built:
+        for spec in variants():
+            launch_once(spec, [1, 256])
+        launch_once(attnlib.Spec(8, 128, num_kv_heads=2, dtype=torch.bfloat16, device="cpu"), [1] * 8, shared=True)
+    for kernel in {kernel.hash: kernel for kernel in built}.values():
+        print(json.dumps(facts_of(kernel, arch)))
 
 
 def main(arch):
@@ -105,11 +135,8 @@ def main(arch):
         for query_lens, kv_len in (([1], 1), ([1] * 17, 333), ([77], 77), ([2, 1, 1600], 16000)):
             launch_once(specs[0], query_lens, kv_len)
     for kernel in {kernel.hash: kernel for kernel in built}.values():
-        facts = {"name": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
-        facts["tensor_cores"] = bool(re.search(r"mma[._]|v_mfma", kernel.asm.get("ptx") or kernel.asm["amdgcn"]))
-        facts["unset_registers"] = sass.unset_registers(sass.disassemble(kernel)) if arch == "sm90" else []
-        print(json.dumps(facts | {"for_new_lengths": kernel.hash not in first}))
+        print(json.dumps(facts_of(kernel, arch) | {"for_new_lengths": kernel.hash not in first}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    (main_for_variants if "--variants" in sys.argv else main)(sys.argv[1])

@@ -14,24 +14,36 @@ triton = pytest.importorskip("triton")
 
 # The most that one block may use.
 SHARED_KIB = {"sm75": 64, "sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "sm120": 99, "gfx942": 64}
+HOPPER_WARPS = 12
 ENGINE = {"rms_norm", "act_and_mul", "rope", "gemv", "block_logsumexp", "sample_token"}
+
+
+def compiled(arch, *flags):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-W", "error::UserWarning", "-m", "tests.backends.offline", arch, *flags]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[arch] * 1024
+    assert not [kernel for kernel in kernels if kernel["unset_registers"]]
+    # The backend yields prefill on a T4 because of this.
+    assert {kernel["tensor_cores"] for kernel in kernels if kernel["name"] == "attend"} == {arch != "sm75"}
+    return kernels
 
 
 @pytest.mark.parametrize("arch", BACKEND.compiled_for)
 def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-W", "error::UserWarning", "-m", "tests.backends.offline", arch]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    engine = ENGINE | ({"skinny_gemm"} if arch == "sm90" else set())
-    assert {kernel["name"] for kernel in kernels} == {"schedule", "attend", "_write", "_merge"} | engine
-    assert max(kernel["shared"] for kernel in kernels) <= SHARED_KIB[arch] * 1024
+    kernels, engine = compiled(arch), ENGINE | ({"skinny_gemm"} if arch == "sm90" else set())
+    assert {kernel["name"] for kernel in kernels} == {"schedule", "fold_masks", "attend", "_write", "_merge"} | engine
     assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]
-    assert not [kernel for kernel in kernels if kernel["unset_registers"]]
-    # The backend yields prefill on a T4 because of this.
-    assert {kernel["tensor_cores"] for kernel in kernels if kernel["name"] == "attend"} == {arch != "sm75"}
-    assert any(kernel["warps"] == 12 for kernel in kernels) == (arch == "sm90")
+    assert any(kernel["warps"] == HOPPER_WARPS for kernel in kernels) == (arch == "sm90")
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm120", "gfx942"])
+def test_latent_sparse_wide_and_shared_prefixes_fit_in_shared_memory(arch):
+    kernels = compiled(arch, "--variants")
+    assert {kernel["name"] for kernel in kernels} == {"schedule", "fold_masks", "attend", "merge_splits", "merge_parts"}
+    assert sum(kernel["warps"] == HOPPER_WARPS for kernel in kernels) == (4 if arch == "sm90" else 0)
 
 
 def test_the_scan_of_machine_code_finds_a_descriptor_without_its_address():
