@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import count, cycle
 from math import prod
 from random import Random
 
+from attnlib.base.checks import FP8_DTYPES, show
 from attnlib.conformance.case import VARIANTS, Case
 from attnlib.conformance.generation.shapes import UNSHARED, ShapeSampler, shape_of
 from attnlib.conformance.generation.sweep import MASKS, ROUND, SHARING, VARIED, SweepStep, sweep_case
@@ -32,11 +33,13 @@ class Schedule:
         self.extra_source = ShapeSampler(tested, settings)
         varied = [name for name in settings.only.get("feature", VARIANTS) if name in VARIANTS]
         self.varied_source = ShapeSampler(tested, replace(settings, only={**settings.only, "feature": varied}))
+        fp8 = {"phase": ["decode"], "kv_dtype": [show(each) for each in FP8_DTYPES]}
+        self.fp8_source = ShapeSampler(tested, replace(settings, only={**fp8, **settings.only, "feature": varied}))
         self.extra_random = Random(f"extras {settings.seed}")
         self.shapes: list[Case] = []
         self.missing: set[Case] = set()
         self.misses = 0
-        self.has_masks = any(region.key_ranges or region.tree or region.bias for region in tested.regions)
+        self.masks = [name for name in ("key_ranges", "tree", "bias") if any(getattr(r, name) for r in tested.regions)]
         """Without any, shared prefixes wait for Hypothesis's first turn, so that stored seeds keep their sweep."""
         self.far_pages_due = settings.far_pages and tested.device.type == "cuda"
 
@@ -50,7 +53,7 @@ class Schedule:
             if not self.source.spaces or self.misses > _MOST_MISSES:
                 return
             yield from self._admitted(self._round(turn))
-            if self.compiled or self.has_masks or self.varied_source.spaces or turn + 1 >= _SWEEP_FIRST:
+            if self.compiled or self.masks or self.varied_source.spaces or turn + 1 >= _SWEEP_FIRST:
                 yield from self._admitted(self._extras(turn))
             if self.shapes and turn + 1 >= (1 if self.compiled else _SWEEP_FIRST):
                 from attnlib.conformance.generation.strategies import draw_cases  # Hypothesis takes a while to import
@@ -85,12 +88,15 @@ class Schedule:
             if paged := [shape_of(shape) for shape in shapes if shape and shape.phase == "decode"]:
                 shape = min(paged, key=lambda shape: any(getattr(shape, name) for name in UNSHARED))
                 yield sweep_case(shape, step, turn, self.extra_random, gpu)
-        for step in MASKS * self.has_masks:
-            latest = self.shapes[-1] if self.compiled and self.shapes else self.extra_source.new(step.lengths, True)
+        for step, mask in zip(MASKS, cycle(self.masks)):  # in turn, so that one round replays each in a graph
+            reused = self.compiled and self.shapes
+            latest = self.shapes[-1] if reused else self.extra_source.new(step.lengths, True, mask)
             if latest and (latest.key_ranges or latest.tree or latest.bias):
                 yield sweep_case(shape_of(latest), step, turn, self.extra_random)
         for step in VARIED * bool(self.varied_source.spaces):
-            latest = self.shapes[-1] if self.compiled and self.shapes else self.varied_source.new(step.lengths, not gpu)
+            over_fp8 = turn % 3 == 2 and "graph" in step.checks and self.fp8_source.spaces
+            source = self.fp8_source if over_fp8 else self.varied_source
+            latest = self.shapes[-1] if self.compiled and self.shapes else source.new(step.lengths, not gpu)
             if latest and (latest.head_dim_v or latest.latent or latest.top_k):
                 yield sweep_case(shape_of(latest), step, turn, self.extra_random)
 

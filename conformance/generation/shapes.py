@@ -45,13 +45,14 @@ class ShapeSampler:
         self.tried: Counter[Any] = Counter()
         self.count, self.layer = 0, seed
 
-    def new(self, context: str = "", light: bool = False) -> Case | None:
+    def new(self, context: str = "", light: bool = False, feature: str | None = None) -> Case | None:
         """`context` names the kind of lengths, to be paired with every value. A `light` shape has few heads.
 
-        For `"prefixes"`, the shape is one in which a kernel would share them, if the backend has any.
+        For `"prefixes"`, the shape is one in which a kernel would share them, if the backend has any. It has
+        `feature`, unless the run is aimed at features of its own.
         """
         self.count += 1
-        feature = self.features[(self.count + self.seed) % len(self.features)] if self.features else None
+        feature = self.features[(self.count + self.seed) % len(self.features)] if self.features else feature
         candidates: list[Case] = []
         for draw in self._ways(feature, light, context == "prefixes"):
             for _ in range(200):

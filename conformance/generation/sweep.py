@@ -77,6 +77,8 @@ def sweep_case(shape: Case, step: SweepStep, turn: int, random: Random, gpu: boo
     window = random.choice([*windows, *windows, max(longest + random.randint(-1, 1), 1), 2 * longest + 5])
     if prefixes and random.random() < 0.6:  # kernels may share only what every query sees
         window = longest + random.choice([-1, 0, 1, longest])
+    if shape.tree and step.checks == ("graph",):  # a narrower one would hide that a replay kept its first tree
+        window = max(window, *(queries for queries, _ in lengths))
     return replace(
         shape,
         lengths=lengths,

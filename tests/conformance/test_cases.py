@@ -65,8 +65,14 @@ def test_a_run_meets_every_kind_of_mask():
     assert any(case.check == "graph" for case in shared)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_the_first_round_replays_each_mask_in_a_graph(seed):
+    replayed = [case for case in drawn(Masked.backend(), 28, seed=seed) if case.check == "graph"]
+    assert all(any(getattr(case, name) for case in replayed) for name in ("key_ranges", "tree", "bias"))
+
+
 def test_a_run_pairs_latent_and_sparse_attention_with_the_other_features():
-    cases = drawn(Everything.backend(), 180)
+    cases = drawn(Everything.backend(), 190)
     for name in VARIANTS:
         own = [case for case in cases if name in features_on(case)]
         assert {case.phase for case in own} == {"prefill", "decode"}
