@@ -40,16 +40,16 @@ class Bound:
         q_at, k_at, v_at = q.data_ptr() + q_offset, k.data_ptr() + k_offset, v.data_ptr() + v_offset
         aligned = not (q_at | k_at | v_at) % _ALIGNMENT
         if aligned and self._launch:
-            out: Tensor = q.new_empty(self._shape)
+            out = q.new_empty(self._shape)
             self._launch(q_at, k_at, v_at, out.data_ptr())
             return out
         q, k, v = (
             x.as_strided(shape, strides, x.storage_offset() + offset)
             for x, (shape, strides, offset) in zip((q, k, v), self._views, strict=True)
         )
-        out = self._attention.run(q, k=k, v=v)
+        result: Tensor = self._attention.run(q, k=k, v=v)
         self._launch = self._attention._launcher(q, k, v)
-        return out.view(self._shape) if out.is_contiguous() else out.contiguous().view(self._shape)
+        return result.contiguous().view(self._shape)
 
 
 def _signature(q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...] | None:
