@@ -8,6 +8,7 @@ from random import Random
 
 from attnlib.base.checks import FP8_DTYPES, show
 from attnlib.conformance.case import VARIANTS, Case
+from attnlib.conformance.generation import reach
 from attnlib.conformance.generation.shapes import UNSHARED, ShapeSampler, shape_of
 from attnlib.conformance.generation.sweep import MASKS, ROUND, SHARING, VARIED, SweepStep, sweep_case
 from attnlib.conformance.settings import CheckSettings
@@ -38,7 +39,8 @@ class Schedule:
         self.extra_random = Random(f"extras {settings.seed}")
         self.shapes: list[Case] = []
         self.missing: set[Case] = set()
-        self.misses = 0
+        self.misses = self.admitted = self.reaches = 0
+        self.reach_random = Random(f"reach {settings.seed}")
         self.masks = [name for name in ("key_ranges", "tree", "bias") if any(getattr(r, name) for r in tested.regions)]
         """Without any, shared prefixes wait for Hypothesis's first turn, so that stored seeds keep their sweep."""
         self.far_pages_due = settings.far_pages and tested.device.type == "cuda"
@@ -55,6 +57,8 @@ class Schedule:
             yield from self._admitted(self._round(turn))
             if self.compiled or self.masks or self.varied_source.spaces or turn + 1 >= _SWEEP_FIRST:
                 yield from self._admitted(self._extras(turn))
+            if self.shapes and (self.compiled or self.admitted >= _SWEEP_FIRST * len(ROUND)):
+                yield from self._admitted(self._reach())
             if self.shapes and turn + 1 >= (1 if self.compiled else _SWEEP_FIRST):
                 from attnlib.conformance.generation.strategies import draw_cases  # Hypothesis takes a while to import
 
@@ -100,6 +104,24 @@ class Schedule:
             if latest and (latest.head_dim_v or latest.latent or latest.top_k):
                 yield sweep_case(shape_of(latest), step, turn, self.extra_random)
 
+    def _reach(self) -> Iterator[Case]:
+        """More heads are one more compilation, which a limit on shapes does not allow."""
+        turn, random, windows = self.reaches, self.reach_random, any(x.sliding_window for x in self.tested.regions)
+        self.reaches += 1
+
+        def shapes(*features: str | None) -> list[Case]:
+            drawn = self.shapes[-1:] if self.compiled else [self.extra_source.new("", True, each) for each in features]
+            return [shape_of(shape) for shape in drawn if shape]
+
+        for shape in shapes("sliding_window" if windows else None):
+            yield reach.key_edges(shape, random)
+            if shape.sliding_window and not self.compiled:
+                yield reach.key_edges(replace(shape, sliding_window=None), random)
+        yield from (reach.query_edges(shape, turn + self.settings.seed, random) for shape in shapes(None))
+        if self.settings.shapes is None and (not self.compiled or (turn % 4 == 0 and self.progress() < _OPEN_UNTIL)):
+            groups = self.settings.only.get("group_size")
+            yield from (reach.many_heads(shape, groups, random) for shape in shapes(None, None))
+
     def _shape(self, step: SweepStep) -> Case | None:
         full = len(self.shapes) >= (self.settings.shapes or 2**62) or self.progress() > _OPEN_UNTIL
         if self.compiled and self.shapes and full:
@@ -113,6 +135,7 @@ class Schedule:
         for case in cases:
             fitted = None if shape_of(case) in self.missing else self._fit(case)
             if fitted:
+                self.admitted += 1
                 yield fitted
             self.misses = 0 if fitted and shape_of(case) not in self.missing else self.misses + 1
 
