@@ -1,11 +1,14 @@
+import gc
 import os
 import signal
+from contextlib import nullcontext
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 from attnlib.runtime import kept_plans
+from tests.forking import forked_children
 
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
@@ -29,7 +32,15 @@ def _no_kept_plans():
     kept_plans.forget()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """The mark covers the fixtures that the test starts, too."""
+    with forked_children() if item.get_closest_marker("forks") else nullcontext():
+        return (yield)
+
+
 def pytest_configure():
+    gc.set_threshold(50_000, 20, 20)  # a full collection walks all of torch and transformers
     if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
         from tests import interpreter
 

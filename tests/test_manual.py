@@ -22,6 +22,8 @@ from tests import commands
 from tests.compat.absent import without_flash_attn
 from tests.reference_engine.server.servers import serving
 
+pytestmark = pytest.mark.forks
+
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",

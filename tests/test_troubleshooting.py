@@ -16,6 +16,8 @@ from attnlib.cli.bench import show_report
 from attnlib.cli.serve import serve
 from tests.core.machine import UNDEFINED_SYMBOL, Machine
 
+pytestmark = pytest.mark.forks
+
 ROOT = Path(__file__).parents[1]
 FIRST_CELLS = re.findall(r"^\| (`.+?) \|", (ROOT / "docs" / "troubleshooting.md").read_text("utf-8"), re.MULTILINE)
 MESSAGES = re.findall(r"`(.+?)`", " ".join(FIRST_CELLS))

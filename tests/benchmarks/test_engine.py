@@ -11,6 +11,8 @@ from attnlib.benchmarks.perplexity import perplexity, topics
 from tests import commands
 from tests.reference_engine import models
 
+pytestmark = pytest.mark.forks
+
 
 def test_each_entrant_is_timed_or_says_why_not(tmp_path):
     models.config("llama").save_pretrained(tmp_path)

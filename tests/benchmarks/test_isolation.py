@@ -1,6 +1,10 @@
 import asyncio
 
+import pytest
+
 from attnlib.benchmarks import isolation
+
+pytestmark = pytest.mark.forks
 
 
 def test_the_benchmark_measures_ordinary_clients_beside_a_heavy_one(monkeypatch):

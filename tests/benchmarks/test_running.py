@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -19,6 +20,8 @@ from attnlib.selection import profiles
 from tests import commands
 from tests.benchmarks.support import LAYER, by_kind, save
 
+pytestmark = pytest.mark.forks
+
 CPU = torch.device("cpu")
 TINY = "--device", "cpu", "--budget", 1, "--batch", 2
 
@@ -28,7 +31,8 @@ def decode(keys, **layer):
 
 
 def children():
-    return [each for each in psutil.Process().children() if "attnlib._process" in " ".join(each.cmdline())]
+    """A worker joins the process group of its watchdog, and no other child joins another's."""
+    return [each for each in psutil.Process().children() if os.getpgid(each.pid) not in (each.pid, os.getpgrp())]
 
 
 def rows_of(workloads, *names):

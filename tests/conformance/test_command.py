@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,6 +13,8 @@ import pytest
 from attnlib.conformance import records
 from tests import commands
 from tests.processes import assert_ended
+
+pytestmark = pytest.mark.forks
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,8 +49,7 @@ def test_a_hang_is_a_finding():
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_hung_backend_ends_with_the_command(number):
     command = [sys.executable, "-m", "attnlib", "conformance", "--backend", "tests.conformance.hazards:HANGS"]
-    heed = partial(signal.signal, number, signal.SIG_DFL)  # a background job inherits an ignored SIGINT
-    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as parent:
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as parent:
         assert any("hanging" in line for line in parent.stderr)
         children = [each.pid for each in psutil.Process(parent.pid).children(recursive=True)]
         parent.send_signal(number)

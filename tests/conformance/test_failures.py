@@ -9,6 +9,8 @@ import torch
 from attnlib.conformance import Case, check, reproduce
 from tests.conformance.faults import LastKeyOfFullTileDropped, WindowTooWide
 
+pytestmark = pytest.mark.forks
+
 TOP_LEFT = """
 import attnlib, torch
 

@@ -19,6 +19,8 @@ from tests.conformance import variant_faults
 from tests.conformance.kernels import Everything
 from tests.core import machine as faults
 
+pytestmark = pytest.mark.forks
+
 
 def checkups(out):
     return {(each["backend"], each["library"]): each for each in json.loads(out)["libraries"]}

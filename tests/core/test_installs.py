@@ -15,6 +15,8 @@ from tests import commands
 from tests.core import machine as faults
 from tests.reference_engine import models
 
+pytestmark = pytest.mark.forks
+
 
 @pytest.fixture(autouse=True)
 def _adapters_first(machine):

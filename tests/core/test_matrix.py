@@ -15,6 +15,8 @@ from attnlib.hardware import named_gpu
 from tests import commands
 from tests.core import machine as faults
 
+pytestmark = pytest.mark.forks
+
 CARDS = ["T4", "A100", "L4", "H100", "B200", "MI300X"]
 
 

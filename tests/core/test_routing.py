@@ -14,6 +14,8 @@ from tests.benchmarks import plugins
 from tests.benchmarks.support import FIELDS, LAYER, by_kind, machine_in, save
 from tests.cases import Case, assert_close, assert_lse_close
 
+pytestmark = pytest.mark.forks
+
 LENGTHS = {
     "paged prefill": [(40, 40), (20, 90)],
     "mixed": [(1, 300), (1, 200), (40, 40)],

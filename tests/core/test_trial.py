@@ -19,6 +19,8 @@ from tests import commands
 from tests.benchmarks.support import LAYER, by_kind, save
 from tests.core import machine as faults
 
+pytestmark = pytest.mark.forks
+
 WORKS = "def tune(spec, out): return out"
 BROKEN = {
     "module 'os' has no attribute 'barrier'": "def tune(spec, out): os.barrier()",

@@ -14,6 +14,8 @@ from tests.reference_engine import models
 from tests.reference_engine.models import refused
 from tests.reference_engine.server.servers import serving
 
+pytestmark = pytest.mark.forks
+
 
 def test_a_pasted_launch_command_serves(tmp_path, chat_model):
     folder = shutil.copytree(chat_model, tmp_path / "model")

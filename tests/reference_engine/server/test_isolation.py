@@ -22,6 +22,8 @@ from attnlib.reference_engine.text.grammar import GrammarCompiler
 from tests.reference_engine.server.servers import PATIENCE, error_of, serving, until
 from tests.reference_engine.test_grammar_processes import AMBIGUOUS, SLOW_SCHEMA, runs
 
+pytestmark = pytest.mark.forks
+
 GUIDED = {"prompt": "a", "stop_token_ids": [256]}
 # The command line, with budgets that no test outlasts, and a short grace at the end.
 PATIENT = """

@@ -14,7 +14,7 @@ from tests.reference_engine.chat_templates import calls_of, tool
 from tests.reference_engine.server.servers import serving
 
 # The client calls /v1/completions deprecated.
-pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
+pytestmark = [pytest.mark.forks, pytest.mark.hub, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -12,6 +12,8 @@ from attnlib.reference_engine.text.constraints import MAX_GRAMMAR_CHARS
 from tests.reference_engine import models
 from tests.reference_engine.server.servers import CONTEXT, ENDLESS, KEY, error_of, events, serving
 
+pytestmark = pytest.mark.forks
+
 QUEUE = 256
 HELLO = [{"role": "user", "content": "Hello"}]
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -19,6 +19,8 @@ from tests.reference_engine import models
 from tests.reference_engine.chat_templates import WEATHER, calling, calls_of, say
 from tests.reference_engine.server.servers import error_of, events, serving
 
+pytestmark = pytest.mark.forks
+
 QUESTION, ANSWER = say("user", "Is it sunny?"), "It is in Tromsø."
 ARGUMENTS = [{"city": "Tromsø"}, {"city": "Rome"}]
 FIRST, SECOND = (json.dumps({"name": "weather", "arguments": each}, ensure_ascii=False) for each in ARGUMENTS)
