@@ -150,6 +150,10 @@ class BackendHooks(ABC):
     """What sinks add to each call. Ranking adds it to the times that were measured without them."""
     compiled_for: Sequence[str] = ()
     """The architectures that its kernels are known to compile for, without having been run there."""
+    _first_on: Sequence[str] = ()
+    """The architectures on which it leads the default order."""
+    _compiles_dense_shapes = False
+    """Whether, on a GPU, it has a quicker kernel for a few dense shapes and no LSE, so that those times stand alone."""
     _tuned_kernels: TunedKernels | None = None
     """Where there are any, `kernel` asks `builds_of(self).tuned(spec.device)` whether to use them."""
 

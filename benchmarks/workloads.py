@@ -165,6 +165,8 @@ BATCHES: dict[str, Sequences] = {
     "chunk-256-of-4k": ((256, 4096, 1),),
     "mixed": ((1, 4096, 63), (2048, 2048, 1)),
     "verify-32x4": ((4, 4096, 32),),
+    "verify-16x12-of-16k": ((12, 16384, 16),),
+    "verify-6x64-of-16k": ((64, 16384, 6),),
     "decode-1x1k": ((1, 1024, 1),),
     "decode-1x32k": ((1, 32768, 1),),
     "decode-8x2k": ((1, 2048, 8),),
@@ -243,7 +245,7 @@ DENSE = (
 
 # A kernel is compiled for each layer, so there are few layers with many batches each.
 _MORE = {
-    Workload(): "prefill-64x128 chunk-256-of-4k decode-8x2k",
+    Workload(): "prefill-64x128 chunk-256-of-4k verify-16x12-of-16k verify-6x64-of-16k decode-8x2k",
     _FP8: "prefill-16x1k mixed decode-1x1k decode-1x32k decode-skewed",
     _GEMMA: "prefill-16x1k mixed decode-1x1k decode-skewed",
     _D80: "mixed decode-1x1k decode-skewed",
@@ -255,7 +257,7 @@ _MORE = {
         "prefill-8k prefill-16x1k mixed decode-1x1k decode-1x32k decode-64x4k decode-skewed"
     ),
     Workload("d96-page256", num_kv_heads=32, head_dim=96, page_size=256): "prefill-4x2k mixed decode-1x1k decode-64x2k",
-    Workload("group8", num_heads=64): "chunk-2k-of-16k verify-32x4 decode-1x32k decode-256x1k",
+    Workload("group8", num_heads=64): "chunk-2k-of-16k verify-32x4 verify-16x12-of-16k decode-1x32k decode-256x1k",
     Workload("group1", num_kv_heads=32): "prefill-16x1k verify-32x4 decode-1x1k decode-64x2k",
 }
 PROFILE = (*BASELINE, *(each for layer, names in _MORE.items() for each in batches(layer, names)), *VARIANTS, *DENSE)

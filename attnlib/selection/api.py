@@ -17,9 +17,9 @@ from attnlib.hardware import Hardware, hardware_of, named_gpu, resolve_device
 from attnlib.runtime.support import builds_of
 from attnlib.selection import profiles, ranking
 from attnlib.selection.explanation import Explanation, explain_choice
-from attnlib.selection.ranking import Kind
+from attnlib.selection.ranking import Batches, Sample
 from attnlib.selection.router import Routed
-from attnlib.selection.selector import Request, Selector
+from attnlib.selection.selector import Request, Route, Selector
 from attnlib.spec import FIELDS, PHASES, Phase, Spec
 
 _log = logging.getLogger("attnlib")
@@ -103,15 +103,17 @@ def _fault(name: str, selector: Selector) -> str | None:
     return next((reason for reason in selector.reasons(name) if not reason.endswith(undeclared)), None)
 
 
-def _routes(selector: Selector) -> dict[Kind, str]:
+def _routes(selector: Selector) -> dict[Batches, str]:
     request = selector.request
     kinds = [kind for phase, each in ranking.KINDS.items() if phase in request.phases for kind in each]
     # Two kernels round differently, so under invariance one serves every kind.
-    routes = [tuple(kinds)] if request.spec.batch_invariant else [(kind,) for kind in kinds]
+    routes: list[Route] = [tuple(kinds)] if request.spec.batch_invariant else [(kind,) for kind in kinds]
     if not (request.spec.batch_invariant or request.forced):
+        routes += [(each,) for kind in kinds for each in ranking.samples(request.spec, request.hardware, kind)]
         routes += [(kind,) for phase, kind in ranking.HOST_BOUND.items() if phase in request.phases]
     winners = selector.winners(request.forced or registry.backend_names(), routes)
-    return {kind: name for route, name in winners.items() for kind in route}
+    found = {kind: name for route, name in winners.items() for kind in route}
+    return {x: name for x, name in found.items() if not isinstance(x, Sample) or name != found[x.kind]}
 
 
 def _explain(request: Request) -> Explanation:

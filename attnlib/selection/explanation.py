@@ -5,8 +5,8 @@ from typing import Literal
 
 from attnlib import registry
 from attnlib.selection import ranking
-from attnlib.selection.ranking import Estimate, Kind
-from attnlib.selection.selector import OWN_KERNELS, Selector
+from attnlib.selection.ranking import OWN_KERNELS, Batches, Estimate
+from attnlib.selection.selector import Selector
 from attnlib.spec import Phase, Spec
 
 
@@ -58,7 +58,7 @@ class Explanation:
     __repr__ = __str__
 
 
-def explain_choice(selector: Selector, winners: dict[Kind, str]) -> Explanation:
+def explain_choice(selector: Selector, winners: dict[Batches, str]) -> Explanation:
     request = selector.request
     against = {name: tuple(dict.fromkeys(selector.reasons(name))) for name in registry.backend_names()}
     candidates = [name for name, reasons in against.items() if not reasons]
@@ -86,16 +86,16 @@ def explain_choice(selector: Selector, winners: dict[Kind, str]) -> Explanation:
         else:
             why = f"could run it, but comes after {next(iter(winners.values()))} in the default order"
         verdicts.append(Verdict(name, "chosen" if won else "outranked", (why,)))
-    routes = tuple(Route(kind, x, _figures(kind, estimates[kind], x)) for kind, x in winners.items() if measured)
+    routes = tuple(Route(str(kind), x, _figures(kind, estimates[kind], x)) for kind, x in winners.items() if measured)
     return Explanation(request.spec, str(request.hardware), request.phases, tuple(verdicts), routes)
 
 
-def _share(name: str, winners: dict[Kind, str]) -> str:
-    won = [kind for kind, winner in winners.items() if winner == name]
+def _share(name: str, winners: dict[Batches, str]) -> str:
+    won = [str(kind) for kind, winner in winners.items() if winner == name]
     return "could run it" if not won else "for every batch" if len(won) == len(winners) else f"for {', '.join(won)}"
 
 
-def _standing(selector: Selector, name: str, winners: dict[Kind, str], estimates: list[Estimate | None]) -> str:
+def _standing(selector: Selector, name: str, winners: dict[Batches, str], estimates: list[Estimate | None]) -> str:
     lead = _share(name, winners)
     rows = [each.nearest for each in estimates if each]
     if not rows:
@@ -108,7 +108,7 @@ def _standing(selector: Selector, name: str, winners: dict[Kind, str], estimates
     return text
 
 
-def _figures(kind: Kind, estimates: dict[str, Estimate | None], winner: str) -> str:
+def _figures(kind: Batches, estimates: dict[str, Estimate | None], winner: str) -> str:
     measured = {name: each for name in ranking.rank(estimates) if (each := estimates[name])}
     best = min((each.slowdown for each in measured.values()), default=1.0)
     text = ", ".join(f"{name} {each.slowdown / best:.2f}" for name, each in measured.items())

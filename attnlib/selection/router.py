@@ -21,9 +21,10 @@ from attnlib.hardware import hardware_of, resolve_device
 from attnlib.kernel import Call, GraphSupport, Kernel, Launcher, Limits, Plan, Result
 from attnlib.libraries import Installed
 from attnlib.selection import ranking
+from attnlib.selection.model import Layer, Size
 from attnlib.selection.profiles import AUTO
-from attnlib.selection.ranking import Kind, Work
-from attnlib.selection.selector import OWN_KERNELS, Request, Selector
+from attnlib.selection.ranking import OWN_KERNELS, Kind, Sample, Work
+from attnlib.selection.selector import Request, Selector
 from attnlib.spec import PHASES, Phase, Spec
 
 _LONG_PREFIX = 1024  # keys
@@ -42,6 +43,32 @@ class _Detours(NamedTuple):
     sharing: Backend | None = None
     near: bool = False
     """Whether `sharing` is nearly as fast as the usual member where nothing is shared."""
+    rivals: "_Rivals | None" = None
+
+
+class _Rivals:
+    """The members that are each the fastest on some of the profile's batches of one kind, and our own kernels."""
+
+    def __init__(self, selector: Selector, names: list[str], usual: str, kind: Kind) -> None:
+        spec, hardware = selector.request.spec, selector.request.hardware
+        self.selector, self.kind, self.usual = selector, kind, usual
+        self.layer, listed = Layer.of(spec, kind != "packed prefill"), ranking.samples(spec, hardware, kind)
+        self.listed = {each.size for each in listed}
+        self.names = [name for name in names if next(selector.reasons(name), None) is None]
+        winners = {OWN_KERNELS, *(self._first(each) for each in listed)}
+        self.names = [x for x in names if x == usual or (x in winners and selector.winners([x], [(kind,)]))]
+        self.fastest = lru_cache(maxsize=4096)(lambda *batch: registry.declared(self._first(Sample(kind, *batch))))
+
+    def _first(self, sample: Sample) -> str:
+        """Only a member with an estimate takes a batch from the usual one, and only if that has one too."""
+        known = {name: each for name, each in self.selector.estimates(self.names, (sample,)).items() if each}
+        return ranking.rank(known)[0] if self.usual in known else self.usual
+
+    def member(self, query_lens: list[int], kv_lens: list[int]) -> Backend:
+        size = Size.of(self.layer, query_lens, kv_lens)
+        if size not in self.listed:
+            return self.fastest(size.rounded(), False)
+        return self.fastest(size, self.layer.page_size is None and len(set(zip(query_lens, kv_lens, strict=True))) == 1)
 
 
 class Routed(Backend):
@@ -104,7 +131,7 @@ class Routed(Backend):
         )
         found = _Detours()
         if usual.name in on_host and not graph:
-            name = min(on_host, key=on_host.__getitem__)
+            name = min((each for each in on_host if each in on_device), key=on_host.__getitem__, default=usual.name)
             if on_host[name] < on_host[usual.name] and selector.winners([name], [kinds]):
                 work = ranking.work_in(on_host[usual.name] / on_device[name], spec, selector.request.hardware)
                 found = _Detours(registry.declared(name), work)
@@ -112,6 +139,9 @@ class Routed(Backend):
             near = on_device.get(OWN_KERNELS, inf) <= on_device.get(usual.name, 0) * _SHARING_MARGIN
             sharing = registry.declared(OWN_KERNELS)
             found = found if sharing is usual else found._replace(sharing=sharing, near=near)
+        if len(names) > 1 and not (graph or device_lengths):
+            rivals = _Rivals(selector, names, usual.name, kinds[0])
+            found = found._replace(rivals=rivals if len(rivals.names) > 1 else None)
         return found
 
     def _entrants(self, spec: Spec, phase: Phase, graph: bool, device_lengths: bool) -> tuple[Selector, list[str]]:
@@ -134,6 +164,8 @@ class Routed(Backend):
 
 class _Router(Kernel):
     member: Backend
+    _for_lse: Backend | None = None
+    """Takes the plan back from a rival whose quick kernel has no LSE, once `run` asks for one."""
 
     def __init__(self, spec: Spec, limits: Limits, workspace: Tensor, backend: Routed, phase: Phase) -> None:
         super().__init__(spec, limits, workspace)
@@ -163,14 +195,23 @@ class _Router(Kernel):
         )
 
     def _take(self, member: Backend, plan: Plan) -> None:
-        if member not in self.kernels:
-            self.kernels[member] = member.kernel(self.spec, self.phase, self.limits, self.workspace)
-        self.member = member
-        self.__dict__["run"] = self.kernels[member].run  # so that a layer's call does not pass through here
+        self.member, kernel = member, self._kernel(member)
+        self.__dict__["run"] = kernel.run  # so that a layer's call does not pass through here
+        if self._for_lse and member._compiles_dense_shapes:
+            del self.__dict__["run"]
         pages = b"" if plan.host_page_table is None else plan.host_page_table[:, 0].tobytes()
         self._routed = plan.host_query_lens, plan.max_kv_len, sum(plan.host_kv_lens or ()), pages
 
+    def _kernel(self, member: Backend) -> Kernel:
+        if member not in self.kernels:
+            self.kernels[member] = member.kernel(self.spec, self.phase, self.limits, self.workspace)
+        return self.kernels[member]
+
     def run(self, plan: Plan, call: Call) -> Result:
+        if call.return_lse and self._for_lse:
+            member, self._for_lse = self._for_lse, None
+            self._take(member, plan)
+            self.kernels[member].prepare(plan)
         return self.kernels[self.member].run(plan, call)
 
     def _launcher(self, plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Launcher | None:
@@ -178,8 +219,11 @@ class _Router(Kernel):
 
     def _member(self, plan: Plan) -> Backend:
         case = self.spec, self.phase, self._kinds(plan), plan.graph, plan.host_kv_lens is None
-        usual = self.backend.route(*case)
-        quickest, hidden, sharing, near = self.backend._detours(usual, *case)
+        usual, self._for_lse = self.backend.route(*case), None
+        quickest, hidden, sharing, near, rivals = self.backend._detours(usual, *case)
+        if rivals and (fastest := rivals.member(plan.host_query_lens, plan.host_kv_lens or [])) is not usual:
+            self._for_lse, usual = usual, fastest
+            quickest, hidden, sharing, near, _ = self.backend._detours(usual, *case)
         if sharing and (table := plan.host_page_table) is not None:
             large_bucket = plan.graph and len(plan.host_query_lens) >= _SHARING_BUCKET
             if (near and large_bucket) or self._shares_prefixes(plan, table):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from attnlib import registry
 from attnlib.backend import Backend
@@ -14,14 +15,13 @@ from attnlib.libraries import Installed
 from attnlib.probing.probe import Probe, probe_for
 from attnlib.runtime.support import builds_of
 from attnlib.selection import ranking
-from attnlib.selection.ranking import Estimate, Kind
+from attnlib.selection.ranking import OWN_KERNELS, Batches, Estimate
 from attnlib.spec import Phase, Spec
 
 # Add another backend, with its import and compilation, only if it is 1.5% faster.
 _MIN_SPEEDUP = 1.015
 _MIN_HOST_SPEEDUP = 1.1  # host times are that much noisier
-OWN_KERNELS = "triton"
-"""The backend that skips what a caller's mask hides, and reads a shared prefix once."""
+Route: TypeAlias = tuple[Batches, ...]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Selector:
         self.request = request
         self._obstacles: dict[str, str | None] = {}
 
-    def winners(self, names: Sequence[str], routes: Iterable[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
+    def winners(self, names: Sequence[str], routes: Iterable[Route]) -> dict[Route, str]:
         """The backend for each route, which is the kinds of batch that it must serve. Empty if none can.
 
         Host-bound routes come last, and are left out where the profile lacks the host times to decide them.
@@ -56,7 +56,7 @@ class Selector:
                 return chosen
         return {}
 
-    def estimates(self, names: Iterable[str], kinds: tuple[Kind, ...]) -> dict[str, Estimate | None]:
+    def estimates(self, names: Iterable[str], kinds: Route) -> dict[str, Estimate | None]:
         return {name: self._estimate(registry.declared(name), self.build(name), kinds) for name in names}
 
     def yields_to(self, name: str, others: Iterable[str]) -> list[str]:
@@ -109,16 +109,16 @@ class Selector:
                 builds_of(backend).confirm()
                 self._obstacles[name] = backend.obstacle(self.request.hardware)
 
-    def _estimate(self, backend: Backend, installed: Installed | None, kinds: tuple[Kind, ...]) -> Estimate | None:
+    def _estimate(self, backend: Backend, installed: Installed | None, kinds: Route) -> Estimate | None:
         """Where the page size is open, a backend is judged at the one that it would pick."""
         spec, hardware = self.request.spec, self.request.hardware
         if spec.page_size is None and "decode" in self.request.phases:
             spec = replace(spec, page_size=backend.nearest_page_size(spec, installed, hardware))
         return ranking.estimate(backend, installed, spec, hardware, kinds)
 
-    def _assign(self, candidates: list[str], routes: list[tuple[Kind, ...]]) -> dict[tuple[Kind, ...], str]:
+    def _assign(self, candidates: list[str], routes: list[Route]) -> dict[Route, str]:
         on_device = [kinds for kinds in routes if kinds[0] not in ranking.HOST_BOUND.values()]
-        best = self._first(candidates, tuple(kind for kinds in on_device for kind in kinds), [])
+        best = self._first(candidates, tuple(x for kinds in on_device for x in kinds if isinstance(x, str)), [])
         in_use: list[str] = []
         for kinds in on_device:
             in_use.append(self._first(candidates, kinds, [best, *in_use]))
@@ -135,9 +135,7 @@ class Selector:
         # A backend that is in use costs nothing more, so each route takes the best of those, as `Routed` will.
         return {kinds: self._first([x for x in members if x in able], kinds, []) for kinds, able in contenders.items()}
 
-    def _first(
-        self, candidates: list[str], kinds: tuple[Kind, ...], in_use: list[str], margin: float = _MIN_SPEEDUP
-    ) -> str:
+    def _first(self, candidates: list[str], kinds: Route, in_use: list[str], margin: float = _MIN_SPEEDUP) -> str:
         if self.request.forced:
             return candidates[0]
         estimates = self.estimates(self._default_order(candidates, kinds), kinds)
@@ -148,11 +146,12 @@ class Selector:
                     return name
         return order[0]
 
-    def _default_order(self, candidates: list[str], kinds: tuple[Kind, ...]) -> list[str]:
+    def _default_order(self, candidates: list[str], kinds: Route) -> list[str]:
         """Tensor cores decide only batches that are bound by arithmetic. Reading pages in place decides the others."""
         own_mask = ranking.has_own_mask(self.request.spec)
-        order = sorted(candidates, key=lambda name: not (own_mask and name == OWN_KERNELS))
-        if set(kinds) <= set(ranking.COMPUTE_BOUND):
+        order = sorted(candidates, key=lambda name: self.request.hardware.arch not in registry.declared(name)._first_on)
+        order.sort(key=lambda name: not (own_mask and name == OWN_KERNELS))
+        if set(map(ranking.kind_in, kinds)) <= set(ranking.COMPUTE_BOUND):
             for name in candidates:
                 if ahead := self.yields_to(name, order):
                     order.remove(name)

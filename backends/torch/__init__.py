@@ -35,6 +35,7 @@ class Torch(Backend):
     name = "torch"
     ignores_unused_nan = True
     pads_graphs = True
+    _compiles_dense_shapes = True  # cuDNN's
     # Without exact lengths a sequence is padded to its batch's bound, which changes the order of its sums.
     regions = (replace(_EVERYTHING, device_lengths=True), replace(_EVERYTHING, batch_invariant=True))
 

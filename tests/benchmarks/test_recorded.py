@@ -10,35 +10,64 @@ import attnlib
 from attnlib import registry
 from attnlib.benchmarks import manual
 from attnlib.benchmarks.reporting.report import load
-from attnlib.benchmarks.workloads import BASELINE
+from attnlib.benchmarks.workloads import BASELINE, VARIANTS
 from attnlib.hardware import named_gpu
 from attnlib.selection import profiles, ranking
+from attnlib.selection.model import Layer, Size
 from tests.benchmarks.support import report_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 CARDS = sorted(path.stem for path in profiles.SHIPPED.glob("*.json"))
 
 
-def first_ranked(card, workload, names):
-    spec, kinds = workload.spec("cpu"), ranking.KINDS["prefill"]
-    if workload.page_size:
-        kinds = (ranking.kind_of(workload.query_lens, workload.kv_lens, workload.spec("cpu").mask),)
-    backends = [registry.declared(name) for name in attnlib.backend_names() if name in names]
-    return ranking.rank({x.name: ranking.estimate(x, None, spec, named_gpu(card), kinds) for x in backends})[0]
+def times_in(card):
+    found = {}
+    for workload, rows in load(profiles.SHIPPED / f"{card}.json").results.items():
+        found[workload] = {row.backend: row.us for row in rows if row.status == "ok" and row.backend != profiles.AUTO}
+    return {workload: times for workload, times in found.items() if len(times) > 1 and not workload.shared}
+
+
+def over_the_fastest(card, workload, times):
+    """The time of the backend that ranks first for this very batch."""
+    spec, paged = workload.spec("cpu"), workload.page_size is not None
+    kind = ranking.kind_of(workload.query_lens, workload.kv_lens, spec.mask) if paged else "packed prefill"
+    size = Size.of(Layer.of(spec, paged), workload.query_lens, workload.kv_lens)
+    batch = [ranking.Sample(kind, size, not paged and len(workload.sequences) == 1)]
+    estimates = {x: ranking.estimate(registry.declared(x), None, spec, named_gpu(card), batch) for x in times}
+    order = ranking.rank({name: estimates[name] for name in attnlib.backend_names() if name in times})
+    return times[order[0]] / min(times.values())
+
+
+def mean_of(card, ratios):
+    mean, worst = geometric_mean(ratios.values()), max(ratios, key=ratios.get)
+    print(f"{card}: {mean:.3f} in the geometric mean of {len(ratios)}, and at worst {ratios[worst]:.3f} ({worst})")
+    assert len(ratios) >= 20
+    return mean
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_ranking_follows_the_times_that_the_profile_has(card):
+    ratios = {x.name: over_the_fastest(card, x, each) for x, each in times_in(card).items() if not x.held_out}
+    assert mean_of(card, ratios) == 1
 
 
 @pytest.mark.parametrize("card", CARDS)
 def test_the_ranking_holds_on_shapes_that_the_profile_lacks(card):
-    report, ratios = load(profiles.SHIPPED / f"{card}.json"), {}
-    assert profiles.card(report.gpu) == card
-    for workload, rows in report.results.items():
-        times = {row.backend: row.us for row in rows if row.status == "ok" and row.backend != profiles.AUTO}
-        if workload.held_out and times:
-            ratios[workload.name] = times[first_ranked(card, workload, times)] / min(times.values())
-    assert len(ratios) >= 20
-    mean, worst = geometric_mean(ratios.values()), max(ratios, key=ratios.get)
-    print(f"{card}: {mean:.3f} in the geometric mean of {len(ratios)}, and at worst {ratios[worst]:.3f} ({worst})")
-    assert mean <= 1.10
+    assert profiles.card(load(profiles.SHIPPED / f"{card}.json").gpu) == card
+    ratios = {x.name: over_the_fastest(card, x, each) for x, each in times_in(card).items() if x.held_out}
+    assert mean_of(card, ratios) <= 1.05
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_ranking_holds_on_each_workload_that_is_left_out_of_the_profile(card, monkeypatch):
+    """Some variants have a single row, and without it nothing to be ranked by."""
+    whole, ratios = profiles.timings(named_gpu(card)), {}
+    for workload, times in times_in(card).items():
+        rest = profiles.Profile({x: tuple(r for r in rows if r.workload != workload.name) for x, rows in whole.items()})
+        if not workload.held_out and workload.name not in {each.name for each in VARIANTS}:
+            monkeypatch.setattr(profiles, "timings", lambda _, rest=rest: rest)
+            ratios[workload.name] = over_the_fastest(card, workload, times)
+    assert mean_of(card, ratios) <= 1.03
 
 
 def test_the_manual_shows_the_recordings():

@@ -119,6 +119,17 @@ def test_a_mixed_batch_with_no_row_of_its_own_is_judged_by_both_of_its_parts():
     assert (routes["decode"], routes["mixed"]) == ("alpha", "beta")
 
 
+def test_times_on_one_sort_of_work_do_not_speak_for_another():
+    save(by_kind({"alpha": 100, "beta": 200}, {"packed prefill": {"torch": 10}}))
+    assert [chosen(phase=phase) for phase in ("prefill", "decode")] == ["torch", "alpha"]
+
+
+@pytest.mark.parametrize(("slowdown", "measured", "first"), [(1, True, "a"), (1, False, "triton"), (0.98, False, "a")])
+def test_our_kernels_yield_to_a_slight_gain_only_where_it_was_measured(slowdown, measured, first):
+    estimates = {"a": ranking.Estimate(slowdown, None, measured), "triton": ranking.Estimate(1.01, None, measured)}
+    assert ranking.rank(estimates)[0] == first
+
+
 def test_rows_of_another_element_width_do_not_count():
     save(by_kind({"alpha": 200, "beta": 100}, layer=LAYER.in_dtype("bfloat16")))
     assert [chosen(dtype=dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)] == [

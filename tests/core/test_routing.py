@@ -8,7 +8,7 @@ import torch
 
 import attnlib
 from attnlib import Batch
-from attnlib.selection import router
+from attnlib.selection import ranking, router
 from attnlib.selection.ranking import COMPUTE_BOUND
 from tests.benchmarks import plugins
 from tests.benchmarks.support import FIELDS, LAYER, by_kind, machine_in, save
@@ -89,6 +89,39 @@ def test_a_slight_gain_brings_in_no_second_backend_but_is_taken_from_one_in_use(
     case = case_of(LENGTHS["mixed"])
     shown = {route.batches: route.backend for route in attnlib.explain(case.spec).routes}
     assert ran(attnlib.select(case.spec).build(case.spec), case) == shown["mixed"] == "beta"
+
+
+def packed(length, count=1):
+    return replace(LAYER, page_size=None).with_batch(f"{count}x{length}", ((length, length, count),))
+
+
+def member_of(backend, *lengths, **options):
+    rows = torch.zeros(sum(lengths), 4, 32)
+    backend.prefill(rows, rows[:, :2], rows[:, :2], lengths, lengths, **options)
+    return plugins.RAN[-1]
+
+
+def test_within_a_kind_a_plan_follows_its_measured_times_or_else_the_model():
+    short, long = {"alpha": 10, "beta": 20}, {"alpha": 130, "beta": 100}
+    save({packed(20): short, packed(90): short, packed(300): long, packed(600): short, packed(4000): long})
+    backend, shown = attnlib.select(**FIELDS, phase="prefill"), attnlib.explain(**FIELDS, phase="prefill")
+    assert [(route.batches, route.backend) for route in shown.routes] == [
+        ("packed prefill", "alpha"),
+        ("packed prefill like 1x300", "beta"),
+        ("packed prefill like 1x4000", "beta"),
+    ]
+    assert [member_of(backend, n) for n in (300, 600, 50, 4500)] == ["beta", "alpha", "alpha", "beta"]
+
+
+def test_a_kernel_for_dense_shapes_gets_only_those_that_were_measured_and_no_call_for_an_lse(monkeypatch):
+    """Ranked as on a GPU, where beta stands for `torch` with cuDNN."""
+    monkeypatch.setattr(plugins.beta, "_compiles_dense_shapes", True)
+    estimate = ranking._estimate
+    monkeypatch.setattr(ranking, "_estimate", lambda *given: estimate(*given[:4], True, given[5]))
+    save({packed(50, 2): {"alpha": 200, "beta": 100}})
+    backend = attnlib.select(**FIELDS, phase="prefill")
+    assert [member_of(backend, *each) for each in ((50, 50), (49, 51), (50, 50, 50))] == ["beta", "alpha", "alpha"]
+    assert member_of(backend, 50, 50, return_lse=True) == "alpha"
 
 
 def launch_in(alpha, beta, plan_us=0):
