@@ -76,6 +76,8 @@ class Region(_FeatureSwitches):
     """Why `select` should not pick this region unless the backend is forced."""
     latent_only: bool = False
     """Whether its head dims are only for latent attention, with V of one of the listed widths."""
+    own_v_only: bool = False
+    """Whether its head dims are only for a V of one of the listed widths."""
 
     @property
     def any_lengths(self) -> bool:
@@ -83,11 +85,13 @@ class Region(_FeatureSwitches):
 
     def misses(self, demand: Demand) -> list[str]:
         """The fields of the demand that lie outside this region."""
-        closed = "head_dim" if self._lacks_latent(demand) else None
+        closed = "head_dim" if self._lacks_its_v(demand) else None
         return [name for name, value in demand.items() if name == closed or not _allows(getattr(self, name), value)]
 
-    def _lacks_latent(self, demand: Demand) -> bool:
-        return self.latent_only and not (demand.get("latent") and "head_dim_v" in demand)
+    def _lacks_its_v(self, demand: Demand) -> bool:
+        if self.latent_only or self.own_v_only:
+            return "head_dim_v" not in demand or (self.latent_only and not demand.get("latent"))
+        return False
 
 
 @dataclass(frozen=True)
@@ -139,7 +143,7 @@ def objections(regions: Sequence[Region], demand: Demand) -> list[str]:
         return ["it declares no region"]
     reasons: list[str] = []
     rest = dict(demand)
-    regions = [region for region in regions if not region._lacks_latent(demand)] or regions
+    regions = [region for region in regions if not region._lacks_its_v(demand)] or regions
     # Where it runs comes first, so that the other reasons speak of this phase on this hardware.
     for field in ("device", "arch", "phase"):
         value = rest.pop(field)

@@ -37,25 +37,27 @@ class Library:
         return text
 
     def too_old(self, version: str | None) -> bool:
+        """A pre-release counts as its release, unless the minimum is itself one."""
         try:
-            return version is not None and Version(Version(version).base_version) < Version(self.minimum)
+            found, minimum = Version(version or ""), Version(self.minimum)
+            return (found if minimum.is_prerelease else Version(found.base_version)) < minimum
         except InvalidVersion:
             return False
 
     def has_stand_in(self) -> bool:
         """Whether importing it would give one of `attnlib.compat`'s modules, which is never the library."""
-        return getattr(sys.modules.get(self.module), "__name__", "").startswith("attnlib.compat.")
+        return _is_stand_in(self.module)
 
     def location(self) -> Path | None:
         """The module's file or folder, or `None` if it is absent. Imports nothing, not even a parent package."""
         top, *rest = self.module.split(".")
-        if self.has_stand_in():
+        if _is_stand_in(top):
             spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
         else:
             spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else find_spec(top)
         for name in rest:
             spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
-        if spec is None:
+        if spec is None or (spec.origin is None and not self.version()):  # FA4 leaves a bare folder `flash_attn`
             return None
         return Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
 
@@ -63,6 +65,10 @@ class Library:
         """`None` for a library that is on the path without its metadata, as in a source checkout."""
         found = metadata.distributions(name=self.distribution)
         return next((each.version for each in found if each.read_text("INSTALLER") != "attnlib"), None)
+
+
+def _is_stand_in(module: str) -> bool:
+    return getattr(sys.modules.get(module), "__name__", "").startswith("attnlib.compat.")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from attnlib.spec import LAYOUTS, Phase, Spec
 Function: TypeAlias = Callable[..., Tensor | tuple[Tensor, Tensor]]
 
 # A function gets its lengths as lists and has one build, so these are not its to declare.
-_FIXED = ("phase", "device_lengths", "build", "by_name_only", "latent_only")
+_FIXED = ("phase", "device_lengths", "build", "by_name_only", "latent_only", "own_v_only")
 _VALUE_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "device": lambda _, value: resolve_device(value).type,
     "arch": lambda name, value: checks.instance(name, value, str),

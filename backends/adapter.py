@@ -160,3 +160,14 @@ def locate(starts: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def flash_lse(lse: Tensor) -> Tensor:
     """From FlashAttention's `[heads, tokens]`, where a row that sees nothing may hold `+inf`."""
     return lse.masked_fill(lse == torch.inf, -torch.inf).T.contiguous()
+
+
+def fp8_queries(plan: Plan, q: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
+    """Queries in e4m3, and their scales: FlashAttention takes one per sequence and KV head."""
+    seqs, _ = locate(plan.query_starts, len(q))
+    grouped = q.float().reshape(len(q), kv_heads, -1)
+    valid = torch.arange(len(q), device=q.device)[:, None] < plan.query_starts[-1]
+    needed = torch.where(valid, grouped.abs().amax(2) / torch.finfo(torch.float8_e4m3fn).max, 0)
+    scales = needed.new_full((len(plan.kv_lens), kv_heads), 2.0**-40)
+    scales.scatter_reduce_(0, seqs[:, None].expand_as(needed), needed, "amax")
+    return (grouped / scales[seqs, :, None]).to(torch.float8_e4m3fn).reshape(q.shape), scales

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from attnlib.backends.adapter import HALF, VLLM_FLASH_ATTN, FlashAdapter, LibraryKernel, flash_lse, locate
+from attnlib.backends.adapter import HALF, VLLM_FLASH_ATTN, FlashAdapter, LibraryKernel, flash_lse, fp8_queries
 from attnlib.capabilities import Region
 from attnlib.kernel import Call, GraphSupport, Plan, Result
 from attnlib.libraries import Library
@@ -84,21 +84,11 @@ class _FA3Kernel(LibraryKernel):
         if cache is None or cache.scales is None:
             out, lse, *_ = self.forward(q, call.k, call.v, out=call.out)
         else:
-            q, q_scales = self._quantise(plan, q)
+            q, q_scales = fp8_queries(plan, q, self.spec.num_kv_heads)
             k_scales, v_scales = (x.expand_as(q_scales) for x in cache.scales)
             out, lse, *_ = self.forward(q, call.k, call.v, q_descale=q_scales, k_descale=k_scales, v_descale=v_scales)
             out = out.to(self.spec.dtype)  # from bfloat16
         return out, flash_lse(lse) if call.return_lse else None
-
-    def _quantise(self, plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
-        """Queries in fp8, and their scales: FA3 takes one per sequence and KV head."""
-        seqs, _ = locate(plan.query_starts, len(q))
-        grouped = q.float().reshape(len(q), self.spec.num_kv_heads, -1)
-        valid = torch.arange(len(q), device=q.device)[:, None] < plan.query_starts[-1]
-        needed = torch.where(valid, grouped.abs().amax(2) / torch.finfo(_FP8).max, 0)
-        scales = needed.new_full((len(plan.kv_lens), needed.shape[1]), 2.0**-40)
-        scales.scatter_reduce_(0, seqs[:, None].expand_as(needed), needed, "amax")
-        return (grouped / scales[seqs, :, None]).to(_FP8).reshape(q.shape), scales
 
 
 def _is_absorbed(spec: Spec) -> bool:

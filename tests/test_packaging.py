@@ -89,7 +89,7 @@ def test_the_extras_fit_under_vllms_caps(release):
         assert {version in each.specifier for each in wanted if each.name == name} == {True}, name
 
 
-@pytest.mark.parametrize("name", ["fa2", "fa3", "flashinfer", "xformers", "triton"])
+@pytest.mark.parametrize("name", ["fa2", "fa3", "fa4", "flashinfer", "xformers", "triton"])
 def test_an_extra_has_the_floor_that_its_backend_checks(name):
     [requirement] = expanded([f"attnlib[{name}]"])
     [bound] = requirement.specifier
@@ -100,7 +100,7 @@ def test_an_extra_has_the_floor_that_its_backend_checks(name):
 def test_all_pulls_in_no_kernel_library_but_triton():
     everything = set(packages([*PROJECT["dependencies"], "attnlib[all]"]))
     assert {"torch", "triton", "transformers", "hypothesis", "fastapi", "matplotlib"} <= everything
-    assert not everything & set(packages(["attnlib[fa2,fa3,flashinfer,xformers]"]))
+    assert not everything & set(packages(["attnlib[fa2,fa3,fa4,flashinfer,xformers]"]))
     assert not [name for name in everything if name.startswith(("flash", "xformers", "vllm", "mslk"))]
 
 

@@ -10,7 +10,7 @@ from attnlib.errors import BackendUnavailableError, UnknownBackendError, summari
 FORCE = "ATTNLIB_BACKEND"
 
 # The default order: tuned kernels, then plug-ins, then the portable backends.
-_TUNED = ("fa3", "flashinfer", "fa2", "triton", "xformers")
+_TUNED = ("fa3", "flashinfer", "fa2", "triton", "fa4", "xformers")
 PORTABLE = ("torch", "reference")
 _VLLM_NAMES = {"flash_attn": ("fa3", "fa2"), "triton_attn": ("triton",), "torch_sdpa": ("torch",)}
 

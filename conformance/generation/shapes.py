@@ -73,7 +73,9 @@ class ShapeSampler:
     def _ways(self, feature: str | None, light: bool, sharing: bool) -> Iterator[partial[Case]]:
         """Ways to draw the next shape, best first. One shape in four has `VARIANTS`, at a place that keeps moving."""
         spaces = [space for space in self.spaces if feature is None or getattr(space[1], feature)]
-        plain = [space for space in spaces if not space[1].latent_only and feature not in VARIANTS]
+        plain = [
+            space for space in spaces if not (space[1].latent_only or space[1].own_v_only) and feature not in VARIANTS
+        ]
         varied = [space for space in spaces if variants.declares_any(space[1])]
         draw = partial(self._draw, feature=feature, light=light, sharing=sharing)
         four, place = divmod(self.count - 1, 4)

@@ -72,6 +72,7 @@ def draw(region: Region, head_dim: int, wanted: str | None, max_len: int | None,
     declared = [name for name in VARIANTS if getattr(region, name)]
     on = {wanted if wanted in declared else random.choice(declared)}
     on |= {name for name in declared if random.random() < 0.3 or (region.latent_only and name in VARIANTS[:2])}
+    on |= {"head_dim_v"} if region.own_v_only else set()
     if "latent" in on and random.random() < 0.7:
         on.add("head_dim_v")
     fields: dict[str, Any] = {"latent": "latent" in on}

@@ -54,7 +54,7 @@ def test_interpreted_triton_passes():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["fa2", "fa3", "flashinfer", "xformers", "triton"])
+@pytest.mark.parametrize("name", ["fa2", "fa3", "fa4", "flashinfer", "xformers", "triton"])
 def test_gpu_backends_pass(name):
     try:
         attnlib.get_backend(name)

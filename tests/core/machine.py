@@ -16,7 +16,7 @@ from attnlib.libraries import Library
 from attnlib.probing.builds import Builds
 from attnlib.selection import api
 
-ADAPTERS = ("fa2", "fa3", "flashinfer", "xformers")
+ADAPTERS = ("fa2", "fa3", "fa4", "flashinfer", "xformers")
 DISTRIBUTIONS = {
     "flash_attn": ("flash_attn", "2.8.3"),
     "flash_attn_interface": ("flash_attn_3", "3.0.0"),
@@ -48,6 +48,7 @@ def flash_attn_varlen_func(q, *arguments, **options):
 flash_attn_with_kvcache = flash_attn_varlen_func
 torch.ops.flash_attn._flash_attn_varlen_forward = types.SimpleNamespace(default=flash_attn_varlen_func)
 """
+FA4 = {"__init__": "import flash_attn.cute.interface as interface\nTensorwiseScales = tuple", "interface": ""}
 FLASHINFER_WITHOUT_MODULES = {
     "__init__": "class BatchPrefillWithPagedKVCacheWrapper: ...",
     "jit/env": "FLASHINFER_AOT_DIRS = [__file__ + '.aot']",
@@ -116,6 +117,12 @@ class Machine:
             self._write(f"{module}/{name}.py", text)
         name, usual = DISTRIBUTIONS[module]
         self.install_metadata(name, version or usual)
+
+    def install_fa4(self, source=FA4, version="4.0.0b43"):
+        """As its wheel does: into the folder `flash_attn`, which has no `__init__.py` without FA2."""
+        for name, text in source.items():
+            self._write(f"flash_attn/cute/{name}.py", text)
+        self.install_metadata("flash_attn_4", version)
 
     def install_metadata(self, name, version):
         self._write(f"{name}-0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")

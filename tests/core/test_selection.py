@@ -6,7 +6,7 @@ import torch
 import attnlib
 from attnlib import BackendUnavailableError, InvalidInputError, NoBackendError, Spec, UnsupportedError
 
-NAMES = {"fa2", "fa3", "flashinfer", "xformers", "triton", "torch", "reference"}
+NAMES = {"fa2", "fa3", "fa4", "flashinfer", "xformers", "triton", "torch", "reference"}
 
 
 def verdicts(*arguments, **fields):
