@@ -108,6 +108,8 @@ class LLM:
             capacity=tables.capacity,
             end_tokens=end_tokens,
             seed=config.seed,
+            max_span=config.max_tokens,
+            prefix_lm=loader.prefix_lm,
         )
         self.engine = Engine(runner, Scheduler(tables, config.max_seqs), admission)
 

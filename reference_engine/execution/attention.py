@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from math import inf
-from typing import TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,9 +13,12 @@ from attnlib import Backend, Batch, Explanation, InvalidInputError, KVCache, Mas
 from attnlib.reference_engine.execution.step import StepInput
 from attnlib.reference_engine.models.base import Attend
 from attnlib.reference_engine.models.checkpoint import Scales
+from attnlib.reference_engine.models.masks import Rule
 
 Bucket: TypeAlias = tuple[int, int, int]
 """A CUDA graph's limits: sequences, tokens, and the query length of one sequence."""
+Kind: TypeAlias = Literal["causal", "spans"]
+"""What a step holds. Each kind has kernels of its own, so that plain steps pay nothing for the others."""
 
 
 class PagedAttention:
@@ -32,7 +35,20 @@ class PagedAttention:
         self.page_bytes = 2 * self.page_size * sum(x.num_kv_heads * x.head_dim * x.kv_dtype.itemsize for x in layers)
         """The keys and values of one page's tokens, over all layers."""
         self.attentions: dict[Spec, attnlib.Attention] = {}
+        """What runs each kind of layer, in the step that was planned last."""
         self.caches: list[KVCache] = []
+        self._specs: dict[Kind, dict[Spec, Spec]] = {"causal": {spec: spec for spec in self.backends}}
+        self._built: dict[Kind, dict[Spec, attnlib.Attention]] = {}
+        self._rules = {spec: Rule(spec.sliding_window, chunked=spec.key_ranges) for spec in self.backends}
+
+    @property
+    def has_spans(self) -> bool:
+        return "spans" in self._specs
+
+    def allow_spans(self, rules: list[Rule]) -> None:
+        """Select for steps in which a span sees itself whole. The ranges then hold each layer's whole mask."""
+        self._add("spans", causal=False, sliding_window=None, key_ranges=True)
+        self._rules = dict(zip(self.layers, rules, strict=True))
 
     @property
     def supports_graphs(self) -> bool:
@@ -48,10 +64,10 @@ class PagedAttention:
         return [attnlib.explain(spec, phase="decode", backend=self._wanted) for spec in self.backends]
 
     def build(self, max_seqs: int, max_tokens: int, max_kv_len: int) -> None:
-        self.attentions = {
-            spec: backend.build(spec, max_seqs=max_seqs, max_tokens=max_tokens, max_kv_len=max_kv_len)
-            for spec, backend in self.backends.items()
-        }
+        limits = {"max_seqs": max_seqs, "max_tokens": max_tokens, "max_kv_len": max_kv_len}
+        for kind, specs in self._specs.items():
+            self._built[kind] = {layer: self.backends[spec].build(spec, **limits) for layer, spec in specs.items()}
+        self.attentions = self._built["causal"]
 
     def allocate(self, num_pages: int, scales: Scales) -> None:
         """`num_pages` for every layer. Any table may use any page, so the nth layers of all tables share memory."""
@@ -72,16 +88,22 @@ class PagedAttention:
 
     def warm_up(self, tokens: int) -> None:
         """Run a prompt of `tokens` and a decode step. Queries get a fused QKV's strides, so nothing recompiles."""
-        for spec, attention in self.attentions.items():
+        for spec, attention in self._built["causal"].items():
             cache, heads = KVCache.allocate(spec, 1), spec.num_heads + 2 * spec.num_kv_heads
             for count in (tokens, 1):
-                attention.plan(Batch([count], [count], [[0] * count]))
+                ranges = [(0, count)] * count if spec.key_ranges else None
+                attention.plan(Batch([count], [count], [[0] * count], key_ranges=ranges))
                 qkv = torch.zeros(count, heads, spec.head_dim, dtype=spec.dtype, device=spec.device)
                 attention.run(qkv[:, : spec.num_heads], cache)
 
     def plan(self, step: StepInput, bucket: Bucket | None = None) -> None:
+        self.attentions = self._built["causal" if step.spans is None else "spans"]
         for spec, attention in self.attentions.items():
-            batch = Batch(step.query_lens, step.kv_lens, torch.from_numpy(step.tables[self._table(spec)]))
+            table, ranges = step.tables[self._table(spec)], None
+            if attention.spec.key_ranges:
+                ranges = torch.from_numpy(self._rules[spec].key_ranges(step.inputs[1], step.spans))
+                table = table.clip(min=0)  # pages that only the ranges hide must be real, and some have been freed
+            batch = Batch(step.query_lens, step.kv_lens, torch.from_numpy(table), key_ranges=ranges)
             attention.plan(batch, graph=bucket)
 
     def attend(self, slots: Tensor) -> Attend:
@@ -94,6 +116,11 @@ class PagedAttention:
             return self.attentions[spec].run(q, cache, sinks=sinks)
 
         return attend
+
+    def _add(self, kind: Kind, **changes: Any) -> None:
+        specs = {layer: replace(layer, **changes) for layer in self.layers}
+        self.backends |= {spec: self._select(spec) for spec in specs.values()}
+        self._specs[kind] = specs
 
     def _table(self, spec: Spec) -> int:
         return self.masks.index(spec.mask) if len(self.masks) > 1 else 0

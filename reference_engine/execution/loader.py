@@ -13,7 +13,7 @@ from attnlib.reference_engine.models.base import Model
 from attnlib.reference_engine.models.checkpoint import Checkpoint, Scales
 from attnlib.reference_engine.models.decoder import Decoder
 from attnlib.reference_engine.models.hf_model import HFModel
-from attnlib.reference_engine.models.layer_specs import context_length, layer_specs
+from attnlib.reference_engine.models.layer_specs import context_length, layer_specs, span_rules
 
 
 class ModelLoader:
@@ -38,6 +38,11 @@ class ModelLoader:
             )
         self.max_model_len = context_length(checkpoint, config.max_model_len)
         self.attention = PagedAttention([weights.shard_spec(spec, config.tp_size) for spec in layers], config.backend)
+        self.prefix_lm = False
+        """Whether a prompt sees itself whole."""
+        if getattr(checkpoint.text_config, "prefix_lm", False) and (rules := span_rules(checkpoint, self.dtype)):
+            self.attention.allow_spans(rules)
+            self.prefix_lm = True
 
     def load(self, tp_group: TPGroup | None) -> tuple[ModelRunner, int]:
         """The runner, and how many pages it has in each layer. All ranks call this together."""

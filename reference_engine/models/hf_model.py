@@ -6,7 +6,6 @@ keyword arguments on the way. Engines share no state.
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -14,22 +13,15 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnlib.reference_engine.models.base import Attend
+from attnlib.reference_engine.models.masks import MaskInfo
 
 _NAME = "attnlib_engine"
-
-
-@dataclass(frozen=True)
-class MaskInfo:
-    """Passed in place of a mask tensor. Some families state their window nowhere else."""
-
-    window: int | None
-    customised: bool
 
 
 class LayerCall(NamedTuple):
     """One layer's request for attention. Tensors are `[tokens, heads, head_dim]`."""
 
-    module: torch.nn.Module
+    module: Any
     q: Tensor
     k: Tensor
     v: Tensor
@@ -42,17 +34,24 @@ Handler: TypeAlias = Callable[[LayerCall], Tensor]
 _handler: ContextVar[Handler] = ContextVar("handler")
 
 
-@dataclass
 class HFModel:
     """A `Model`. transformers applies the LM head itself, so `hidden` already returns logits, in the model's dtype."""
 
     capturable: ClassVar[bool] = False
-    model: Any
-    dtype: torch.dtype
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        self.model, self.dtype = model, dtype
+        # Llama 4 scales the queries of its layers without RoPE by their row, which is not their position once packed.
+        self._tuned = {each for each in model.modules() if getattr(each, "attn_temperature_tuning", False)}
+        for module in self._tuned:
+            module.attn_temperature_tuning = False
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
         def handle(call: LayerCall) -> Tensor:
             q, k, v = (x.to(self.dtype) for x in (call.q, call.k, call.v))  # some families apply RoPE in float32
+            if call.module in self._tuned and not call.module.use_rope:
+                steps = ((positions.float() + 1) / call.module.floor_scale).floor()
+                q = (q * (1 + call.module.attn_scale * steps.log1p())[:, None, None]).to(self.dtype)
             return attend(q, k, v, call.sinks).to(call.v.dtype)
 
         return forward(self.model, tokens, positions, rows, handle)
@@ -68,7 +67,9 @@ def register() -> str:
     return _NAME
 
 
-def forward(model: Any, tokens: Tensor, positions: Tensor, rows: Tensor | None, attend: Handler) -> Tensor:
+def forward(
+    model: Any, tokens: Tensor, positions: Tensor, rows: Tensor | None, attend: Handler, **inputs: Tensor
+) -> Tensor:
     """The logits of `rows`, or else of every token, for packed sequences."""
     # Without a padding mask, transformers reads the tokens and positions back to look for padding and packing.
     # Hybrid families read the mask itself, so it cannot be a meta tensor.
@@ -82,6 +83,7 @@ def forward(model: Any, tokens: Tensor, positions: Tensor, rows: Tensor | None, 
             use_cache=False,
             logits_to_keep=0 if rows is None else rows,
             return_dict=True,
+            **inputs,
         ).logits
     finally:
         _handler.reset(before)
@@ -101,6 +103,8 @@ def _attention(
     return out.contiguous()[None], None
 
 
-def _mask(*, local_size: int | None = None, use_vmap: bool = False, **_: object) -> MaskInfo:
+def _mask(
+    *, mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: object
+) -> MaskInfo:
     # transformers asks for vmap exactly when a model adds a mask function of its own.
-    return MaskInfo(local_size, customised=use_vmap)
+    return MaskInfo(mask_function, local_size, customised=use_vmap)

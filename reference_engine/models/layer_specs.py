@@ -10,17 +10,16 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 from attnlib import AttnlibError, InvalidInputError, Spec, UnsupportedError
 from attnlib.reference_engine.models import hf_model
 from attnlib.reference_engine.models.checkpoint import Checkpoint
+from attnlib.reference_engine.models.masks import OWN_MASK, MaskInfo, Rule
 
 _REFUSED_SETTINGS = {
     "is_encoder_decoder": "it is an encoder-decoder model",
     "add_cross_attention": "it has cross-attention",
     "alibi": "it adds ALiBi outside transformers' attention interface",
     "kv_lora_rank": "it uses multi-head latent attention (MLA)",
-    "attention_chunk_size": "it uses chunked attention",
-    "attn_temperature_tuning": "it scales queries by their row, which packing changes",
 }
-_OWN_MASK = "it builds an attention mask of its own"
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_TRACED = 3  # tokens
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 # What a layer may pass to attention: options that we honour, then ones that do not affect it.
 _KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"} | {
     "dropout",
@@ -52,7 +51,31 @@ def layer_specs(checkpoint: Checkpoint, dtype: torch.dtype, **fields: Any) -> li
         return [_spec(call, dtype=dtype, **fields) for call in calls]
     except Exception as error:
         reason = _reason(error, step)
-        raise UnsupportedError(f"cannot run {checkpoint.name} ({checkpoint.config.model_type}): {reason}") from error
+        raise _refusal(checkpoint, reason) from error
+
+
+def span_rules(checkpoint: Checkpoint, dtype: torch.dtype) -> list[Rule] | None:
+    """Each layer's rule where tokens are marked as an image or a prefix; `None` if the marks change no mask."""
+    model = checkpoint.meta_model(dtype)
+    if "token_type_ids" not in inspect.signature(model.forward).parameters:
+        return None
+    marks, rules = torch.zeros(1, _TRACED, dtype=torch.int64, device="meta"), []
+    try:
+        for plain, marked in zip(_trace(model), _trace(model, token_type_ids=marks), strict=True):
+            rule, mask = _mask_of(plain).rule(), _mask_of(marked)
+            options = [rule, rule._replace(wide_spans=True)]
+            rules.append(next((each for each in options if mask.follows(each, with_span=True)), None))
+            if rules[-1] is None and not mask.follows(rule):
+                raise UnsupportedError(OWN_MASK)
+        if any(rules) and not all(rules):
+            raise UnsupportedError("a span sees itself whole in only some of its layers")
+    except Exception as error:
+        raise _refusal(checkpoint, _reason(error, "its code fails on marked tokens")) from error
+    return [rule for rule in rules if rule] or None
+
+
+def _refusal(checkpoint: Checkpoint, reason: str) -> UnsupportedError:
+    return UnsupportedError(f"cannot run {checkpoint.name} ({checkpoint.config.model_type}): {reason}")
 
 
 def _reason(error: Exception, step: str) -> str:
@@ -60,8 +83,8 @@ def _reason(error: Exception, step: str) -> str:
     message = " ".join(str(error).split())
     if isinstance(error, AttnlibError):
         return message
-    if hf_model.MaskInfo.__name__ in message:
-        return _OWN_MASK
+    if MaskInfo.__name__ in message:
+        return OWN_MASK
     if "meta tensor" in message:
         return "its code branches on computed values, as some routers of experts do, so its layers cannot be inspected"
     return f"{step}: {message}" if type(error) in (ImportError, ModuleNotFoundError, ValueError) else step
@@ -123,7 +146,7 @@ def _check_class(model: Any) -> None:
         raise UnsupportedError("it has convolutions over tokens, whose state is not a KV cache")
 
 
-def _trace(model: Any) -> list[hf_model.LayerCall]:
+def _trace(model: Any, **inputs: Tensor) -> list[hf_model.LayerCall]:
     calls = []
 
     def record(call: hf_model.LayerCall) -> Tensor:
@@ -134,10 +157,16 @@ def _trace(model: Any) -> list[hf_model.LayerCall]:
         # Length-dependent RoPE reads the positions, and meta tensors have no values.
         if isinstance(kind := getattr(module, "rope_type", None), str | dict):
             module.rope_type = "default" if isinstance(kind, str) else dict.fromkeys(kind, "default")
-    tokens = torch.zeros(3, dtype=torch.int64, device="meta")
+    tokens = torch.zeros(_TRACED, dtype=torch.int64, device="meta")
     with torch.inference_mode():
-        hf_model.forward(model, tokens, tokens, tokens, record)
+        hf_model.forward(model, tokens, tokens, tokens, record, **inputs)
     return calls
+
+
+def _mask_of(call: hf_model.LayerCall) -> MaskInfo:
+    if not isinstance(call.mask, MaskInfo):
+        raise UnsupportedError(OWN_MASK)
+    return call.mask
 
 
 def _spec(call: hf_model.LayerCall, **fields: Any) -> Spec:
@@ -146,8 +175,7 @@ def _spec(call: hf_model.LayerCall, **fields: Any) -> Spec:
         raise UnsupportedError(f"its attention takes {', '.join(sorted(unknown))}, which the engine would have to drop")
     if not options.get("is_causal", getattr(call.module, "is_causal", True)):
         raise UnsupportedError("its attention is not causal")
-    if not isinstance(call.mask, hf_model.MaskInfo) or call.mask.customised:
-        raise UnsupportedError(_OWN_MASK)
+    rule = _mask_of(call).rule()
     if call.k.shape != call.v.shape or call.q.shape[::2] != call.k.shape[::2]:
         raise UnsupportedError("its queries, keys and values differ in length or head dim")
     _, heads, head_dim = call.q.shape
@@ -157,7 +185,8 @@ def _spec(call: hf_model.LayerCall, **fields: Any) -> Spec:
         num_kv_heads=call.k.shape[1],
         scale=options.get("scaling"),
         soft_cap=options.get("softcap"),
-        sliding_window=call.mask.window,
+        sliding_window=rule.window,  # a chunk lies inside the window of its size, so pages behind that are freed
+        key_ranges=rule.chunked,
         sinks=call.sinks is not None,
         **fields,
     )

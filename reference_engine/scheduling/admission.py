@@ -2,8 +2,10 @@
 
 import itertools
 import secrets
+from array import array
 from dataclasses import replace
 from functools import cached_property
+from hashlib import sha256
 from importlib.util import find_spec
 from random import Random
 from typing import Any, NamedTuple
@@ -12,7 +14,8 @@ from attnlib import InvalidInputError, UnsupportedError
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.outputs import CompletionOutput, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
-from attnlib.reference_engine.scheduling.sequence import Sequence
+from attnlib.reference_engine.scheduling.scheduler import MAX_SCORED
+from attnlib.reference_engine.scheduling.sequence import Sequence, Span
 from attnlib.reference_engine.text.constraints import source_of
 from attnlib.reference_engine.text.grammar import GrammarCompiler
 from attnlib.reference_engine.text.guide import Matcher
@@ -38,8 +41,14 @@ class Admission:
         capacity: int,
         end_tokens: frozenset[int],
         seed: int | None,
+        max_span: int = 0,
+        prefix_lm: bool = False,
     ) -> None:
-        """`tokenizer` is transformers', or `None`. The pool holds `capacity` tokens of one sequence."""
+        """`tokenizer` is transformers', or `None`. The pool holds `capacity` tokens of one sequence.
+
+        A step holds `max_span` tokens. With `prefix_lm`, each prompt is a span that sees itself whole.
+        """
+        self._max_span, self._prefix_lm = max_span, prefix_lm
         self.hf_tokenizer, self.tokenizer = tokenizer, None if tokenizer is None else tokenizer.backend_tokenizer
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
         self.vocab_size, self.max_model_len, self.end_tokens = vocab_size, max_model_len, end_tokens
@@ -96,6 +105,9 @@ class Admission:
         tokens = validation.listed("prompt_token_ids", prompt_token_ids, "token ids")
         max_len = self._max_len(len(tokens), params)
         tokens = validation.token_ids("the prompt", tokens, self.vocab_size)
+        spans = (Span(0, len(tokens), sha256(array("q", tokens)).digest(), True),) if self._prefix_lm else ()
+        for span in spans:
+            self._check_span(span, params)
 
         outputs = [CompletionOutput(i, logprobs=None if params.logprobs is None else []) for i in range(params.n)]
         request = RequestOutput(str(next(self._ids)), prompt, tokens, outputs)
@@ -105,7 +117,7 @@ class Admission:
         for output in outputs:
             random = self._random if params.seed is None else _seeded(params.seed + output.index)
             guide = matcher.guide() if matcher else None
-            sequence = Sequence(request, output, params, max_len, random, end_tokens, guide=guide)
+            sequence = Sequence(request, output, params, max_len, random, end_tokens, guide=guide, spans=spans)
             if self.vocabulary and params.detokenize:
                 sequence.decode_with(self.vocabulary, reply)
             sequences.append(sequence)
@@ -129,6 +141,14 @@ class Admission:
                 f"but its pages hold {self._capacity}; raise num_pages or lower max_tokens"
             )
         return max_len
+
+    def _check_span(self, span: Span, params: SamplingParams) -> None:
+        size = span.whole * (span.end - span.start)
+        cause = f"{size} tokens of the prompt see one another, and so must run in one step"
+        if size > self._max_span:
+            raise InvalidInputError(f"{cause}; raise max_num_batched_tokens, which is {self._max_span}")
+        if size > MAX_SCORED and params.prompt_logprobs is not None:
+            raise InvalidInputError(f"{cause}, which has prompt_logprobs for no more than {MAX_SCORED}")
 
     def _end_tokens(self, params: SamplingParams) -> frozenset[int]:
         tokens = frozenset(validation.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size))

@@ -30,9 +30,11 @@ class PageTables:
         `last` was admitted before it. `writing` has this step's prompts, and where their chunks end. If one of those
         will lengthen the cached prefix, the sequence waits for that, and so shares its pages.
         """
-        if last and self.prefix_caching:
+        if last and self.prefix_caching and not (last.spans or sequence.spans):
             self._copy_hashes(last, sequence)
-        pool, tables = self.pool, self._cached_prefix(sequence)
+        pool, tables = self.pool, self._cached_prefix(sequence, self._reusable(sequence))
+        while sequence.spans and (boundary := sequence.boundary(hit := len(tables[0]) * pool.page_size)) < hit:
+            tables = self._cached_prefix(sequence, boundary)
         wanted = (len(tables[0]) + -(-WORTH_A_STEP // pool.page_size)) * pool.page_size
         if wanted <= self._reusable(sequence) and any(
             other.computed < wanted <= end and other.tokens[:wanted] == sequence.tokens[:wanted]
@@ -81,10 +83,10 @@ class PageTables:
                     self.pool.release(page)
         sequence.tables, sequence.computed = [], 0
 
-    def _cached_prefix(self, sequence: Sequence) -> list["array[int]"]:
-        """Tables for the longest reusable prefix. With a window, only the pages inside it have to be cached."""
+    def _cached_prefix(self, sequence: Sequence, limit: int) -> list["array[int]"]:
+        """Tables for the longest cached prefix up to `limit`. With a window, only the pages inside it are needed."""
         size = self.pool.page_size
-        pages = self._reusable(sequence) // size
+        pages = limit // size
         # The hashes that it has already are looked up in bulk, as far as every table has the page.
         known = sequence.page_hashes[:pages]
         found: list[list[Any]] = [[*map(self.pool.find, zip(repeat(i), known)), None] for i in range(len(self.masks))]
@@ -124,6 +126,9 @@ class PageTables:
         page_hashes, size = sequence.page_hashes, self.pool.page_size
         for each in range(len(page_hashes), index + 1):
             own = sequence.tokens[each * size : (each + 1) * size].tobytes()
+            for span in sequence.spans:
+                if span.start // size == each:  # later pages have it through the chain
+                    own += b"%d:%d:%b" % (span.start, span.end, span.digest)
             page_hashes.append(sha256(page_hashes[-1] + own if each else own).digest())
         return page_hashes[index]
 

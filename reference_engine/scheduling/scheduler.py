@@ -48,8 +48,13 @@ class Scheduler:
             start, scored = sequence.computed, sequence.unscored
             length = len(sequence.tokens) + (sequence.pending_row is not None)
             end = min(length, start + token_budget)
+            if scored and len(scored) > score_budget:
+                end = min(end, scored.start + score_budget)
+            if end < length and (boundary := sequence.boundary(end)) < end:
+                if boundary <= start:  # the span waits for a step with room, and younger sequences wait behind it
+                    break
+                end, token_budget = boundary, boundary - start
             if scored:
-                end = min(end, scored.start + score_budget) if len(scored) > score_budget else end
                 scored = range(scored.start, min(scored.stop, end))
             if self.tables.grow(sequence, end):
                 chunks.append(Chunk(sequence, start, end, scored, end == length))

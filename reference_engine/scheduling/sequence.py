@@ -12,6 +12,18 @@ from attnlib.reference_engine.text.stops import Stop, find_stop
 from attnlib.reference_engine.text.vocabulary import Vocabulary
 
 
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Tokens of a prompt whose keys depend on more than the token ids up to them."""
+
+    start: int
+    end: int
+    digest: bytes
+    """Of what else they depend on."""
+    whole: bool
+    """Whether each of them sees all the others, so that they must run in one step."""
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     request: RequestOutput
@@ -23,6 +35,7 @@ class Sequence:
     end_tokens: frozenset[int] = frozenset()
     detokenizer: Detokenizer | None = None
     guide: Guide | None = None
+    spans: tuple[Span, ...] = ()
     stalled: bool = False
     """Whether it sits out each step until its grammar's mask has come."""
     logit_bias: "tuple[array[int], array[float]] | None" = field(init=False, default=None)
@@ -51,6 +64,10 @@ class Sequence:
     def next_is_last(self) -> bool:
         """Whether the next token reaches `max_len`, so that no step follows it."""
         return len(self.tokens) + 1 >= self.max_len
+
+    def boundary(self, position: int) -> int:
+        """The last place up to `position` where a chunk or a cached prefix may end."""
+        return next((s.start for s in self.spans if s.whole and s.start < position < s.end), position)
 
     def decode_with(self, vocabulary: Vocabulary, reply: bool) -> None:
         """Give the output a text. A chat's `reply` is decoded alone, and any other output continues the prompt."""

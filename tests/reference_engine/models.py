@@ -42,6 +42,15 @@ FAMILIES = {
     "qwen3": _GROUPED,
     "gemma2": {**_MIXED, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0, "query_pre_attn_scalar": 7},
     "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    "llama4_text": {
+        **_GROUPED,
+        "attention_chunk_size": 6,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 4,
+        "attn_scale": 0.5,
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 4,
+    },
     # It states its window in the mask alone.
     "phimoe": {"num_key_value_heads": 2, "sliding_window": 6, "num_local_experts": 4},
 }

@@ -36,7 +36,7 @@ def config_only(tmp_path):
         ("rwkv", {}, "(recurrent|attention interface)"),
         ("mamba", {}, "linear_attention layers"),
         ("qwen3_next", {}, "linear_attention layers"),
-        ("llama4_text", {}, "chunked attention"),
+        ("gemma3_text", {"use_bidirectional_attention": True, "num_hidden_layers": 2}, "not causal"),
         ("llama", {"is_causal": False}, "not causal"),
         ("gemma2", {"use_bidirectional_attention": True, "num_hidden_layers": 2}, "not causal"),
         ("doge", {"num_hidden_layers": 2}, "mask of its own"),
