@@ -32,7 +32,9 @@ class PagedAttention:
         self.backends = {spec: self._select(spec) for spec in dict.fromkeys(self.layers)}
         self.masks = _table_masks(self.layers)
         """The mask of each page table."""
-        self.page_bytes = 2 * self.page_size * sum(x.num_kv_heads * x.head_dim * x.kv_dtype.itemsize for x in layers)
+        self.page_bytes = self.page_size * sum(
+            (1 if x.latent else 2) * x.num_kv_heads * x.head_dim * x.kv_dtype.itemsize for x in layers
+        )
         """The keys and values of one page's tokens, over all layers."""
         self.attentions: dict[Spec, attnlib.Attention] = {}
         """What runs each kind of layer, in the step that was planned last."""
@@ -64,7 +66,7 @@ class PagedAttention:
         return [attnlib.explain(spec, phase="decode", backend=self._wanted) for spec in self.backends]
 
     def build(self, max_seqs: int, max_tokens: int, max_kv_len: int) -> None:
-        limits = {"max_seqs": max_seqs, "max_tokens": max_tokens, "max_kv_len": max_kv_len}
+        limits: dict[str, Any] = {"max_seqs": max_seqs, "max_tokens": max_tokens, "max_kv_len": max_kv_len}
         for kind, specs in self._specs.items():
             self._built[kind] = {layer: self.backends[spec].build(spec, **limits) for layer, spec in specs.items()}
         self.attentions = self._built["causal"]
@@ -79,7 +81,8 @@ class PagedAttention:
                 seen[self._table(spec)] += 1
                 if nth == len(memory):
                     memory.append(KVCache.allocate(spec, num_pages * len(self.masks)))
-                self.caches.append(KVCache(memory[nth].k, memory[nth].v, **scales.get(layer, {})))
+                own = {name: x for name, x in scales.get(layer, {}).items() if name == "k_scale" or not spec.latent}
+                self.caches.append(KVCache(memory[nth].k, memory[nth].v, **own))
         except RuntimeError as error:
             raise InvalidInputError(
                 f"cannot allocate {num_pages * self.page_bytes / 2**30:.1f} GiB for the KV cache; "
@@ -89,7 +92,7 @@ class PagedAttention:
     def warm_up(self, tokens: int) -> None:
         """Run a prompt of `tokens` and a decode step. Queries get a fused QKV's strides, so nothing recompiles."""
         for spec, attention in self._built["causal"].items():
-            cache, heads = KVCache.allocate(spec, 1), spec.num_heads + 2 * spec.num_kv_heads
+            cache, heads = KVCache.allocate(spec, 1), spec.num_heads + (1 if spec.latent else 2) * spec.num_kv_heads
             for count in (tokens, 1):
                 ranges = [(0, count)] * count if spec.key_ranges else None
                 attention.plan(Batch([count], [count], [[0] * count], key_ranges=ranges))
@@ -112,7 +115,7 @@ class PagedAttention:
 
         def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
             spec, cache = next(layers)
-            cache.write(k, v, rows[self._table(spec)])
+            cache.write(k, None if spec.latent else v, rows[self._table(spec)])
             return self.attentions[spec].run(q, cache, sinks=sinks)
 
         return attend

@@ -30,7 +30,7 @@ class ModelLoader:
         layers = layer_specs(
             checkpoint, self.dtype, kv_dtype=self.kv_dtype, device=config.device, page_size=config.page_size
         )
-        self.family = families.native_family(checkpoint.config, config.trust_remote_code)
+        self.family = checkpoint.family
         if config.tp_size > 1 and not self.family:
             raise UnsupportedError(
                 f"tensor_parallel_size={config.tp_size} needs an unquantised model of the families "

@@ -8,7 +8,7 @@ from attnlib.reference_engine.execution.model_runner import ModelRunner
 from attnlib.reference_engine.scheduling.scheduler import MAX_SCORED
 
 _CPU_POOL_BYTES = 2**30
-_SAMPLER_BYTES = 48  # for each logit of a step; a sort alone holds values, int64 indices and scratch for both
+_SAMPLER_BYTES = 48  # for each logit of a step; ranking all log-probabilities holds values, int64 indices and scratch
 
 
 def default_pages(runner: ModelRunner, config: EngineConfig, max_model_len: int, model_bytes: int) -> int:

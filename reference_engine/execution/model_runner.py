@@ -44,7 +44,8 @@ class ModelRunner:
     def dummy_run(self, tokens: int, rows: int) -> Tensor:
         """A forward pass that skips attention, and so needs no KV cache."""
         zeros = torch.zeros(tokens, dtype=torch.int64, device=self.device)
-        return self.model.logits(self.model.hidden(zeros, zeros, lambda q, k, v, sinks: q.clone(), zeros[:rows]))
+        hidden = self.model.hidden(zeros, zeros, lambda q, k, v, sinks: q[..., : v.shape[2]].clone(), zeros[:rows])
+        return self.model.logits(hidden)
 
     @torch.inference_mode()
     def capture(self, max_tokens: int) -> None:

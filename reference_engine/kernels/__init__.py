@@ -5,9 +5,9 @@ from functools import cache
 
 import torch
 
-from attnlib.reference_engine.kernels.reference import Activation, Kernels, Linear, Norm
+from attnlib.reference_engine.kernels.reference import Activation, Experts, Kernels, Linear, Norm, Routing
 
-__all__ = ["Activation", "Kernels", "Linear", "Norm", "kernels_for"]
+__all__ = ["Activation", "Experts", "Kernels", "Linear", "Norm", "Routing", "kernels_for"]
 
 
 @cache

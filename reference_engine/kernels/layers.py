@@ -89,3 +89,48 @@ def rope(
         second *= scale * (tl.load(weight + offsets + half, valid, 0).to(tl.float32) + offset)
     tl.store(x, first * cos - second * sin, valid)
     tl.store(x + half, second * cos + first * sin, valid)
+
+
+@triton.jit
+def _rotate(x: tl.tensor, out: tl.tensor, cos: tl.tensor, sin: tl.tensor, valid: tl.tensor, half: tl.constexpr) -> None:
+    first, second = tl.load(x, valid, 0).to(tl.float32), tl.load(x + half, valid, 0).to(tl.float32)
+    tl.store(out, first * cos - second * sin, valid)
+    tl.store(out + half, second * cos + first * sin, valid)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def latent_rope(
+    q: tl.tensor,
+    k: tl.tensor,
+    out: tl.tensor,
+    cos_sin: tl.tensor,
+    positions: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    q_token_stride: tl.constexpr,
+    q_head_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    heads: tl.constexpr,
+    rank: tl.constexpr,
+    half: tl.constexpr,
+    block_h: tl.constexpr,
+    block_r: tl.constexpr,
+    block: tl.constexpr,
+    use_pdl: tl.constexpr,
+) -> None:
+    """One program per token. `out` is dense `[tokens, heads + 1, rank + 2 * half]`."""
+    token, width = tl.program_id(0).to(tl.int64), rank + 2 * half
+    head, channels, dims = tl.arange(0, block_h)[:, None], tl.arange(0, block_r), tl.arange(0, block)[None, :]
+    scales = tl.load(weight + channels, channels < rank, 0).to(tl.float32) + offset
+    pdl_wait(use_pdl)
+    cos_sin += tl.load(positions + token) * (2 * half) + dims
+    cos, sin = tl.load(cos_sin, dims < half, 0), tl.load(cos_sin + half, dims < half, 0)
+    q += token * q_token_stride + head * q_head_stride
+    k += token * k_token_stride
+    out += token * (heads + 1) * width
+    latent = tl.load(k + channels, channels < rank, 0).to(tl.float32)
+    _rotate(q + dims, out + head * width + rank + dims, cos, sin, (head < heads) & (dims < half), half)
+    out += heads * width
+    _rotate(k + rank + dims, out + rank + dims, cos, sin, dims < half, half)
+    tl.store(out + channels, latent * tl.rsqrt(tl.sum(latent * latent) / rank + eps) * scales, channels < rank)

@@ -10,7 +10,7 @@ from attnlib.reference_engine.kernels.layers import gated, pdl_wait
 
 
 @triton.jit
-def _rows_of(
+def rows_of(
     program: tl.tensor, outputs: tl.constexpr, block_n: tl.constexpr, activation: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A program's weight rows and output columns. Under an activation, gate and up rows alternate."""
@@ -39,7 +39,7 @@ def gemv(
     use_pdl: tl.constexpr,
 ) -> None:
     """`Kernels.project` for one token, which is bound by reading the weights."""
-    row, offsets = _rows_of(tl.program_id(0), outputs, block_n, activation)
+    row, offsets = rows_of(tl.program_id(0), outputs, block_n, activation)
     columns = tl.arange(0, block_k)[None, :]
     weight += row.to(tl.int64)[:, None] * inputs + columns
     tile = tl.load(weight, columns < inputs, 0, eviction_policy="evict_first")
@@ -83,7 +83,7 @@ def skinny_gemm(
     use_pdl: tl.constexpr,
 ) -> None:
     """`Kernels.project` for `block_m` tokens in each program. The norm is faster as a kernel of its own."""
-    row, offsets = _rows_of(tl.program_id(1), outputs, block_n, activation)
+    row, offsets = rows_of(tl.program_id(1), outputs, block_n, activation)
     token, columns = tl.program_id(0) * block_m + tl.arange(0, block_m)[:, None], tl.arange(0, block_k)[None, :]
     x += token * inputs + columns
     weight += row[:, None] * inputs + columns

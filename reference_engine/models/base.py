@@ -1,7 +1,7 @@
 """What the engine and a model need of each other."""
 
 from collections.abc import Callable
-from typing import ClassVar, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from torch import Tensor
 
@@ -12,8 +12,9 @@ Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 class Model(Protocol):
     """A forward pass over packed sequences, in two parts: CUDA graphs and ranks other than 0 run only the first."""
 
-    capturable: ClassVar[bool]
-    """Whether `hidden` never waits for the device, so that it can be warmed up and captured without a request."""
+    @property
+    def capturable(self) -> bool:
+        """Whether `hidden` never waits for the device, so that it can be warmed up and captured without a request."""
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
         """What `logits` takes, for `rows` or else for every token. It calls `attend` once per layer, in order."""

@@ -22,6 +22,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from attnlib import AttnlibError, InvalidInputError, Spec, UnsupportedError
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.models import hf_model
+from attnlib.reference_engine.models.families import Family, native_family
 
 Scales: TypeAlias = dict[int, dict[str, torch.Tensor]]
 """For each layer that has them, the `k_scale` and `v_scale` of its fp8 cache."""
@@ -53,6 +54,11 @@ class Checkpoint:
         self._quantization: dict[str, Any] = next((each for each in found if isinstance(each, dict)), {})
         if _quantises_only_the_cache(getattr(self.config, "quantization_config", None)):
             del self.config.quantization_config
+
+    @property
+    def family(self) -> Family | None:
+        """How the native decoder runs it, if it does."""
+        return native_family(self.config, self._trusted)
 
     def check_quantization(self, wanted: str | None) -> None:
         """vLLM's `quantization` also names kernels, as in `awq_marlin`, and quantises plain weights as they load."""

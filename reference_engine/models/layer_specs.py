@@ -16,7 +16,6 @@ _REFUSED_SETTINGS = {
     "is_encoder_decoder": "it is an encoder-decoder model",
     "add_cross_attention": "it has cross-attention",
     "alibi": "it adds ALiBi outside transformers' attention interface",
-    "kv_lora_rank": "it uses multi-head latent attention (MLA)",
 }
 _TRACED = 3  # tokens
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -116,6 +115,11 @@ def _check_config(checkpoint: Checkpoint) -> None:
     for setting, reason in _REFUSED_SETTINGS.items():
         if getattr(config, setting, None) or getattr(checkpoint.config, setting, None):
             raise UnsupportedError(reason)
+    if getattr(config, "kv_lora_rank", None) and not checkpoint.family:
+        raise UnsupportedError(
+            "it uses multi-head latent attention (MLA), which runs only on the native decoder: "
+            "for DeepSeek-V2 and V3, unquantised, without MLP biases and without trust_remote_code"
+        )
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise UnsupportedError(f"it has {' and '.join(sorted(others))} layers, which are not plain attention")
     if not getattr(config, "is_causal", True):
@@ -176,6 +180,10 @@ def _spec(call: hf_model.LayerCall, **fields: Any) -> Spec:
     if not options.get("is_causal", getattr(call.module, "is_causal", True)):
         raise UnsupportedError("its attention is not causal")
     rule = _mask_of(call).rule()
+    if rank := getattr(call.module, "kv_lora_rank", None):  # transformers expands the heads, and the decoder does not
+        latent = call.k.new_empty(len(call.k), 1, rank + call.module.config.qk_rope_head_dim)
+        call = call._replace(q=latent.expand(-1, call.q.shape[1], -1), k=latent, v=latent)
+        fields |= {"head_dim_v": rank, "latent": True}
     if call.k.shape != call.v.shape or call.q.shape[::2] != call.k.shape[::2]:
         raise UnsupportedError("its queries, keys and values differ in length or head dim")
     _, heads, head_dim = call.q.shape

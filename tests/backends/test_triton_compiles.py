@@ -16,6 +16,7 @@ triton = pytest.importorskip("triton")
 SHARED_KIB = {"sm75": 64, "sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "sm120": 99, "gfx942": 64}
 HOPPER_WARPS = 12
 ENGINE = {"rms_norm", "act_and_mul", "rope", "gemv", "block_logsumexp", "sample_token"}
+ENGINE_ON_TWO_CARDS = {"route", "group_pairs", "grouped_gemm", "add_weighted", "latent_rope", "penalize", "truncate"}
 
 
 def compiled(arch, *flags):
@@ -34,6 +35,7 @@ def compiled(arch, *flags):
 @pytest.mark.parametrize("arch", BACKEND.compiled_for)
 def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
     kernels, engine = compiled(arch), ENGINE | ({"skinny_gemm"} if arch == "sm90" else set())
+    engine |= ENGINE_ON_TWO_CARDS if arch in ("sm80", "sm90") else set()
     assert {kernel["name"] for kernel in kernels} == {"schedule", "fold_masks", "attend", "_write", "_merge"} | engine
     assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]
     assert any(kernel["warps"] == HOPPER_WARPS for kernel in kernels) == (arch == "sm90")

@@ -1,13 +1,26 @@
 from functools import cache
 
 import pytest
+import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
+from attnlib.reference_engine.kernels import kernels_for
 from tests.reference_engine import models
 
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'bot:' if add_generation_prompt }}"
+
+
+@pytest.fixture
+def kernels():
+    """The fused kernels: on the GPU if there is one, and otherwise in Triton's interpreter."""
+    fused = pytest.importorskip("attnlib.reference_engine.kernels.fused")
+    torch.manual_seed(0)
+    on_gpu = models.DEVICE.type == "cuda"
+    found = kernels_for(models.DEVICE) if on_gpu else fused.FusedKernels(use_pdl=False, hopper_sms=4)
+    assert isinstance(found, fused.FusedKernels)
+    return found
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from attnlib.reference_engine.models import families
 from attnlib.reference_engine.scheduling.sequence import Sequence
 
 VOCAB = 300
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 # Weights this large make attention sharp, so that a wrong mask, scale or position changes the output.
 _SIZES = {
@@ -31,6 +32,11 @@ _SIZES = {
 }
 _GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
 _MIXED = {**_GROUPED, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_LATENT = {
+    **{"kv_lora_rank": 32, "qk_nope_head_dim": 12, "qk_rope_head_dim": 16, "v_head_dim": 10, "num_key_value_heads": 4},
+    **{"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "first_k_dense_replace": 1},
+    **{"routed_scaling_factor": 1.5, "rms_norm_eps": 0.01},
+}
 FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "pad_token_id": 0},
     "gpt_neox": {},
@@ -41,6 +47,11 @@ FAMILIES = {
     "qwen2": {**_MIXED, "use_sliding_window": True},
     "qwen3": _GROUPED,
     "gemma2": {**_MIXED, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0, "query_pre_attn_scalar": 7},
+    "gemma3_text": {**_MIXED, "query_pre_attn_scalar": 7},
+    "mixtral": {**_GROUPED, "sliding_window": 6, "num_local_experts": 4},
+    "qwen3_moe": {**_GROUPED, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    "deepseek_v2": {**_LATENT, "q_lora_rank": None},
+    "deepseek_v3": {**_LATENT, "q_lora_rank": 24, "n_group": 3, "topk_group": 2},
     "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
     "llama4_text": {
         **_GROUPED,
@@ -66,6 +77,9 @@ def save(folder, family, **settings):
         model = AutoModelForCausalLM.from_config(config(family, **settings))
         for vector in (each for each in model.parameters() if each.dim() == 1):  # biases and norms start out as no-ops
             vector.data += 0.1 * torch.randn_like(vector)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.2)
         model.save_pretrained(folder)
     return folder
 
@@ -83,6 +97,10 @@ def load(folder, **options):
 
 def judge(folder, dtype=torch.float32, attention="eager"):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention).eval()
+
+
+def normal(*shape):
+    return torch.randn(shape, device=DEVICE)
 
 
 def prompts(*lengths):

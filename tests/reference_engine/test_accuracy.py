@@ -121,6 +121,17 @@ def test_every_backend_runs_the_engine(tmp_path, device, backend, family):
     assert ours <= RATIO * theirs
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_latent_attention_and_experts_in_16_bits(tmp_path, device):
+    # Every expert is chosen, since a near tie in a router would swamp the errors of rounding.
+    sizes = {"hidden_size": 256, "num_attention_heads": 16, "num_key_value_heads": 16, "initializer_range": 0.05}
+    sizes |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+    sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "intermediate_size": 256}
+    models.judge(models.save(tmp_path, "deepseek_v2", **sizes), torch.bfloat16).save_pretrained(tmp_path)
+    ours, theirs = logit_errors(tmp_path, device, "auto")
+    assert ours <= RATIO * theirs
+
+
 FAULTS = {
     "sees the future": lambda queries, keys: (keys, {"causal": False}),
     "misses its own key": lambda queries, keys: ([n - 1 for n in keys], {}),

@@ -11,6 +11,9 @@ from attnlib.reference_engine.models.decoder import Decoder
 from attnlib.reference_engine.models.families import FAMILIES
 from tests.reference_engine import models
 
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
+YARN |= {"mscale": 1.0, "mscale_all_dim": 0.707}
+
 
 def assert_equals_transformers(folder, results, max_tokens):
     judge = models.judge(folder)
@@ -74,6 +77,11 @@ def test_each_family_equals_transformers_through_chunking_preemption_and_prefix_
         ("llama", {"hidden_act": "relu"}),
         ("qwen2", {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}),
         ("gemma2", {"final_logit_softcapping": None, "attn_logit_softcapping": None}),
+        ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+        ("deepseek_v2", {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "q_lora_rank": 8}),
+        ("deepseek_v2", {"rope_parameters": YARN, "attention_bias": True, "first_k_dense_replace": 0}),
+        ("deepseek_v3", {"rope_parameters": YARN, "rope_interleave": False, "norm_topk_prob": False}),
+        ("gemma3_text", {"final_logit_softcapping": 9.0, "tie_word_embeddings": True}),
         ("nemotron", {"num_key_value_heads": 2}),  # its layers drop keyword arguments
         # Hybrid families, with attention in every layer.
         ("lfm2", {"num_key_value_heads": 2}),
@@ -139,6 +147,12 @@ def test_the_interpreted_triton_kernels_run_a_model(checkpoint):
     llm = models.load(checkpoint("gemma2"), backend="triton", max_num_batched_tokens=8)
     assert {backend.name for backend in llm.backends.values()} == {"triton"}
     assert_equals_transformers(checkpoint("gemma2"), llm.generate(models.prompts(3, 10), scored(3), use_tqdm=False), 3)
+
+
+def test_a_latent_cache_holds_one_head_in_one_tensor(checkpoint):
+    attention = models.load(checkpoint("deepseek_v2"), page_size=4).engine.runner.attention
+    assert [(cache.latent, cache.k.shape) for cache in attention.caches] == [(True, (64, 4, 1, 48))] * 2
+    assert 64 * attention.page_bytes == sum(cache.k.nbytes for cache in attention.caches)
 
 
 def test_each_layers_options_reach_attnlib(checkpoint):

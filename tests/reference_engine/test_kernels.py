@@ -8,26 +8,11 @@ import pytest
 import torch
 
 from attnlib.reference_engine.execution import model_runner
-from attnlib.reference_engine.kernels import Kernels, Linear, Norm, kernels_for
+from attnlib.reference_engine.kernels import Kernels, Linear, Norm
 from attnlib.reference_engine.models import decoder
 from tests.cases import assert_close
 from tests.reference_engine import models
-
-fused = pytest.importorskip("attnlib.reference_engine.kernels.fused")
-
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-
-
-@pytest.fixture
-def kernels():
-    torch.manual_seed(0)
-    found = kernels_for(DEVICE) if DEVICE.type == "cuda" else fused.FusedKernels(use_pdl=False, hopper_sms=4)
-    assert isinstance(found, fused.FusedKernels)
-    return found
-
-
-def normal(*shape):
-    return torch.randn(shape, device=DEVICE)
+from tests.reference_engine.models import DEVICE, normal
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 3])
@@ -118,7 +103,7 @@ def test_the_likeliest_token_wins_and_bad_rows_are_marked(kernels, temperature):
         assert draw(each, logits, [temperature] * 5, [1, 2, 3, 4, 5]) == [8999, -1, -1, -1, 17]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "deepseek_v3"])
 def test_a_fused_model_equals_transformers(kernels, checkpoint, family):
     with (
         patch.object(decoder, "kernels_for", lambda _: kernels),

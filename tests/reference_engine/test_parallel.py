@@ -36,7 +36,7 @@ except ValueError as error:
 
 @pytest.mark.parametrize(
     ("family", "launcher"),
-    [("qwen3", ()), ("gemma2", models.TORCHRUN)],
+    [("deepseek_v3", ()), ("gemma3_text", models.TORCHRUN)],
     ids=["self-started", "torchrun"],
 )
 def test_two_ranks_give_the_tokens_of_one(checkpoint, tmp_path, family, launcher):
