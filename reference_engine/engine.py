@@ -13,6 +13,7 @@ from attnlib.reference_engine.outputs import FinishReason, Logprobs, RequestOutp
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.sampling import sampler
 from attnlib.reference_engine.sampling.logprobs import PendingLogprobs
+from attnlib.reference_engine.sampling.token_counts import TokenCounts
 from attnlib.reference_engine.scheduling.admission import Admission
 from attnlib.reference_engine.scheduling.scheduler import Chunk, Scheduler
 from attnlib.reference_engine.scheduling.sequence import Sequence
@@ -45,6 +46,7 @@ class Engine:
         self.mask_seconds: float | None = None
         """How long a step waits for grammars, before it goes on without the late ones. `None` keeps runs repeatable."""
         self._pending: _PendingOutput | None = None
+        self._counts = TokenCounts()
 
     @property
     def busy(self) -> bool:
@@ -114,7 +116,7 @@ class Engine:
                     failed.append(sequence)
         first, tokens = len(sequences), self.runner.sampled[: len(sequences)]
         if sequences:
-            sampler.sample(self.runner.kernels, logits[:first], sequences, masks, tokens)
+            sampler.sample(self.runner.kernels, logits[:first], sequences, masks, tokens, self._counts)
         self._pending = pending = _PendingOutput(sequences, Download(tokens))
 
         groups = defaultdict(list)

@@ -24,7 +24,7 @@ class Span:
     """Whether each of them sees all the others, so that they must run in one step."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     request: RequestOutput
     output: CompletionOutput

@@ -9,6 +9,7 @@ import attnlib
 from attnlib.reference_engine import SamplingParams
 from attnlib.reference_engine.kernels import Kernels
 from attnlib.reference_engine.sampling import sampler
+from attnlib.reference_engine.sampling.token_counts import TokenCounts
 from tests.reference_engine import models
 from tests.reference_engine.models import refused, sequence
 
@@ -32,7 +33,8 @@ def frequencies(sequences, draws=3000):
     for i, each in enumerate(sequences):
         each.random.seed(i)
     logits = torch.tensor(PROBABILITIES).log().expand(draws * len(sequences), -1)
-    sampler.sample(Kernels(), logits, sequences * draws, {}, tokens := torch.empty(len(logits), dtype=torch.int64))
+    tokens = torch.empty(len(logits), dtype=torch.int64)
+    sampler.sample(Kernels(), logits, sequences * draws, {}, tokens, TokenCounts())
     return [(column.bincount(minlength=5) / draws).tolist() for column in tokens.view(draws, -1).T]
 
 
