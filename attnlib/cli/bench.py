@@ -151,19 +151,27 @@ def compare_reports(
 
 @app.command()
 def engine(
-    model: Annotated[str, Argument(help="A hub name, a folder, or the shape qwen3-0.6b, qwen2.5-3b or llama-8b.")],
+    model: Annotated[
+        str,
+        Argument(
+            help="A hub name, a folder, or the shape qwen3-0.6b, qwen2.5-3b, llama-8b, qwen3-30b-a3b "
+            "or deepseek-v2-lite."
+        ),
+    ],
     backend: Annotated[
         list[str] | None,
         Option("--backend", "-b", help="Backends (auto by default), and the peers vllm and transformers."),
     ] = None,
     workload: Annotated[
-        list[str] | None, Option("--workload", "-w", help="batch_1, batch_32, batch_256, batch_2560 or shared_128.")
+        list[str] | None,
+        Option("--workload", "-w", help="batch_1, batch_32, batch_256, batch_2560, shared_128 or sampling_64."),
     ] = None,
     repeats: Annotated[int, Option(min=1, max=100, help="Runs of each workload, on different requests.")] = 2,
     dtype: Dtype = "auto",
     kv_cache_dtype: KVCacheDtype = "auto",
     load_format: LoadFormat = "auto",
     max_model_len: Annotated[int | None, Option(min=2, help="By default, the model's.")] = None,
+    gpu_memory_utilization: Annotated[float | None, Option(help="By default, each engine's own.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Time the reference engine: throughput, time to the first token, and time per token."""
@@ -177,12 +185,14 @@ def engine(
     if unknown := [name for name in names if name not in engine.TRAFFIC]:
         raise InvalidInputError(f"unknown workload {unknown[0]}; they are {', '.join(engine.TRAFFIC)}")
     checks.one_of("--load-format", load_format, ("auto", "dummy"))
-    given = {
+    given: dict[str, object] = {
         "dtype": dtype,
         "kv_cache_dtype": kv_cache_dtype,
         "load_format": load_format,
         "max_model_len": max_model_len,
     }
+    if gpu_memory_utilization is not None:
+        given["gpu_memory_utilization"] = gpu_memory_utilization
     engines, entries = [name.lower() for name in _listed(backend)] or [profiles.AUTO], []
     with engine.model_of(model, given) as options, _progress(len(engines)) as advance:
         for name in engines:

@@ -4,7 +4,7 @@ import math
 import resource
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass, field
 from functools import partial
@@ -19,11 +19,11 @@ import torch
 
 from attnlib import Spec
 from attnlib._process import Child, ChildLost
+from attnlib.benchmarks.end_to_end.reads import Reads
 from attnlib.benchmarks.reporting.tables import Table, figure
 from attnlib.errors import AttnlibError, summarise
 
 VERSION = 1
-_TEMPERATURE = 0.6
 _MAXRSS_PER_MIB = 2**20 if sys.platform == "darwin" else 2**10
 
 
@@ -35,6 +35,7 @@ class Traffic(NamedTuple):
     outputs: tuple[int, int]
     shared: int = 0
     """How many tokens come before each prompt: the same ones in every request of a draw."""
+    sampling: Mapping[str, Any] = {"temperature": 0.6}
 
     @property
     def warm_up(self) -> "Traffic":
@@ -54,13 +55,23 @@ TRAFFIC = {
     "batch_256": Traffic(256, (100, 1024), (100, 1024)),
     "batch_2560": Traffic(2560, (100, 1024), (100, 1024)),
     "shared_128": Traffic(128, (20, 60), (128, 128), shared=3000),
+    "sampling_64": Traffic(
+        64, (100, 300), (200, 200), sampling={"temperature": 0.6, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1}
+    ),
 }
 
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+_QWEN_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_DEEPSEEK = {
+    **{"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408},
+    **{"first_k_dense_replace": 1, "q_lora_rank": None, "kv_lora_rank": 512, "num_key_value_heads": 16, "head_dim": 64},
+}
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "qwen3-0.6b": ("Qwen3", (151936, 1024, 3072, 28, 16), {"tie_word_embeddings": True}),
     "qwen2.5-3b": ("Qwen2", (151936, 2048, 11008, 36, 16), {"tie_word_embeddings": True, "num_key_value_heads": 2}),
     "llama-8b": ("Llama", (128256, 4096, 14336, 32, 32), {}),
+    "qwen3-30b-a3b": ("Qwen3_Moe", (151936, 2048, 6144, 48, 32), {**_QWEN_EXPERTS, "num_key_value_heads": 4}),
+    "deepseek-v2-lite": ("Deepseek_V2", (102400, 2048, 10944, 27, 16), _DEEPSEEK),
 }
 
 
@@ -73,6 +84,8 @@ class WorkloadRun:
     per_token_ms: float | None
     host_mib: float
     """The peak resident memory of the process so far."""
+    read_gb_per_s: float | None = None
+    """The bytes that decoding must read, by `Reads`, over the whole run's time. Peers leave it out."""
 
 
 @dataclass
@@ -86,7 +99,14 @@ class EngineResult:
 
 
 Latencies: TypeAlias = tuple[float, float] | None
-Generate: TypeAlias = Callable[[list[list[int]], list[int]], Latencies]
+Generate: TypeAlias = Callable[[list[list[int]], list[int], Mapping[str, Any]], Latencies]
+
+
+class Loaded(NamedTuple):
+    detail: str
+    vocab_size: int
+    generate: Generate
+    reads: Callable[[], Reads] | None = None
 
 
 @contextmanager
@@ -99,7 +119,8 @@ def model_of(name: str, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
     family, sizes, more = SHAPES[name.lower()]
     fields: dict[str, Any] = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 8192, **more}
-    fields |= dict(zip(_SIZES, sizes, strict=True), architectures=[f"{family}ForCausalLM"], dtype="bfloat16")
+    architecture = family.replace("_", "") + "ForCausalLM"
+    fields |= dict(zip(_SIZES, sizes, strict=True), architectures=[architecture], dtype="bfloat16")
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(family.lower(), **fields).save_pretrained(folder)
         yield options | {"model": folder, "load_format": "dummy"}
@@ -117,7 +138,7 @@ def measure(engine: str, options: dict[str, Any], workloads: list[str], repeats:
 
 
 def describe(entries: list[EngineResult]) -> Iterator[Table | str]:
-    header = ["engine", "workload", "output tokens/s", "first token, ms", "per token, ms", "host MiB"]
+    header = ["engine", "workload", "output tokens/s", "first token, ms", "per token, ms", "host MiB", "GB/s read"]
     rows = [
         [entry.engine, name, *("" if value is None else figure(value) for value in values)]
         for entry in entries
@@ -133,12 +154,12 @@ def vllm_rate(llm: Any, traffic: Traffic, seed: int) -> float:
     """Output tokens per second."""
     prompts, lengths = traffic.draw(seed, llm.llm_engine.model_config.get_vocab_size())
     start = monotonic()
-    _generate_in_vllm(llm, prompts, lengths)
+    _generate_in_vllm(llm, prompts, lengths, traffic.sampling)
     return sum(lengths) / (monotonic() - start)
 
 
-def _generate_in_vllm(llm: Any, prompts: list[list[int]], lengths: list[int]) -> None:
-    settings = partial(import_module("vllm").SamplingParams, temperature=_TEMPERATURE, ignore_eos=True)
+def _generate_in_vllm(llm: Any, prompts: list[list[int]], lengths: list[int], sampling: Mapping[str, Any]) -> None:
+    settings = partial(import_module("vllm").SamplingParams, **sampling, ignore_eos=True)
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
     llm.generate(requests, [settings(max_tokens=length) for length in lengths], use_tqdm=False)
 
@@ -152,31 +173,34 @@ def _child_main(pipe: Connection, engine: str, *arguments: Any) -> None:
 
 def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int, started: float) -> EngineResult:
     load = {"vllm": _vllm, "transformers": _transformers}.get(engine, _ours)
-    detail, vocab_size, generate = load(engine, options)
-    generate(TRAFFIC["batch_1"].draw(10**7, vocab_size)[0], [1])
+    detail, vocab_size, generate, count_reads = load(engine, options)
+    generate(TRAFFIC["batch_1"].draw(10**7, vocab_size)[0], [1], TRAFFIC["batch_1"].sampling)
     entry = EngineResult(engine, detail, monotonic() - started)
+    reads = count_reads() if count_reads else None
     for i, name in enumerate(workloads):
         traffic = TRAFFIC[name]
-        generate(*traffic.warm_up.draw(10**6 + i, vocab_size))
+        generate(*traffic.warm_up.draw(10**6 + i, vocab_size), traffic.sampling)
         for seed in range(i * repeats, (i + 1) * repeats):  # no seed twice, or prompts would hit the prefix cache
             prompts, lengths = traffic.draw(seed, vocab_size)
             start = monotonic()
-            first, each = generate(prompts, lengths) or (None, None)
-            rate = sum(lengths) / (monotonic() - start)
+            first, each = generate(prompts, lengths, traffic.sampling) or (None, None)
+            seconds = monotonic() - start
+            read = reads.total([*map(len, prompts)], lengths, traffic.shared) / seconds / 1e9 if reads else None
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MAXRSS_PER_MIB
-            entry.runs.append(WorkloadRun(name, rate, first, each, peak))
+            entry.runs.append(WorkloadRun(name, sum(lengths) / seconds, first, each, peak, read))
     return entry
 
 
-def _ours(backend: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
+def _ours(backend: str, options: dict[str, Any]) -> Loaded:
     from attnlib.reference_engine import LLM, SamplingParams
+    from attnlib.reference_engine.models.checkpoint import Checkpoint
 
     llm = LLM(**options, backend=backend, skip_tokenizer_init=True, enable_prefix_caching=True)
 
-    def generate(prompts: list[list[int]], lengths: list[int]) -> Latencies:
+    def generate(prompts: list[list[int]], lengths: list[int], sampling: Mapping[str, Any]) -> Latencies:
         start, firsts, gaps = monotonic(), dict[str, float](), []
         for prompt, length in zip(prompts, lengths, strict=True):
-            params = SamplingParams(temperature=_TEMPERATURE, ignore_eos=True, max_tokens=length)
+            params = SamplingParams(**sampling, ignore_eos=True, max_tokens=length)
             if len(prompt) + length > llm.max_model_len:
                 raise AttnlibError(f"the workload needs more than the model's {llm.max_model_len} tokens")
             llm.engine.add(prompt, params)
@@ -190,16 +214,20 @@ def _ours(backend: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
                     gaps.append((now - first) / max(len(output.token_ids) - 1, 1))
         return 1e3 * (median(firsts.values()) - start), 1e3 * median(gaps)
 
-    return ", ".join(dict.fromkeys(each.name for each in llm.backends.values())), llm.engine.vocab_size, generate
+    def reads() -> Reads:
+        return Reads.of(Checkpoint(options["model"], False).meta_model(llm.dtype), llm.engine.runner.attention.layers)
+
+    names = dict.fromkeys(each.name for each in llm.backends.values())
+    return Loaded(", ".join(names), llm.engine.vocab_size, generate, reads)
 
 
-def _vllm(_: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
+def _vllm(_: str, options: dict[str, Any]) -> Loaded:
     vllm = import_module("vllm")
     llm = vllm.LLM(**options, skip_tokenizer_init=True, enable_prefix_caching=True)
-    return vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), partial(_generate_in_vllm, llm)
+    return Loaded(vllm.__version__, llm.llm_engine.model_config.get_vocab_size(), partial(_generate_in_vllm, llm))
 
 
-def _transformers(_: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
+def _transformers(_: str, options: dict[str, Any]) -> Loaded:
     """One batch, padded on the left, that runs until its longest output ends."""
     if options["kv_cache_dtype"] != "auto":
         raise AttnlibError("transformers has no fp8 cache")
@@ -210,15 +238,14 @@ def _transformers(_: str, options: dict[str, Any]) -> tuple[str, int, Generate]:
     else:
         model = factory.from_pretrained(name, dtype=dtype)
     model.to(usual.device).eval()
-    model.generation_config = transformers.GenerationConfig(
-        do_sample=True, temperature=_TEMPERATURE, top_k=0, pad_token_id=0
-    )
 
-    def generate(prompts: list[list[int]], lengths: list[int]) -> None:
+    def generate(prompts: list[list[int]], lengths: list[int], sampling: Mapping[str, Any]) -> None:
+        settings = {"do_sample": True, "top_k": 0, **sampling} if sampling["temperature"] else {}
+        model.generation_config = transformers.GenerationConfig(**settings, pad_token_id=0)
         rows = [torch.tensor(prompt, device=usual.device) for prompt in prompts]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         model.generate(
             ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=max(lengths), min_new_tokens=max(lengths)
         )
 
-    return transformers.__version__, model.config.get_text_config().vocab_size, generate
+    return Loaded(transformers.__version__, model.config.get_text_config().vocab_size, generate)
