@@ -2,17 +2,34 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from attnlib import DTYPE_NAMES, Backend, InvalidInputError, Spec
+from attnlib import DTYPE_NAMES, Backend, InvalidInputError, Spec, UnsupportedError
 from attnlib.reference_engine.distributed import under_torchrun
-from attnlib.reference_engine.validation import choice, flag, integer, number, optional_integer, optional_text, refuse
+from attnlib.reference_engine.validation import (
+    choice,
+    flag,
+    integer,
+    number,
+    optional_integer,
+    optional_text,
+    refuse,
+    shown,
+)
 
 _DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize in (2, 4)}
 _KV_DTYPES = _DTYPES | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize == 1}
 _DUMMY_WEIGHTS = {"auto": False, "hf": False, "safetensors": False, "dummy": True}
+
+
+class Speculation(NamedTuple):
+    tokens: int
+    """The most in one draft."""
+    shortest: int
+    longest: int
+    """The lengths of the n-grams that are looked up."""
 
 
 class EngineConfig:
@@ -43,6 +60,7 @@ class EngineConfig:
         self.enforce_eager = flag(*named("enforce_eager"))
         self.skip_tokenizer = flag(*named("skip_tokenizer_init"))
         self.prefix_caching = flag(*named("enable_prefix_caching"))
+        self.speculation = _speculation(arguments["speculative_config"])
         self.quantization = optional_text(*named("quantization"))
         self.tokenizer = optional_text(*named("tokenizer"))
         self.tokenizer_revision = optional_text(*named("tokenizer_revision"))
@@ -61,3 +79,27 @@ class EngineConfig:
             "token": token,
         }
         """What transformers takes wherever it may download."""
+
+
+def _speculation(given: object) -> Speculation | None:
+    """vLLM's `speculative_config`."""
+    if given in (None, {}, [], ""):
+        return None
+    if not isinstance(given, Mapping):
+        refuse("speculative_config", 'a mapping such as {"method": "ngram", "num_speculative_tokens": 5}', given)
+    settings = {name: value for name, value in given.items() if value is not None}
+    methods = [settings.pop(name) for name in ("method", "model") if name in settings]
+    if not methods or any(each not in ("ngram", "[ngram]") for each in methods):
+        raise UnsupportedError('speculative_config is not supported with any method or model but "method": "ngram"')
+
+    def size(name: str, default: object, least: int = 1) -> int:
+        return integer(f"speculative_config's {name}", settings.pop(name, default), least, most=63)
+
+    tokens, shortest = (
+        size("num_speculative_tokens", None),
+        size("prompt_lookup_min", settings.get("prompt_lookup_max", 5)),
+    )
+    longest = size("prompt_lookup_max", shortest, least=shortest)
+    if settings:
+        raise UnsupportedError(f"speculative_config is not supported with {shown(next(iter(settings)))}")
+    return Speculation(tokens, shortest, longest)

@@ -15,8 +15,9 @@ from attnlib.reference_engine.sampling import sampler
 from attnlib.reference_engine.sampling.logprobs import PendingLogprobs
 from attnlib.reference_engine.sampling.token_counts import TokenCounts
 from attnlib.reference_engine.scheduling.admission import Admission
+from attnlib.reference_engine.scheduling.drafts import Drafter
 from attnlib.reference_engine.scheduling.scheduler import Chunk, Scheduler
-from attnlib.reference_engine.scheduling.sequence import Sequence
+from attnlib.reference_engine.scheduling.sequence import Draft, Sequence
 from attnlib.reference_engine.text.guide import collect
 from attnlib.reference_engine.transfer import Download, upload
 
@@ -30,16 +31,21 @@ class _PendingOutput:
 
     sequences: list[Sequence]
     tokens: Download
+    """A row for each of `sequences`, and then for each node of `drafts`."""
+    drafts: dict[Sequence, tuple[Draft, int]]
+    """Each with its first row."""
     logprobs: list[tuple[list[int], bool, PendingLogprobs]] = field(default_factory=list)
-    """Each covers some rows of `sequences`, which agree on whether to detokenize."""
+    """Each covers some of those rows, which agree on whether to detokenize."""
     prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = field(default_factory=list)
 
 
 class Engine:
     """One thread at a time may call `add`, `step` and `abort`."""
 
-    def __init__(self, runner: ModelRunner, scheduler: Scheduler, admission: Admission) -> None:
-        self.runner, self.scheduler, self.admission = runner, scheduler, admission
+    def __init__(
+        self, runner: ModelRunner, scheduler: Scheduler, admission: Admission, drafter: Drafter | None = None
+    ) -> None:
+        self.runner, self.scheduler, self.admission, self.drafter = runner, scheduler, admission, drafter
         self.tokenizer, self.vocab_size = admission.tokenizer, admission.vocab_size
         self.overlap = runner.device.type == "cuda"
         """Whether a step is launched before the previous step's tokens are read, so that the device never idles."""
@@ -92,15 +98,22 @@ class Engine:
                 collect(stalled, 0)
                 for sequence in self.scheduler.running:
                     sequence.stalled &= not (sequence.guide and sequence.guide.ready)
-            # Longest first, so that attention's last programs are short ones.
-            chunks = sorted(self.scheduler.schedule(), key=attrgetter("end"), reverse=True)
+            changed, chunks = self._schedule_drafts(self.drafter) if self.drafter else ([], self.scheduler.schedule())
+            chunks.sort(key=attrgetter("end"), reverse=True)  # so that attention's last programs are short ones
             logits = self.runner.run(chunks) if chunks else None
-            changed = self._read_pending()  # penalties and grammars need the previous tokens on the host
+            changed += self._read_pending()  # penalties and grammars need the previous tokens on the host
             if logits is not None:
                 changed += [failed for failed in self._sample(chunks, logits) if failed not in changed]
             elif not changed:
                 collect(stalled, _IDLE_SECONDS, any_one=True)
             return changed if self.overlap else changed + self._read_pending()
+
+    def _schedule_drafts(self, drafter: Drafter) -> tuple[list[Sequence], list[Chunk]]:
+        """A step with drafts needs the tokens before it, and so does the step after it. Others still overlap."""
+        changed = self._read_pending() if self._pending and self._pending.drafts else []
+        if not (chosen := drafter.choose(self.scheduler.running)):
+            return changed, self.scheduler.schedule()
+        return changed + self._read_pending(), drafter.extend(self.scheduler.schedule(), chosen)
 
     def _sample(self, chunks: list[Chunk], logits: Tensor) -> list[Sequence]:
         """Launch sampling and log-probabilities. Returns the sequences whose grammar failed."""
@@ -114,13 +127,20 @@ class Engine:
                 except AttnlibError as error:
                     self._end_early(sequence, "error", str(error))
                     failed.append(sequence)
-        first, tokens = len(sequences), self.runner.sampled[: len(sequences)]
-        if sequences:
-            sampler.sample(self.runner.kernels, logits[:first], sequences, masks, tokens, self._counts)
-        self._pending = pending = _PendingOutput(sequences, Download(tokens))
+        owners, depths, drafts = sequences[:], [0] * len(sequences), {}
+        for chunk in chunks if self.drafter else ():
+            if chunk.draft:
+                drafts[chunk.sequence] = chunk.draft, len(owners)
+                owners += [chunk.sequence] * len(chunk.draft.tokens)
+                depths += chunk.draft.depths
+        first = len(owners)
+        tokens = self.runner.sampled.new_empty(first) if drafts else self.runner.sampled[:first]
+        if owners:
+            sampler.sample(self.runner.kernels, logits[:first], owners, masks, tokens, self._counts, depths)
+        self._pending = pending = _PendingOutput(sequences, Download(tokens), drafts)
 
         groups = defaultdict(list)
-        for row, sequence in enumerate(sequences):
+        for row, sequence in enumerate(owners):
             if sequence.params.logprobs is not None:
                 groups[sequence.params.logprobs, sequence.params.detokenize].append(row)
         for (num_top, detokenize), rows in groups.items():
@@ -164,17 +184,17 @@ class Engine:
             logprobs.update(zip(rows, queued.wait(vocabulary if detokenize else None), strict=True))
         for sequence, queued in pending.prompt_logprobs:
             sequence.score(queued.wait(vocabulary if sequence.params.detokenize else None))
-        for row, (sequence, token) in enumerate(zip(pending.sequences, tokens, strict=True)):
+        for row, sequence in enumerate(pending.sequences):
             if not sequence.output.finish_reason:
                 scheduled = not sequence.next_is_last
-                try:
-                    if token < 0:
-                        raise AttnlibError(NOT_FINITE)
-                    if sequence.guide:
-                        sequence.guide.accept(token)
-                    sequence.append(token, logprobs.get(row))
-                except AttnlibError as error:
-                    sequence.finish("error", str(error))
+                _append(sequence, tokens[row], logprobs.get(row))
+                if self.drafter and sequence in pending.drafts:
+                    (draft, first), taken = pending.drafts[sequence], []
+                    for node in draft.accepted(tokens[row], tokens[first:]):
+                        if not sequence.output.finish_reason:
+                            _append(sequence, tokens[first + node], logprobs.get(first + node))
+                            taken.append(node)
+                    self.drafter.settle(sequence, draft, taken)
                 if scheduled and sequence.output.finish_reason:
                     self.scheduler.remove(sequence)
                 if sequence.guide and sequence.output.finish_reason:
@@ -191,3 +211,14 @@ class Engine:
         if sequence.guide:
             sequence.guide.close()
         sequence.finish(reason, cause)
+
+
+def _append(sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
+    try:
+        if token < 0:
+            raise AttnlibError(NOT_FINITE)
+        if sequence.guide:
+            sequence.guide.accept(token)
+        sequence.append(token, logprobs)
+    except AttnlibError as error:
+        sequence.finish("error", str(error))

@@ -22,6 +22,7 @@ from attnlib.reference_engine.models.generation_config import sampling_defaults
 from attnlib.reference_engine.outputs import RequestOutput
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.scheduling.admission import Admission
+from attnlib.reference_engine.scheduling.drafts import Drafter
 from attnlib.reference_engine.scheduling.page_pool import PagePool
 from attnlib.reference_engine.scheduling.page_tables import PageTables
 from attnlib.reference_engine.scheduling.scheduler import Scheduler
@@ -70,6 +71,7 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         generation_config: str | os.PathLike[str] = "vllm",
         override_generation_config: Mapping[str, Any] | None = None,
+        speculative_config: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> None:
         config = EngineConfig(vllm_arguments.resolve(locals(), LLM.__init__.__kwdefaults__ or {}, others))
@@ -111,7 +113,10 @@ class LLM:
             max_span=config.max_tokens,
             prefix_lm=loader.prefix_lm,
         )
-        self.engine = Engine(runner, Scheduler(tables, config.max_seqs), admission)
+        # A layer that attends within chunks counts keys by their slots, which match positions only along a chain.
+        branches = not any(spec.key_ranges for spec in attention.layers)
+        drafter = Drafter(config.speculation, tables, branches) if config.speculation else None
+        self.engine = Engine(runner, Scheduler(tables, config.max_seqs), admission, drafter)
 
     def close(self) -> None:
         """Stop the workers and free the KV cache. The engine takes no more requests."""

@@ -47,7 +47,7 @@ ENGINE: Neutral = {
     **dict.fromkeys(["kv_cache_memory_bytes", "kv_transfer_config", "logits_processors", "offload_params"], _UNSET),
     **dict.fromkeys(["limit_mm_per_prompt", "mm_processor_kwargs", "pooler_config", "profiler_config"], _UNSET),
     **dict.fromkeys(["quantization_config", "rope_scaling", "structured_outputs_config"], _UNSET),
-    **dict.fromkeys(["spec_method", "spec_model", "spec_tokens", "speculative_config"], _UNSET),
+    **dict.fromkeys(["spec_method", "spec_model", "spec_tokens"], _UNSET),
     "max_lora_rank": (16,),
 }
 SERVER: Neutral = {

@@ -164,7 +164,9 @@ def engine(
     ] = None,
     workload: Annotated[
         list[str] | None,
-        Option("--workload", "-w", help="batch_1, batch_32, batch_256, batch_2560, shared_128 or sampling_64."),
+        Option(
+            "--workload", "-w", help="batch_1, batch_32, batch_256, batch_2560, shared_128, sampling_64 or greedy_1."
+        ),
     ] = None,
     repeats: Annotated[int, Option(min=1, max=100, help="Runs of each workload, on different requests.")] = 2,
     dtype: Dtype = "auto",
@@ -172,6 +174,7 @@ def engine(
     load_format: LoadFormat = "auto",
     max_model_len: Annotated[int | None, Option(min=2, help="By default, the model's.")] = None,
     gpu_memory_utilization: Annotated[float | None, Option(help="By default, each engine's own.")] = None,
+    draft_tokens: Annotated[int, Option(min=0, help="Speculate so many tokens, from n-grams of 2 to 5.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Time the reference engine: throughput, time to the first token, and time per token."""
@@ -193,6 +196,9 @@ def engine(
     }
     if gpu_memory_utilization is not None:
         given["gpu_memory_utilization"] = gpu_memory_utilization
+    if draft_tokens:
+        lookup = {"prompt_lookup_min": 2, "prompt_lookup_max": 5}
+        given["speculative_config"] = {"method": "ngram", "num_speculative_tokens": draft_tokens, **lookup}
     engines, entries = [name.lower() for name in _listed(backend)] or [profiles.AUTO], []
     with engine.model_of(model, given) as options, _progress(len(engines)) as advance:
         for name in engines:

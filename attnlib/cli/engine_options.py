@@ -73,6 +73,9 @@ def _engine(
     override_generation_config: Annotated[
         Any, Option(parser=_json, metavar="JSON", help="Sampling defaults of your own.")
     ] = None,
+    speculative_config: Annotated[
+        Any, Option(parser=_json, metavar="JSON", help='Such as {"method": "ngram", "num_speculative_tokens": 5}.')
+    ] = None,
 ) -> None: ...
 
 

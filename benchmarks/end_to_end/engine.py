@@ -55,6 +55,7 @@ TRAFFIC = {
     "batch_256": Traffic(256, (100, 1024), (100, 1024)),
     "batch_2560": Traffic(2560, (100, 1024), (100, 1024)),
     "shared_128": Traffic(128, (20, 60), (128, 128), shared=3000),
+    "greedy_1": Traffic(1, (128, 128), (512, 512), sampling={"temperature": 0.0}),
     "sampling_64": Traffic(
         64, (100, 300), (200, 200), sampling={"temperature": 0.6, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1}
     ),
@@ -86,6 +87,8 @@ class WorkloadRun:
     """The peak resident memory of the process so far."""
     read_gb_per_s: float | None = None
     """The bytes that decoding must read, by `Reads`, over the whole run's time. Peers leave it out."""
+    drafted_percent: float | None = None
+    """With speculation, the share of the output that came from accepted drafts."""
 
 
 @dataclass
@@ -107,6 +110,8 @@ class Loaded(NamedTuple):
     vocab_size: int
     generate: Generate
     reads: Callable[[], Reads] | None = None
+    accepted: Callable[[], int] | None = None
+    """Draft tokens so far."""
 
 
 @contextmanager
@@ -138,7 +143,16 @@ def measure(engine: str, options: dict[str, Any], workloads: list[str], repeats:
 
 
 def describe(entries: list[EngineResult]) -> Iterator[Table | str]:
-    header = ["engine", "workload", "output tokens/s", "first token, ms", "per token, ms", "host MiB", "GB/s read"]
+    header = [
+        "engine",
+        "workload",
+        "output tokens/s",
+        "first token, ms",
+        "per token, ms",
+        "host MiB",
+        "GB/s read",
+        "% drafted",
+    ]
     rows = [
         [entry.engine, name, *("" if value is None else figure(value) for value in values)]
         for entry in entries
@@ -173,21 +187,22 @@ def _child_main(pipe: Connection, engine: str, *arguments: Any) -> None:
 
 def _measure(engine: str, options: dict[str, Any], workloads: list[str], repeats: int, started: float) -> EngineResult:
     load = {"vllm": _vllm, "transformers": _transformers}.get(engine, _ours)
-    detail, vocab_size, generate, count_reads = load(engine, options)
+    detail, vocab_size, generate, count_reads, accepted = load(engine, options)
     generate(TRAFFIC["batch_1"].draw(10**7, vocab_size)[0], [1], TRAFFIC["batch_1"].sampling)
     entry = EngineResult(engine, detail, monotonic() - started)
-    reads = count_reads() if count_reads else None
+    reads = count_reads() if count_reads and not accepted else None  # drafts read less than it counts
     for i, name in enumerate(workloads):
         traffic = TRAFFIC[name]
         generate(*traffic.warm_up.draw(10**6 + i, vocab_size), traffic.sampling)
         for seed in range(i * repeats, (i + 1) * repeats):  # no seed twice, or prompts would hit the prefix cache
             prompts, lengths = traffic.draw(seed, vocab_size)
-            start = monotonic()
+            before, start = accepted() if accepted else 0, monotonic()
             first, each = generate(prompts, lengths, traffic.sampling) or (None, None)
             seconds = monotonic() - start
             read = reads.total([*map(len, prompts)], lengths, traffic.shared) / seconds / 1e9 if reads else None
+            drafted = 100 * (accepted() - before) / sum(lengths) if accepted else None
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MAXRSS_PER_MIB
-            entry.runs.append(WorkloadRun(name, sum(lengths) / seconds, first, each, peak, read))
+            entry.runs.append(WorkloadRun(name, sum(lengths) / seconds, first, each, peak, read, drafted))
     return entry
 
 
@@ -218,7 +233,8 @@ def _ours(backend: str, options: dict[str, Any]) -> Loaded:
         return Reads.of(Checkpoint(options["model"], False).meta_model(llm.dtype), llm.engine.runner.attention.layers)
 
     names = dict.fromkeys(each.name for each in llm.backends.values())
-    return Loaded(", ".join(names), llm.engine.vocab_size, generate, reads)
+    accepted = partial(getattr, llm.engine.drafter, "accepted") if llm.engine.drafter else None
+    return Loaded(", ".join(names), llm.engine.vocab_size, generate, reads, accepted)
 
 
 def _vllm(_: str, options: dict[str, Any]) -> Loaded:
@@ -231,6 +247,8 @@ def _transformers(_: str, options: dict[str, Any]) -> Loaded:
     """One batch, padded on the left, that runs until its longest output ends."""
     if options["kv_cache_dtype"] != "auto":
         raise AttnlibError("transformers has no fp8 cache")
+    if options.get("speculative_config"):
+        raise AttnlibError("transformers takes no speculative_config")
     transformers, usual, name = import_module("transformers"), Spec(1, 1), options["model"]
     factory, dtype = transformers.AutoModelForCausalLM, usual.dtype if options["dtype"] == "auto" else options["dtype"]
     if options["load_format"] == "dummy":

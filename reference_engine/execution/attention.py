@@ -3,22 +3,20 @@
 from collections import Counter
 from dataclasses import replace
 from math import inf
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 import attnlib
 from attnlib import Backend, Batch, Explanation, InvalidInputError, KVCache, Mask, Spec
-from attnlib.reference_engine.execution.step import StepInput
+from attnlib.reference_engine.execution.step import Kind, StepInput
 from attnlib.reference_engine.models.base import Attend
 from attnlib.reference_engine.models.checkpoint import Scales
 from attnlib.reference_engine.models.masks import Rule
 
 Bucket: TypeAlias = tuple[int, int, int]
 """A CUDA graph's limits: sequences, tokens, and the query length of one sequence."""
-Kind: TypeAlias = Literal["causal", "spans"]
-"""What a step holds. Each kind has kernels of its own, so that plain steps pay nothing for the others."""
 
 
 class PagedAttention:
@@ -43,22 +41,24 @@ class PagedAttention:
         self._built: dict[Kind, dict[Spec, attnlib.Attention]] = {}
         self._rules = {spec: Rule(spec.sliding_window, chunked=spec.key_ranges) for spec in self.backends}
 
-    @property
-    def has_spans(self) -> bool:
-        return "spans" in self._specs
+    def allows(self, kind: Kind) -> bool:
+        return kind in self._specs
 
     def allow_spans(self, rules: list[Rule]) -> None:
         """Select for steps in which a span sees itself whole. The ranges then hold each layer's whole mask."""
         self._add("spans", causal=False, sliding_window=None, key_ranges=True)
         self._rules = dict(zip(self.layers, rules, strict=True))
 
-    @property
-    def supports_graphs(self) -> bool:
-        return all(each.graph_support != "none" and not each.backend.pads_graphs for each in self.attentions.values())
+    def allow_drafts(self) -> None:
+        """Select for steps that verify trees of draft tokens."""
+        self._add("drafts", tree=True)
 
-    @property
-    def supports_mixed_graphs(self) -> bool:
-        return all(each.graph_support == "any" for each in self.attentions.values())
+    def supports_graphs(self, kind: Kind = "causal", mixed: bool = False) -> bool:
+        """In a `mixed` graph, query lengths change from one replay to the next."""
+        return all(
+            (each.graph_support == "any" if mixed else each.graph_support != "none") and not each.backend.pads_graphs
+            for each in self._built[kind].values()
+        )
 
     def explain(self) -> list[Explanation]:
         if isinstance(self._wanted, Backend):
@@ -100,13 +100,14 @@ class PagedAttention:
                 attention.run(qkv[:, : spec.num_heads], cache)
 
     def plan(self, step: StepInput, bucket: Bucket | None = None) -> None:
-        self.attentions = self._built["causal" if step.spans is None else "spans"]
+        self.attentions = self._built[step.kind]
+        parents = None if step.parents is None else torch.from_numpy(step.parents)
         for spec, attention in self.attentions.items():
             table, ranges = step.tables[self._table(spec)], None
             if attention.spec.key_ranges:
                 ranges = torch.from_numpy(self._rules[spec].key_ranges(step.inputs[1], step.spans))
                 table = table.clip(min=0)  # pages that only the ranges hide must be real, and some have been freed
-            batch = Batch(step.query_lens, step.kv_lens, torch.from_numpy(table), key_ranges=ranges)
+            batch = Batch(step.query_lens, step.kv_lens, torch.from_numpy(table), key_ranges=ranges, parents=parents)
             attention.plan(batch, graph=bucket)
 
     def attend(self, slots: Tensor) -> Attend:

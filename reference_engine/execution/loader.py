@@ -38,6 +38,8 @@ class ModelLoader:
             )
         self.max_model_len = context_length(checkpoint, config.max_model_len)
         self.attention = PagedAttention([weights.shard_spec(spec, config.tp_size) for spec in layers], config.backend)
+        if config.speculation:
+            self.attention.allow_drafts()
         self.prefix_lm = False
         """Whether a prompt sees itself whole."""
         if getattr(checkpoint.text_config, "prefix_lm", False) and (rules := span_rules(checkpoint, self.dtype)):
@@ -63,7 +65,7 @@ class ModelLoader:
             )
             on_all_ranks(lambda: attention.allocate(num_pages, self._scales(tp_group)))
             if device.type == "cuda" and not config.enforce_eager:
-                runner.capture(config.max_tokens)
+                runner.capture(config.max_tokens, config.speculation.tokens if config.speculation else 0)
         return runner, num_pages
 
     def _build(self, tp_group: TPGroup | None) -> None:

@@ -22,7 +22,7 @@ class ModelRunner:
         self.model, self.attention, self.vocab_size, self.tp_group = model, attention, vocab_size, tp_group
         self.device = attention.layers[0].device
         self.kernels = kernels_for(self.device)
-        self._has_spans = attention.has_spans
+        self._has_spans, self._has_drafts = attention.allows("spans"), attention.allows("drafts")
         self.graphs: CudaGraphs | None = None
         # Input ids index this: the identity, then the last sampled tokens, which the host may not have read yet.
         self._tokens = torch.arange(vocab_size + max_seqs, device=self.device).clamp_(max=vocab_size - 1)
@@ -48,25 +48,27 @@ class ModelRunner:
         return self.model.logits(hidden)
 
     @torch.inference_mode()
-    def capture(self, max_tokens: int) -> None:
+    def capture(self, max_tokens: int, draft_tokens: int = 0) -> None:
         """Replay steps from CUDA graphs, where the model and the backends allow."""
-        if self.model.capturable and self.attention.supports_graphs and not self.tp_group:
+        if self.model.capturable and self.attention.supports_graphs() and not self.tp_group:
 
             def forward(inputs: Tensor) -> Tensor:
                 return self.model.hidden(self._tokens[inputs[0]], inputs[1], self.attention.attend(inputs[2:]))
 
-            self.graphs = CudaGraphs(forward, self.attention, len(self.sampled), max_tokens)
+            self.graphs = CudaGraphs(forward, self.attention, len(self.sampled), max_tokens, draft_tokens)
 
     def run(self, chunks: list[Chunk]) -> Tensor:
-        """Logits for every chunk that samples, in order, and then for every scored position."""
+        """Logits for every chunk that samples, in order, and then for every scored position or draft token."""
         step = StepInput.of(chunks, self.attention.page_size, self.vocab_size)
         if self._has_spans:
             step = step.with_spans(chunks)
+        if self._has_drafts:
+            step = step.with_drafts(chunks)
         if self.tp_group:
             with self.tp_group.uninterrupted():
                 self.tp_group.broadcast_object(step, bounded=True)
                 return self.model.logits(self._run_eagerly(step))
-        if self.graphs and step.spans is None and (hidden := self.graphs.run(step)) is not None:
+        if self.graphs and (hidden := self.graphs.run(step)) is not None:
             every = len(step.rows) == len(hidden) and step.rows == list(range(len(hidden)))
             return self.model.logits(hidden if every else hidden[self._rows(step)])
         return self.model.logits(self._run_eagerly(step))

@@ -20,10 +20,12 @@ def sample(
     masks: dict[int, bytes],
     out: Tensor,
     counts: TokenCounts,
+    depths: list[int] | None = None,
 ) -> None:
     """Sample one token per row into `out`, in vLLM's order: bias, penalties, temperature, min-p, top-k, top-p.
 
     `masks` holds a bit for each allowed token of the guided rows. A row whose logits are not finite gives -1.
+    `depths` has how far into its sequence's draft each row lies.
     """
     params = [sequence.params for sequence in sequences]
     too_short = [row for row, each in enumerate(sequences) if len(each.output.token_ids) < each.params.min_tokens]
@@ -49,7 +51,8 @@ def sample(
         if filtered:
             kernels.truncate(logits, np.array([(row, *_filters(params[row], size)) for row in filtered], np.float32))
     temperatures = [0.0 if each.greedy or each.top_k == 1 else each.temperature for each in params]
-    kernels.sample(logits, temperatures, [sequence.random.getrandbits(53) for sequence in sequences], out)
+    seeds = map(Sequence.seed, sequences, depths) if depths else map(Sequence.seed, sequences)
+    kernels.sample(logits, temperatures, list(seeds), out)
 
 
 def _apply_grammar_masks(logits: Tensor, masks: dict[int, bytes]) -> None:

@@ -75,6 +75,12 @@ class PageTables:
                     self.pool.release(table[index])
                     table[index] = NO_PAGE
 
+    def trim(self, sequence: Sequence) -> None:
+        """Free the pages that held only a rejected draft."""
+        for table in sequence.tables:
+            while len(table) > -(-sequence.computed // self.pool.page_size):
+                self.pool.release(table.pop())
+
     def release(self, sequence: Sequence) -> None:
         # Last pages first, so that they are evicted first: a cached page is of no use without those before it.
         for pages in zip(*map(reversed, sequence.tables), strict=True):

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from attnlib.reference_engine.scheduling.page_tables import WORTH_A_STEP, PageTables
-from attnlib.reference_engine.scheduling.sequence import Sequence
+from attnlib.reference_engine.scheduling.sequence import Draft, Sequence
 
 MAX_SCORED = 256
 """Prompt positions scored in one step. Each costs a row of logits as wide as the vocabulary."""
@@ -22,6 +22,8 @@ class Chunk(NamedTuple):
     """The positions whose logits go to `prompt_logprobs`."""
     samples: bool
     """Whether it reaches the sequence's last token, and so yields the next."""
+    draft: Draft | None = None
+    """Guesses that follow that token. `end` counts them."""
 
 
 class Scheduler:
@@ -67,7 +69,7 @@ class Scheduler:
 
     def advance(self, chunk: Chunk) -> None:
         """Record a chunk that has been sent to the device. Stream order puts any later read of its pages after it."""
-        self.tables.advance(chunk.sequence, chunk.end)
+        self.tables.advance(chunk.sequence, chunk.end - len(chunk.draft.tokens) if chunk.draft else chunk.end)
         if chunk.scored:
             chunk.sequence.unscored = chunk.sequence.unscored[len(chunk.scored) :]
 

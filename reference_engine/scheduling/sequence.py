@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 from random import Random
+from typing import NamedTuple
 
 from attnlib.reference_engine.outputs import CompletionOutput, FinishReason, Logprobs, RequestOutput
 from attnlib.reference_engine.params import SamplingParams
@@ -22,6 +23,23 @@ class Span:
     """Of what else they depend on."""
     whole: bool
     """Whether each of them sees all the others, so that they must run in one step."""
+
+
+class Draft(NamedTuple):
+    """A tree of guesses at a sequence's next tokens. A parent comes before its children."""
+
+    tokens: list[int]
+    parents: list[int]
+    """-1 is the sequence's last token."""
+    depths: list[int]
+
+    def accepted(self, first: int, sampled: list[int]) -> list[int]:
+        """The nodes that were right, given the token sampled at the sequence's end and the one at each node."""
+        path: list[int] = []
+        for node, (token, parent) in enumerate(zip(self.tokens, self.parents, strict=True)):
+            if (parent, token) == ((path[-1], sampled[path[-1]]) if path else (-1, first)):
+                path.append(node)
+        return path
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -52,6 +70,11 @@ class Sequence:
     page_hashes: list[bytes] = field(default_factory=list)
     published: int = 0
     """How many of its pages are in the prefix cache."""
+    seeds: list[int] = field(default_factory=list)
+    """Those of its next tokens, if a draft has needed them early."""
+    draft_at: int = 0
+    """The length from which it may have a draft again, `draft_pause` after the last one."""
+    draft_pause: int = 0
 
     def __post_init__(self) -> None:
         self.tokens = array("q", self.request.prompt_token_ids)
@@ -64,6 +87,13 @@ class Sequence:
     def next_is_last(self) -> bool:
         """Whether the next token reaches `max_len`, so that no step follows it."""
         return len(self.tokens) + 1 >= self.max_len
+
+    def seed(self, depth: int = 0) -> int:
+        """Take its next token's seed, and then look at those `depth` tokens further. Drafts change no token's seed."""
+        if not depth:
+            return self.seeds.pop(0) if self.seeds else self.random.getrandbits(53)
+        self.seeds += [self.random.getrandbits(53) for _ in range(depth - len(self.seeds))]
+        return self.seeds[depth - 1]
 
     def boundary(self, position: int) -> int:
         """The last place up to `position` where a chunk or a cached prefix may end."""

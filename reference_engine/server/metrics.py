@@ -23,7 +23,9 @@ class Metrics:
         self._waiting = Gauge("sequences_waiting", "Sequences that wait for the batch.", **options)
         self._pages = Gauge("pages", "Pages in the KV cache.", **options)
         self._free = Gauge("pages_free", "Pages that no sequence holds.", **options)
-        self._counted_preemptions = 0
+        self._drafted = Counter("draft_tokens", "Tokens that were guessed and verified.", **options)
+        self._accepted = Counter("draft_tokens_accepted", "Those that were right.", **options)
+        self._counted: dict[Counter, int] = {}
 
     def read(self, engine: Engine) -> None:
         """Call it between steps, on the engine's thread."""
@@ -32,5 +34,11 @@ class Metrics:
         self._waiting.set(len(scheduler.waiting))
         self._pages.set(scheduler.pool.num_pages)
         self._free.set(scheduler.pool.free)
-        self._preemptions.inc(scheduler.preemptions - self._counted_preemptions)
-        self._counted_preemptions = scheduler.preemptions
+        self._raise_to(self._preemptions, scheduler.preemptions)
+        if engine.drafter:
+            self._raise_to(self._drafted, engine.drafter.drafted)
+            self._raise_to(self._accepted, engine.drafter.accepted)
+
+    def _raise_to(self, counter: Counter, total: int) -> None:
+        counter.inc(total - self._counted.get(counter, 0))
+        self._counted[counter] = total

@@ -31,7 +31,7 @@ def test_each_entrant_is_timed_or_says_why_not(tmp_path):
 def test_the_table_names_what_did_not_run():
     ran = engine.EngineResult("auto", "triton", 20.0, [engine.WorkloadRun("batch_1", 1234.5, 12.0, None, 900.0)])
     table, *notes = engine.describe([ran, engine.EngineResult("fa3", "not installed")])
-    assert table.rows == [["auto", "batch_1", "1,234", "12.0", "", "900", ""]]
+    assert table.rows == [["auto", "batch_1", "1,234", "12.0", "", "900", "", ""]]
     assert notes[1] == "fa3: did not run (not installed)"
 
 

@@ -44,7 +44,7 @@ class Auditor:
         self.steps = [*self.steps[-9:], [(chunk.start, chunk.end) for chunk in chunks]]
         assert 0 < min(step.query_lens) <= sum(step.query_lens) <= self.tables.max_chunk
         columns = iter(step.inputs.T.tolist())
-        for i, (sequence, start, end, _, _) in enumerate(chunks):
+        for i, (sequence, start, end, *_) in enumerate(chunks):
             tokens = list(sequence.tokens[:start])
             for position in range(start, end):
                 token, given, *slots = next(columns)
