@@ -21,6 +21,8 @@ from attnlib.reference_engine.validation import (
 
 _DTYPES = {"auto": None} | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize in (2, 4)}
 _KV_DTYPES = _DTYPES | {name: dtype for name, dtype in DTYPE_NAMES.items() if dtype.itemsize == 1}
+_MAX_IMAGES = 32
+_PIXELS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _DUMMY_WEIGHTS = {"auto": False, "hf": False, "safetensors": False, "dummy": True}
 
 
@@ -30,6 +32,13 @@ class Speculation(NamedTuple):
     shortest: int
     longest: int
     """The lengths of the n-grams that are looked up."""
+
+
+class ImageSettings(NamedTuple):
+    limit: int
+    """Images in one prompt."""
+    size: dict[str, int]
+    """The range of pixels that Qwen's processor resizes an image into, as it spells them."""
 
 
 class EngineConfig:
@@ -61,6 +70,7 @@ class EngineConfig:
         self.skip_tokenizer = flag(*named("skip_tokenizer_init"))
         self.prefix_caching = flag(*named("enable_prefix_caching"))
         self.speculation = _speculation(arguments["speculative_config"])
+        self.images = _image_settings(arguments)
         self.quantization = optional_text(*named("quantization"))
         self.tokenizer = optional_text(*named("tokenizer"))
         self.tokenizer_revision = optional_text(*named("tokenizer_revision"))
@@ -81,13 +91,31 @@ class EngineConfig:
         """What transformers takes wherever it may download."""
 
 
+def _settings(name: str, given: object, example: str) -> dict[Any, Any]:
+    """A mapping, without the keys that it leaves unset."""
+    if given in (None, [], ""):
+        return {}
+    if not isinstance(given, Mapping):
+        refuse(name, f"a mapping such as {example}", given)
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _image_settings(arguments: Mapping[str, Any]) -> ImageSettings:
+    limits = _settings("limit_mm_per_prompt", arguments["limit_mm_per_prompt"], '{"image": 4}')
+    limit = integer("limit_mm_per_prompt's image", limits.pop("image", _MAX_IMAGES), least=0)
+    if any(limits.values()):
+        raise UnsupportedError(f"limit_mm_per_prompt is not supported with {shown(limits)}; only images are read")
+    pixels = _settings("mm_processor_kwargs", arguments["mm_processor_kwargs"], '{"max_pixels": 1000000}')
+    if pixels.keys() - _PIXELS.keys():
+        raise UnsupportedError(f"mm_processor_kwargs is not supported with any key but {' and '.join(_PIXELS)}")
+    size = {_PIXELS[name]: integer(f"mm_processor_kwargs' {name}", value) for name, value in pixels.items()}
+    return ImageSettings(0 if flag("language_model_only", arguments["language_model_only"]) else limit, size)
+
+
 def _speculation(given: object) -> Speculation | None:
     """vLLM's `speculative_config`."""
-    if given in (None, {}, [], ""):
+    if not (settings := _settings("speculative_config", given, '{"method": "ngram", "num_speculative_tokens": 5}')):
         return None
-    if not isinstance(given, Mapping):
-        refuse("speculative_config", 'a mapping such as {"method": "ngram", "num_speculative_tokens": 5}', given)
-    settings = {name: value for name, value in given.items() if value is not None}
     methods = [settings.pop(name) for name in ("method", "model") if name in settings]
     if not methods or any(each not in ("ngram", "[ngram]") for each in methods):
         raise UnsupportedError('speculative_config is not supported with any method or model but "method": "ngram"')

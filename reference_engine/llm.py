@@ -27,11 +27,13 @@ from attnlib.reference_engine.scheduling.page_pool import PagePool
 from attnlib.reference_engine.scheduling.page_tables import PageTables
 from attnlib.reference_engine.scheduling.scheduler import Scheduler
 from attnlib.reference_engine.text.chat_template import load_template
-from attnlib.reference_engine.text.prompts import Encoded, encode_chat, encode_prompt
+from attnlib.reference_engine.text.images import Image
+from attnlib.reference_engine.text.prompts import Encoded, Encoder
 
 Prompt: TypeAlias = str | Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Encode: TypeAlias = Callable[[Any], tuple[Encoded, tuple[Image, ...]]]
 
 
 class LLM:
@@ -72,6 +74,9 @@ class LLM:
         generation_config: str | os.PathLike[str] = "vllm",
         override_generation_config: Mapping[str, Any] | None = None,
         speculative_config: Mapping[str, Any] | None = None,
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        mm_processor_kwargs: Mapping[str, int] | None = None,
+        language_model_only: bool = False,
         **others: Any,
     ) -> None:
         config = EngineConfig(vllm_arguments.resolve(locals(), LLM.__init__.__kwdefaults__ or {}, others))
@@ -85,6 +90,7 @@ class LLM:
         self._tokenizer = (
             None if config.skip_tokenizer else checkpoint.tokenizer(config.tokenizer, config.tokenizer_revision)
         )
+        self._images = loader.images
         source, settings = config.generation_config, checkpoint.generation_settings()
         end_tokens = checkpoint.end_tokens(self._tokenizer, settings)
         if source not in ("auto", "vllm"):
@@ -112,6 +118,7 @@ class LLM:
             seed=config.seed,
             max_span=config.max_tokens,
             prefix_lm=loader.prefix_lm,
+            whole_images=attention.allows("spans"),
         )
         # A layer that attends within chunks counts keys by their slots, which match positions only along a chain.
         branches = not any(spec.key_ranges for spec in attention.layers)
@@ -151,11 +158,13 @@ class LLM:
         use_tqdm: bool = True,
         **others: Any,
     ) -> list[RequestOutput]:
-        """Complete each prompt, which is text or `{"prompt_token_ids": [...]}`. Results keep the prompts' order."""
+        """Complete each prompt, which is text or `{"prompt_token_ids": [...]}`. Results keep the prompts' order.
+
+        A prompt with images is `{"prompt": ..., "multi_modal_data": {"image": ...}}`.
+        """
         _check_neutral(others)
         given = [prompts] if isinstance(prompts, str | Mapping) else validation.listed("prompts", prompts, "prompts")
-        encode = partial(encode_prompt, self.get_tokenizer, self.max_model_len)
-        return self._run(given, encode, sampling_params, use_tqdm)
+        return self._run(given, self._encoder().prompt, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -181,11 +190,14 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        encode = partial(encode_chat, self.get_tokenizer(), self.max_model_len, options)
+        encode = partial(self._encoder().chat, options)
         return self._run(conversations, encode, sampling_params, use_tqdm, reply=not options["continue_final_message"])
 
+    def _encoder(self) -> Encoder:
+        return Encoder(self.get_tokenizer, self.max_model_len, self._images)
+
     def _run(
-        self, prompts: list[Any], encode: Callable[[Any], Encoded], params: Params, show: bool, reply: bool = False
+        self, prompts: list[Any], encode: Encode, params: Params, show: bool, reply: bool = False
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
         work = partial(self._complete, prompts, encode, _per_prompt(params, len(prompts)), show, reply)
@@ -196,13 +208,13 @@ class LLM:
             return workers.lead_or_follow(self._peers, self.engine.runner, work) if self._peers else work()
 
     def _complete(
-        self, prompts: list[Any], encode: Callable[[Any], Encoded], each: list[SamplingParams], show: bool, reply: bool
+        self, prompts: list[Any], encode: Encode, each: list[SamplingParams], show: bool, reply: bool
     ) -> list[RequestOutput]:
         requests, matchers = [], dict[object, Any]()
         for i, prompt in enumerate(prompts):
             try:
-                text, tokens = encode(prompt)
-                requests.append(self.engine.admission.sequences(tokens, each[i], text, reply, matchers))
+                (text, tokens), images = encode(prompt)
+                requests.append(self.engine.admission.sequences(tokens, each[i], text, reply, matchers, images))
             except InvalidInputError as error:
                 raise InvalidInputError(f"request {i}: {error}" if len(prompts) > 1 else str(error)) from None
         try:  # queue them only now that all are valid

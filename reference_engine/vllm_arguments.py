@@ -15,7 +15,7 @@ _OFF, _EITHER = (False,), (False, True)
 _UNSET: tuple[object, ...] = {}, [], ""
 ENGINE: Neutral = {
     # These turn off, or make room for, what the engine does not have.
-    **dict.fromkeys(["disable_cascade_attn", "disable_custom_all_reduce", "language_model_only"], _EITHER),
+    **dict.fromkeys(["disable_cascade_attn", "disable_custom_all_reduce"], _EITHER),
     **dict.fromkeys(["disable_log_requests", "disable_log_stats", "use_tqdm_on_load"], _EITHER),
     "swap_space": None,
     # Offline, the first is only a label, and any number of log-probabilities may be asked for.
@@ -45,7 +45,7 @@ ENGINE: Neutral = {
     **dict.fromkeys(["allowed_local_media_path", "allowed_media_domains", "attention_config"], _UNSET),
     **dict.fromkeys(["code_revision", "compilation_config", "hf_config_path", "hf_overrides"], _UNSET),
     **dict.fromkeys(["kv_cache_memory_bytes", "kv_transfer_config", "logits_processors", "offload_params"], _UNSET),
-    **dict.fromkeys(["limit_mm_per_prompt", "mm_processor_kwargs", "pooler_config", "profiler_config"], _UNSET),
+    **dict.fromkeys(["pooler_config", "profiler_config"], _UNSET),
     **dict.fromkeys(["quantization_config", "rope_scaling", "structured_outputs_config"], _UNSET),
     **dict.fromkeys(["spec_method", "spec_model", "spec_tokens"], _UNSET),
     "max_lora_rank": (16,),
@@ -73,8 +73,6 @@ def check(table: Neutral, name: str, value: object, spelling: str | None = None)
     if name not in table:
         raise UnsupportedError(f"the argument {name} is not supported")
     neutral = table[name]
-    if name == "limit_mm_per_prompt" and isinstance(value, Mapping) and not any(value.values()):
-        return  # text only
     if neutral is None or value is None or (isinstance(value, str | int | float | dict | list) and value in neutral):
         return
     allowed = " or ".join(repr(each) for each in neutral if each not in _UNSET)

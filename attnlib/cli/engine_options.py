@@ -76,6 +76,13 @@ def _engine(
     speculative_config: Annotated[
         Any, Option(parser=_json, metavar="JSON", help='Such as {"method": "ngram", "num_speculative_tokens": 5}.')
     ] = None,
+    limit_mm_per_prompt: Annotated[
+        Any, Option(parser=_json, metavar="JSON", help='The most images in a prompt, such as {"image": 4}.')
+    ] = None,
+    mm_processor_kwargs: Annotated[
+        Any, Option(parser=_json, metavar="JSON", help="min_pixels and max_pixels, for Qwen's images.")
+    ] = None,
+    language_model_only: Annotated[bool, Option(help="Leave out the vision tower.")] = False,
 ) -> None: ...
 
 

@@ -54,7 +54,6 @@ class _Line:
         self._command = command
         self._options = {flag: each for each in options for flag in (*each.opts, *each.secondary_opts)}
         self._given: dict[str, list[str]] = {}  # for each option, the words that typer gets
-        self._objects: dict[str, dict[str, object]] = {}
         self._positional: list[str] = []
         self._more_names: list[str] = []  # words after `--served-model-name NAME`; the last may be the model
         self._model: str | None = None
@@ -107,8 +106,9 @@ class _Line:
                 on = on == _boolean(typed, value, rest, option.name not in _NEVER_VALUED)
                 self._given[option.name or ""] = (option.opts if on else option.secondary_opts)[:1]
             elif dot:  # one key of a JSON object
-                self._objects.setdefault(flag, {})[key] = _parsed(_value(typed, value, rest))
-                self._set(option, json.dumps(self._objects[flag]))
+                before = _parsed((self._given.get(option.name or "") or ["{}"])[-1])
+                fields = before if isinstance(before, dict) else {}
+                self._set(option, json.dumps(fields | {key: _parsed(_value(typed, value, rest))}))
             elif option.name != "hf_token" or value is not None or _has_word(rest):  # alone, it means the saved login
                 self._set(option, _value(typed, value, rest))
                 while option.name == "served_model_name" and _has_word(rest):

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from math import inf
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from attnlib.reference_engine.execution.step import Kind, StepInput
 from attnlib.reference_engine.models.base import Attend
 from attnlib.reference_engine.models.checkpoint import Scales
 from attnlib.reference_engine.models.masks import Rule
+from attnlib.reference_engine.models.tower import Prefill
 
 Bucket: TypeAlias = tuple[int, int, int]
 """A CUDA graph's limits: sequences, tokens, and the query length of one sequence."""
@@ -37,6 +38,7 @@ class PagedAttention:
         self.attentions: dict[Spec, attnlib.Attention] = {}
         """What runs each kind of layer, in the step that was planned last."""
         self.caches: list[KVCache] = []
+        self._tower: Spec | None = None
         self._specs: dict[Kind, dict[Spec, Spec]] = {"causal": {spec: spec for spec in self.backends}}
         self._built: dict[Kind, dict[Spec, attnlib.Attention]] = {}
         self._rules = {spec: Rule(spec.sliding_window, chunked=spec.key_ranges) for spec in self.backends}
@@ -48,6 +50,14 @@ class PagedAttention:
         """Select for steps in which a span sees itself whole. The ranges then hold each layer's whole mask."""
         self._add("spans", causal=False, sliding_window=None, key_ranges=True)
         self._rules = dict(zip(self.layers, rules, strict=True))
+
+    def allow_images(self, spec: Spec, rules: list[Rule] | None) -> Prefill:
+        """Select for a vision tower, whose keys are packed, and for its images' `rules`. A refusal changes nothing."""
+        backend = self._select(spec, "prefill")
+        if rules:
+            self.allow_spans(rules)
+        self.backends[spec], self._tower = backend, spec
+        return lambda q, k, v, lengths: backend.prefill(q, k, v, lengths, spec=spec)
 
     def allow_drafts(self) -> None:
         """Select for steps that verify trees of draft tokens."""
@@ -63,7 +73,10 @@ class PagedAttention:
     def explain(self) -> list[Explanation]:
         if isinstance(self._wanted, Backend):
             return []
-        return [attnlib.explain(spec, phase="decode", backend=self._wanted) for spec in self.backends]
+        return [
+            attnlib.explain(spec, phase="prefill" if spec is self._tower else "decode", backend=self._wanted)
+            for spec in self.backends
+        ]
 
     def build(self, max_seqs: int, max_tokens: int, max_kv_len: int) -> None:
         limits: dict[str, Any] = {"max_seqs": max_seqs, "max_tokens": max_tokens, "max_kv_len": max_kv_len}
@@ -129,12 +142,12 @@ class PagedAttention:
     def _table(self, spec: Spec) -> int:
         return self.masks.index(spec.mask) if len(self.masks) > 1 else 0
 
-    def _select(self, spec: Spec) -> Backend:
+    def _select(self, spec: Spec, phase: Literal["prefill", "decode"] = "decode") -> Backend:
         # "decode" is attention over pages, whatever the query lengths, so it covers prompts too.
         if isinstance(self._wanted, Backend):
-            self._wanted.require(spec, "decode")
+            self._wanted.require(spec, phase)
             return self._wanted
-        return attnlib.select(spec, phase="decode", backend=self._wanted)
+        return attnlib.select(spec, phase=phase, backend=self._wanted)
 
 
 def _table_masks(layers: list[Spec]) -> list[Mask]:

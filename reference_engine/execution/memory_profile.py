@@ -6,6 +6,7 @@ from attnlib import InvalidInputError
 from attnlib.reference_engine.config import EngineConfig
 from attnlib.reference_engine.execution.model_runner import ModelRunner
 from attnlib.reference_engine.scheduling.scheduler import MAX_SCORED
+from attnlib.reference_engine.text import images
 
 _CPU_POOL_BYTES = 2**30
 _SAMPLER_BYTES = 48  # for each logit of a step; ranking all log-probabilities holds values, int64 indices and scratch
@@ -22,7 +23,8 @@ def default_pages(runner: ModelRunner, config: EngineConfig, max_model_len: int,
     runner.dummy_run(config.max_tokens, rows)
     forward = torch.cuda.max_memory_allocated(runner.device) - before
     graphs = 0 if config.enforce_eager else forward  # they keep their memory between steps
-    step = max(forward, _SAMPLER_BYTES * rows * runner.vocab_size) + graphs
+    tower = runner.encoder.tower.peak_bytes(min(max_model_len, images.MAX_TOKENS)) if runner.encoder else 0
+    step = max(forward + tower, _SAMPLER_BYTES * rows * runner.vocab_size) + graphs
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(runner.device)
     # The fraction is of the whole card, but other engines and processes may already hold some of it.

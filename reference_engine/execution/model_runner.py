@@ -8,6 +8,7 @@ from torch import Tensor
 from attnlib.reference_engine.distributed import TPGroup
 from attnlib.reference_engine.execution.attention import PagedAttention
 from attnlib.reference_engine.execution.cuda_graphs import CudaGraphs
+from attnlib.reference_engine.execution.image_rows import ImageEncoder
 from attnlib.reference_engine.execution.step import StepInput
 from attnlib.reference_engine.kernels import kernels_for
 from attnlib.reference_engine.models.base import Model
@@ -23,6 +24,7 @@ class ModelRunner:
         self.device = attention.layers[0].device
         self.kernels = kernels_for(self.device)
         self._has_spans, self._has_drafts = attention.allows("spans"), attention.allows("drafts")
+        self.encoder: ImageEncoder | None = None
         self.graphs: CudaGraphs | None = None
         # Input ids index this: the identity, then the last sampled tokens, which the host may not have read yet.
         self._tokens = torch.arange(vocab_size + max_seqs, device=self.device).clamp_(max=vocab_size - 1)
@@ -62,13 +64,17 @@ class ModelRunner:
         step = StepInput.of(chunks, self.attention.page_size, self.vocab_size)
         if self._has_spans:
             step = step.with_spans(chunks)
+        if self.encoder:
+            step = self.encoder.add_to(step, chunks)
         if self._has_drafts:
             step = step.with_drafts(chunks)
         if self.tp_group:
             with self.tp_group.uninterrupted():
-                self.tp_group.broadcast_object(step, bounded=True)
+                self.tp_group.broadcast_object(
+                    step._replace(images=step.images and step.images.to("cpu")), bounded=True
+                )
                 return self.model.logits(self._run_eagerly(step))
-        if self.graphs and (hidden := self.graphs.run(step)) is not None:
+        if self.graphs and not step.images and (hidden := self.graphs.run(step)) is not None:
             every = len(step.rows) == len(hidden) and step.rows == list(range(len(hidden)))
             return self.model.logits(hidden if every else hidden[self._rows(step)])
         return self.model.logits(self._run_eagerly(step))
@@ -88,7 +94,8 @@ class ModelRunner:
         tokens = self._tokens[inputs[0]].clamp_(min=0)  # failed sampling gives -1
         if self.tp_group:
             self.tp_group.broadcast(tokens)
-        return self.model.hidden(tokens, inputs[1], self.attention.attend(inputs[2:]), self._rows(step))
+        images = step.images and step.images.to(self.device)
+        return self.model.hidden(tokens, inputs[1], self.attention.attend(inputs[2:]), self._rows(step), images)
 
     def _rows(self, step: StepInput) -> Tensor:
         return upload(step.rows, self.device).long()  # an empty list would be float

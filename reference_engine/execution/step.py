@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from attnlib.reference_engine.models.base import ImageRows
 from attnlib.reference_engine.scheduling.scheduler import Chunk
 from attnlib.reference_engine.scheduling.sequence import Span
 
@@ -27,6 +28,7 @@ class StepInput(NamedTuple):
     """`[tokens, 2]`, if any token is in a span that sees itself whole: that span, or else the token alone."""
     parents: NDArray[np.int64] | None = None
     """`[tokens]`, if any sequence has a draft: each token's parent among those of its own chunk."""
+    images: ImageRows | None = None
 
     @property
     def kind(self) -> Kind:

@@ -1,12 +1,27 @@
 """What the engine and a model need of each other."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """From the next layer's q, k and v, `[tokens, heads, head_dim]`, and its sinks, to its output."""
+
+
+class ImageRows(NamedTuple):
+    """The tokens of a step that stand for images."""
+
+    rows: Tensor
+    features: Tensor
+    """`[levels, rows, hidden]`: their embeddings, and then what is added after each of the first layers."""
+    positions: Tensor | None
+    """With M-RoPE, `[rows, 3]`: their time, row and column."""
+
+    def to(self, device: torch.device | str) -> "ImageRows":
+        positions = None if self.positions is None else self.positions.to(device)
+        return ImageRows(self.rows.to(device), self.features.to(device), positions)
 
 
 class Model(Protocol):
@@ -16,7 +31,14 @@ class Model(Protocol):
     def capturable(self) -> bool:
         """Whether `hidden` never waits for the device, so that it can be warmed up and captured without a request."""
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
+    def hidden(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        rows: Tensor | None = None,
+        images: ImageRows | None = None,
+    ) -> Tensor:
         """What `logits` takes, for `rows` or else for every token. It calls `attend` once per layer, in order."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...

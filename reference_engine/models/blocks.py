@@ -11,9 +11,9 @@ from attnlib.reference_engine.models.weights import WeightLoader
 
 
 class GroupedQueryAttention:
-    def __init__(self, source: Any, load: WeightLoader, cos_sin: Tensor) -> None:
+    def __init__(self, source: Any, load: WeightLoader) -> None:
         attn, heads, kv_heads = source.self_attn, load.config.num_attention_heads, load.config.num_key_value_heads
-        self.heads, self.kv_heads, self.cos_sin = load.spec.num_heads, load.spec.num_kv_heads, cos_sin
+        self.heads, self.kv_heads = load.spec.num_heads, load.spec.num_kv_heads
         self.norm = load.norm(source.input_layernorm.weight)
         self.qkv = load.column_parallel((attn.q_proj, heads), (attn.k_proj, kv_heads), (attn.v_proj, kv_heads))
         self.qk_norm = None
@@ -21,9 +21,9 @@ class GroupedQueryAttention:
             rows = [attn.q_norm.weight] * self.heads + [attn.k_norm.weight] * self.kv_heads
             self.qk_norm = load.norm(torch.stack(rows))
 
-    def __call__(self, kernels: Kernels, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        qkv = kernels.project(x, self.qkv, norm=self.norm).view(len(x), -1, self.cos_sin.shape[1])
-        kernels.rope(qkv[:, : self.heads + self.kv_heads], self.cos_sin, positions, self.qk_norm)
+    def __call__(self, kernels: Kernels, x: Tensor, cos_sin: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        qkv = kernels.project(x, self.qkv, norm=self.norm).view(len(x), -1, cos_sin.shape[1])
+        kernels.rope(qkv[:, : self.heads + self.kv_heads], cos_sin, positions, self.qk_norm)
         q, k, v = qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], dim=1)
         return attend(q, k, v, None).flatten(1).contiguous()
 
@@ -34,9 +34,9 @@ class LatentAttention:
     So the cache holds one head for each token, a latent and a rotary key, and prompts use the same form as decoding.
     """
 
-    def __init__(self, source: Any, load: WeightLoader, cos_sin: Tensor) -> None:
+    def __init__(self, source: Any, load: WeightLoader) -> None:
         attn, config, heads = source.self_attn, load.config, load.config.num_attention_heads
-        self.heads, self.rank, self.cos_sin = load.spec.num_heads, config.kv_lora_rank, cos_sin
+        self.heads, self.rank = load.spec.num_heads, config.kv_lora_rank
         self.content, self.rotary = config.qk_nope_head_dim, config.qk_rope_head_dim
         to_queries = attn.q_b_proj if config.q_lora_rank else attn.q_proj
         if load.family.interleaved_rope(config):
@@ -54,12 +54,12 @@ class LatentAttention:
         expand = load.column_parallel((attn.kv_b_proj, heads)).weight.view(self.heads, -1, self.rank)
         self.to_keys, self.to_values = expand[:, : self.content], expand[:, self.content :].mT
 
-    def __call__(self, kernels: Kernels, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, cos_sin: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         q, k = kernels.project(x, self.qk, norm=self.norm).tensor_split([-self.rank - self.rotary], dim=1)
         if self.q_up:
             q = kernels.project(q.contiguous(), self.q_up, norm=self.q_norm)
         content, rotary = q.unflatten(1, (self.heads, -1)).split_with_sizes([self.content, self.rotary], dim=2)
-        absorbed = kernels.latent_rope(rotary, k, self.cos_sin, positions, self.latent_norm)
+        absorbed = kernels.latent_rope(rotary, k, cos_sin, positions, self.latent_norm)
         q, k = absorbed.split_with_sizes([self.heads, 1], dim=1)
         torch.bmm(content.transpose(0, 1), self.to_keys, out=q[:, :, : self.rank].transpose(0, 1))
         latents, out = attend(q, k, k[:, :, : self.rank], None), x.new_empty(*q.shape[:2], self.to_values.shape[2])

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+import transformers
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
@@ -60,6 +61,17 @@ class Checkpoint:
         """How the native decoder runs it, if it does."""
         return native_family(self.config, self._trusted)
 
+    @property
+    def has_tower(self) -> bool:
+        """Whether it has one that the engine can run."""
+        return bool(self.family and self.family.image_processor)
+
+    def image_processor(self) -> Any:
+        name = self.family.image_processor if self.family else None
+        assert name
+        with self.reading("image processor"):
+            return getattr(transformers, name).from_pretrained(self.name, **self._hub)
+
     def check_quantization(self, wanted: str | None) -> None:
         """vLLM's `quantization` also names kernels, as in `awq_marlin`, and quantises plain weights as they load."""
         method = self._quantization.get("quant_method")
@@ -97,6 +109,9 @@ class Checkpoint:
             # With no files to read, transformers builds a tokenizer that holds only special tokens.
             if not tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).keys() - tokenizer.all_special_tokens:
                 raise ValueError("the checkpoint has no vocabulary")
+            # Older checkpoints keep the template that knows images with their processor.
+            if self.has_tower and name == self.name and (path := self._file("chat_template.json")):
+                tokenizer.chat_template = json.loads(Path(path).read_bytes())["chat_template"]
         return tokenizer
 
     def generation_settings(self, folder: str | None = None) -> dict[str, Any] | None:
@@ -129,7 +144,7 @@ class Checkpoint:
 
     def model(self, dtype: torch.dtype, device: torch.device) -> Any:
         with self.reading("weights"), self._naming_the_quantizer():
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = self._auto_class.from_pretrained(
                 self.name,
                 config=copy.deepcopy(self.config),
                 dtype=dtype,
@@ -161,6 +176,10 @@ class Checkpoint:
                         )
         return scales
 
+    @property
+    def _auto_class(self) -> Any:
+        return AutoModelForImageTextToText if self.has_tower else AutoModelForCausalLM
+
     def _file(self, name: str) -> str | None:
         return cached_file(
             self.name,
@@ -177,7 +196,7 @@ class Checkpoint:
         return list(get_checkpoint_shard_files(self.name, index, **self._hub)[0]) if index else []
 
     def _build(self, dtype: torch.dtype, device: torch.device, **options: str) -> Any:
-        factory: Any = partial(AutoModelForCausalLM.from_config, trust_remote_code=self._trusted)
+        factory: Any = partial(self._auto_class.from_config, trust_remote_code=self._trusted)
         if self._trusted and (own := getattr(self.config, "auto_map", {}).get("AutoModelForCausalLM")):
             # `from_config` takes no revision, and would run the code of the main branch.
             hub: Any = self._hub | ({"revision": None} if "--" in own else {})  # that names another repository

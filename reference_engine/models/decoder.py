@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnlib.reference_engine.kernels import Activation, Experts, Linear, Norm, kernels_for
-from attnlib.reference_engine.models.base import Attend
+from attnlib.reference_engine.models.base import Attend, ImageRows
 from attnlib.reference_engine.models.blocks import GroupedQueryAttention, LatentAttention
 from attnlib.reference_engine.models.weights import DenseMLP, WeightLoader
 
@@ -17,7 +17,8 @@ class DecoderLayer:
             return load.norm(getattr(source, name).weight)
 
         family, attention = load.family, LatentAttention if load.spec.latent else GroupedQueryAttention
-        self.attention = attention(source, load, cos_sin)
+        self.attention = attention(source, load)
+        self.cos_sin = cos_sin
         self.out = load.row_parallel(source.self_attn.o_proj, load.config.num_attention_heads)
         self.post_attention_norm = norm(family.post_attention_norm) if family.post_attention_norm else None
         self.mlp_norm = norm(family.mlp_norm)
@@ -30,7 +31,8 @@ class Decoder:
 
     def __init__(self, source: Any, load: WeightLoader, max_model_len: int) -> None:
         """`source` is transformers' model. Its layers are removed one by one, to limit peak memory."""
-        config, family, spec, body, device = load.config, load.family, load.spec, source.model, load.spec.device
+        config, family, spec, device = load.config, load.family, load.spec, load.spec.device
+        body = source.model.language_model if family.image_processor else source.model
         self.tp_group, self.kernels = load.tp_group, kernels_for(device)
         self.activation: Activation = getattr(config, family.activation_key)
         self.logit_cap: float | None = getattr(config, family.logit_cap_key) if family.logit_cap_key else None
@@ -38,19 +40,35 @@ class Decoder:
         self.embedding: Tensor = body.embed_tokens.weight.data.to(device)
         self.embedding_scale = torch.tensor(config.hidden_size**family.embedding_exponent, dtype=spec.dtype).item()
         kinds = config.layer_types if family.rope_by_layer_type else [None] * len(body.layers)
-        tables = {kind: _cos_sin(body.rotary_emb, kind, max_model_len, device) for kind in set(kinds)}
+        rotary, positions = body.rotary_emb.to(device), torch.arange(max_model_len, device=device)[None]
+        positions = positions.expand(3, 1, -1) if family.grid_rope else positions
+        tables = {kind: _cos_sin(rotary, kind, positions) for kind in set(kinds)}
+        self.rope_axes = _rope_axes(rotary, device) if family.grid_rope else None
         self.layers = [DecoderLayer(body.layers.pop(0), load, tables[kind]) for kind in kinds]
         self.final_norm = load.norm(body.norm.weight)
         self.lm_head = Linear(self.embedding if tied else source.lm_head.weight.data.to(device))
         self.capturable = self.kernels.routes_on_device or all(isinstance(x.mlp, DenseMLP) for x in self.layers)
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
-        kernels, x = self.kernels, self.embedding[tokens]
+    def hidden(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        rows: Tensor | None = None,
+        images: ImageRows | None = None,
+    ) -> Tensor:
+        kernels, x, own_table = self.kernels, self.embedding[tokens], None
         if self.embedding_scale != 1:
             x *= self.embedding_scale
-        for layer in self.layers:
-            attended = layer.attention(kernels, x, positions, attend)
-            if rows is not None and layer is self.layers[-1]:  # other tokens needed only their K and V
+        if images:
+            x[images.rows] = images.features[0]
+            if images.positions is not None:  # the step gets a table of its own, with a row for each token
+                table = self.layers[0].cos_sin
+                own_table, positions = table[positions], torch.arange(len(x), device=x.device)
+                own_table[images.rows] = table.gather(0, images.positions[:, self.rope_axes])
+        for level, layer in enumerate(self.layers, 1):
+            attended = layer.attention(kernels, x, layer.cos_sin if own_table is None else own_table, positions, attend)
+            if rows is not None and not images and layer is self.layers[-1]:  # other tokens needed only their K and V
                 x, attended = x[rows], attended[rows]
             self._add_residual(x, attended, layer.out, layer.post_attention_norm)
             if isinstance(layer.mlp, DenseMLP):
@@ -58,7 +76,9 @@ class Decoder:
                 self._add_residual(x, inner, layer.mlp.down, layer.post_mlp_norm)
             elif len(x):
                 self._add_experts(x, layer.mlp, layer.mlp_norm)
-        return x
+            if images and level < len(images.features):
+                x[images.rows] += images.features[level]
+        return x[rows] if images and rows is not None else x
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.kernels.project(hidden, self.lm_head, norm=self.final_norm)
@@ -83,10 +103,15 @@ class Decoder:
             x += out
 
 
-def _cos_sin(rotary: Any, layer_type: str | None, length: int, device: torch.device) -> Tensor:
+def _cos_sin(rotary: Any, layer_type: str | None, positions: Tensor) -> Tensor:
     """Float32 `[positions, rotary dim]`: RoPE's cosines, then its sines."""
-    positions = torch.arange(length, device=device)
-    found = rotary.to(device)(positions.float(), positions[None], *([layer_type] if layer_type else []))
+    found = rotary(positions.float(), positions, *([layer_type] if layer_type else []))
     if isinstance(found, Tensor):  # DeepSeek-V2's are complex numbers
         return torch.cat([found[0].real, found[0].imag], dim=1)
     return torch.cat([each[0].chunk(2, dim=1)[0] for each in found], dim=1)  # each has two equal halves
+
+
+def _rope_axes(rotary: Any, device: torch.device) -> Tensor:
+    """For each column of M-RoPE's table, which of time, row and column turns it: the one that gives it a sine."""
+    _, sines = _cos_sin(rotary, None, torch.eye(3, dtype=torch.int64, device=device)[:, None]).chunk(2, dim=1)
+    return sines.abs().argmax(dim=0).repeat(2)

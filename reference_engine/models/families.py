@@ -22,6 +22,10 @@ class Family(NamedTuple):
     """Whether latent attention rotates adjacent channels together, rather than those half a head apart."""
     routing: Callable[[Any], Routing] | None = None
     """From the config, for the layers that have experts."""
+    image_processor: str | None = None
+    """transformers' class, if the model has a vision tower."""
+    grid_rope: bool = False
+    """Whether an image's tokens have a row and a column for positions (M-RoPE)."""
 
 
 def _deepseek_routing(config: Any, normalize: bool, grouped: bool) -> Routing:
@@ -44,6 +48,9 @@ _GEMMA = Family(
 FAMILIES = dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], Family()) | {
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA._replace(rope_by_layer_type=True),
+    # With a tower, transformers leaves the logits' cap out.
+    "gemma3": _GEMMA._replace(rope_by_layer_type=True, logit_cap_key=None, image_processor="Gemma3ImageProcessorPil"),
+    **dict.fromkeys(["qwen2_5_vl", "qwen3_vl"], Family(image_processor="Qwen2VLImageProcessorPil", grid_rope=True)),
     "mixtral": Family(routing=lambda config: Routing(config.num_experts_per_tok, normalize=True)),
     "qwen3_moe": Family(routing=lambda config: Routing(config.num_experts_per_tok, bool(config.norm_topk_prob))),
     "deepseek_v2": Family(
@@ -64,4 +71,4 @@ def native_family(config: Any, trust_remote_code: bool) -> Family | None:
         return None
     if family.routing and getattr(config, "mlp_bias", False):  # experts have no biases
         return None
-    return family if getattr(config, family.activation_key) in get_args(Activation) else None
+    return family if getattr(config.get_text_config(), family.activation_key) in get_args(Activation) else None

@@ -4,7 +4,8 @@ A step's attention reaches the layers in a context variable that lasts for one `
 keyword arguments on the way. Engines share no state.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnlib.reference_engine.models.base import Attend
+from attnlib.reference_engine.models.base import Attend, ImageRows
 from attnlib.reference_engine.models.masks import MaskInfo
 
 _NAME = "attnlib_engine"
@@ -46,7 +47,16 @@ class HFModel:
         for module in self._tuned:
             module.attn_temperature_tuning = False
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
+    def hidden(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        rows: Tensor | None = None,
+        images: ImageRows | None = None,
+    ) -> Tensor:
+        assert images is None
+
         def handle(call: LayerCall) -> Tensor:
             q, k, v = (x.to(self.dtype) for x in (call.q, call.k, call.v))  # some families apply RoPE in float32
             if call.module in self._tuned and not call.module.use_rope:
@@ -74,8 +84,7 @@ def forward(
     # Without a padding mask, transformers reads the tokens and positions back to look for padding and packing.
     # Hybrid families read the mask itself, so it cannot be a meta tensor.
     no_padding = torch.ones(1, len(tokens), dtype=torch.bool, device="cpu" if tokens.is_meta else tokens.device)
-    before = _handler.set(attend)
-    try:
+    with handled_by(attend):
         logits: Tensor = model(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -85,9 +94,16 @@ def forward(
             return_dict=True,
             **inputs,
         ).logits
+    return logits[0]
+
+
+@contextmanager
+def handled_by(attend: Handler) -> Iterator[None]:
+    before = _handler.set(attend)
+    try:
+        yield
     finally:
         _handler.reset(before)
-    return logits[0]
 
 
 def _attention(

@@ -10,6 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 from attnlib import AttnlibError, InvalidInputError, Spec, UnsupportedError
 from attnlib.reference_engine.models import hf_model
 from attnlib.reference_engine.models.checkpoint import Checkpoint
+from attnlib.reference_engine.models.families import FAMILIES
 from attnlib.reference_engine.models.masks import OWN_MASK, MaskInfo, Rule
 
 _REFUSED_SETTINGS = {
@@ -128,7 +129,9 @@ def _check_config(checkpoint: Checkpoint) -> None:
         raise UnsupportedError("it belongs to an encoder family")
     if type(checkpoint.config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         _check_interface(MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)], config)
-    elif not hasattr(checkpoint.config, "auto_map"):
+    elif not (checkpoint.has_tower or hasattr(checkpoint.config, "auto_map")):
+        if checkpoint.config.model_type in FAMILIES:
+            raise UnsupportedError("its family runs only on the native decoder, which takes no quantised weights")
         raise UnsupportedError("it is not a causal language model")
 
 

@@ -19,6 +19,7 @@ from attnlib.reference_engine.scheduling.sequence import Sequence, Span
 from attnlib.reference_engine.text.constraints import source_of
 from attnlib.reference_engine.text.grammar import GrammarCompiler
 from attnlib.reference_engine.text.guide import Matcher
+from attnlib.reference_engine.text.images import Image
 from attnlib.reference_engine.text.vocabulary import Vocabulary
 
 
@@ -43,12 +44,14 @@ class Admission:
         seed: int | None,
         max_span: int = 0,
         prefix_lm: bool = False,
+        whole_images: bool = False,
     ) -> None:
         """`tokenizer` is transformers', or `None`. The pool holds `capacity` tokens of one sequence.
 
-        A step holds `max_span` tokens. With `prefix_lm`, each prompt is a span that sees itself whole.
+        A step holds `max_span` tokens. With `prefix_lm`, each prompt is a span that sees itself whole, and with
+        `whole_images` each image is.
         """
-        self._max_span, self._prefix_lm = max_span, prefix_lm
+        self._max_span, self._prefix_lm, self._whole_images = max_span, prefix_lm, whole_images
         self.hf_tokenizer, self.tokenizer = tokenizer, None if tokenizer is None else tokenizer.backend_tokenizer
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
         self.vocab_size, self.max_model_len, self.end_tokens = vocab_size, max_model_len, end_tokens
@@ -72,12 +75,13 @@ class Admission:
         prompt: str | None,
         reply: bool = False,
         matchers: dict[object, Matcher] | None = None,
+        images: tuple[Image, ...] = (),
     ) -> list[Sequence]:
         """Prompts that are given the same `matchers`, and have the same grammar, share a process and its tables."""
         checked = self.check(params)
         if matchers is not None and (own := checked.matcher):
             checked = checked._replace(matcher=matchers.setdefault((own.source, own.end_tokens), own))
-        sequences = self.sequences_of(checked, prompt_token_ids, prompt, reply)
+        sequences = self.sequences_of(checked, prompt_token_ids, prompt, reply, images)
         if checked.matcher:  # to refuse it now. It is not held, since each of thousands of prompts may have its own.
             self.grammars.compile(checked.matcher.source)
             checked.matcher.check_ends()
@@ -99,13 +103,20 @@ class Admission:
         return Checked(params, end_tokens, Matcher(self.grammars, source_of(constraint), end_tokens))
 
     def sequences_of(
-        self, checked: Checked, prompt_token_ids: object, prompt: str | None, reply: bool
+        self,
+        checked: Checked,
+        prompt_token_ids: object,
+        prompt: str | None,
+        reply: bool,
+        images: tuple[Image, ...] = (),
     ) -> list[Sequence]:
         params, end_tokens, matcher = checked
         tokens = validation.listed("prompt_token_ids", prompt_token_ids, "token ids")
         max_len = self._max_len(len(tokens), params)
         tokens = validation.token_ids("the prompt", tokens, self.vocab_size)
-        spans = (Span(0, len(tokens), sha256(array("q", tokens)).digest(), True),) if self._prefix_lm else ()
+        spans = tuple(Span(image.start, image.end, image.digest, self._whole_images, image) for image in images)
+        if self._prefix_lm:
+            spans = (Span(0, len(tokens), sha256(array("q", tokens)).digest(), True),)
         for span in spans:
             self._check_span(span, params)
 

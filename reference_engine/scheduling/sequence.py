@@ -9,6 +9,7 @@ from attnlib.reference_engine.outputs import CompletionOutput, FinishReason, Log
 from attnlib.reference_engine.params import SamplingParams
 from attnlib.reference_engine.text.detokenizer import Detokenizer
 from attnlib.reference_engine.text.guide import Guide
+from attnlib.reference_engine.text.images import Image
 from attnlib.reference_engine.text.stops import Stop, find_stop
 from attnlib.reference_engine.text.vocabulary import Vocabulary
 
@@ -23,6 +24,7 @@ class Span:
     """Of what else they depend on."""
     whole: bool
     """Whether each of them sees all the others, so that they must run in one step."""
+    image: Image | None = None
 
 
 class Draft(NamedTuple):

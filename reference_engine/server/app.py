@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from attnlib import InvalidInputError
+from attnlib import InvalidInputError, UnsupportedError
 from attnlib.reference_engine.server.async_engine import AsyncEngine
 from attnlib.reference_engine.server.handler import GenerationResponse
 from attnlib.reference_engine.server.pacing import LARGE
@@ -48,12 +48,13 @@ def create_app(
     async def read(request: Request, kind: type[B]) -> tuple[B, int]:
         data, size = await engine.bodies.read(request)
         body = kind.parse(data) if size <= LARGE else await engine.pacer.run(lambda: kind.parse(data), size)
+        size += LARGE * getattr(body, "has_images", False)  # however small its file, an image may be large
         return body, size + _VALUES_PER_MESSAGE * len(getattr(body, "messages", ()))
 
     async def answer(work: Callable[[], object], size: int) -> Response:
         try:
             return Response(await engine.pacer.run(lambda: json.dumps(work()), size), media_type="application/json")
-        except InvalidInputError as error:
+        except (InvalidInputError, UnsupportedError) as error:
             raise ApiError(400, str(error)) from None
 
     @app.post("/v1/completions")

@@ -73,7 +73,7 @@ class AsyncEngine:
         for i, (text, tokens) in enumerate(inputs.prompts):
             pause()
             try:
-                sequences += self._admission.sequences_of(checked, tokens, text, inputs.reply)
+                sequences += self._admission.sequences_of(checked, tokens, text, inputs.reply, inputs.images)
             except InvalidInputError as error:
                 raise ApiError(400, f"prompt {i}: {error}" if len(inputs.prompts) > 1 else str(error)) from None
         return sequences

@@ -11,7 +11,7 @@ from attnlib.reference_engine.server.protocol import ApiError, ChatBody, Convers
 from attnlib.reference_engine.server.tools import ToolChoice, read_tools
 from attnlib.reference_engine.text import chat_template, reply_formats
 from attnlib.reference_engine.text.constraints import ReplyConstraint, json_expression
-from attnlib.reference_engine.text.messages import Message
+from attnlib.reference_engine.text.messages import Message, take_images
 from attnlib.reference_engine.text.reply_formats import CallFormat, ThinkFormat
 from attnlib.reference_engine.text.reply_grammar import ReplyGrammar
 from attnlib.reference_engine.text.reply_parser import Hidden, ReplySyntax
@@ -46,6 +46,7 @@ class ChatPrompt(NamedTuple):
     options: dict[str, Any]
     """For `apply_chat_template`."""
     choice: ToolChoice
+    images: list[object]
 
 
 class ChatModel:
@@ -78,9 +79,10 @@ class ChatModel:
         for name, value in self._effort(body.reasoning_effort, options).items():
             if options.setdefault(name, value) != value:
                 raise ApiError(400, f"reasoning_effort contradicts chat_template_kwargs.{name}")
+        given, images = take_images(body.messages)
         # A forced call takes effect through its grammar, even if the template does not show the tools.
-        messages = chat_template.fit(self._tokenizer, body.messages, options, show_tools=choice.mode == "auto")
-        return ChatPrompt(chat_template.render(self._tokenizer, messages, options), messages, options, choice)
+        messages = chat_template.fit(self._tokenizer, given, options, show_tools=choice.mode == "auto")
+        return ChatPrompt(chat_template.render(self._tokenizer, messages, options), messages, options, choice, images)
 
     def reply(self, body: ChatBody, prompt: ChatPrompt, params: SamplingParams) -> tuple[SamplingParams, ReplySyntax]:
         """The request's parameters with what its reply needs, and that reply's syntax."""

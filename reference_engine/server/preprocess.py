@@ -1,7 +1,9 @@
 """The slow work before a request reaches the engine: templates and tokenizing. Any thread may do it."""
 
+import threading
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakSet
 
 from attnlib import InvalidInputError
 from attnlib.reference_engine import validation
@@ -19,11 +21,14 @@ from attnlib.reference_engine.server.protocol import (
     DetokenizeBody,
     TokenizeBody,
 )
+from attnlib.reference_engine.text.images import Image
 from attnlib.reference_engine.text.prompts import Encoded, chat_tokens, encode_prompt
 from attnlib.reference_engine.text.reply_parser import ReplySyntax
 
 TEMPLATE_SECONDS = 30
 """Of processor time, for a large conversation. Gemma 4's template takes time in the square of its length."""
+MAX_IMAGE_MEMORY = 2**32
+"""Bytes of processed images, over all open requests. A small file can hold a large image."""
 
 
 class EngineInput(NamedTuple):
@@ -32,12 +37,15 @@ class EngineInput(NamedTuple):
     params: SamplingParams
     reply: bool = False
     """Whether the output is a message of its own, and does not continue the prompt's text."""
+    images: tuple[Image, ...] = ()
+    """Those of a chat, which has one prompt."""
 
 
 class Preprocessor:
     def __init__(self, llm: LLM, settings: ChatSettings | None = None) -> None:
         settings = settings or ChatSettings()
-        self._llm = llm
+        self._llm, self._encoder = llm, llm._encoder()
+        self._images, self._images_lock = WeakSet[Image](), threading.Lock()
         self._defaults, self._max_tokens = llm.sampling_defaults
         self.tokenizer = llm.engine.admission.hf_tokenizer
         self.vocabulary = llm.engine.admission.vocabulary
@@ -68,9 +76,9 @@ class Preprocessor:
         params = body.params(self._defaults, max_tokens=length, logprobs=body.top_logprobs if body.logprobs else None)
         self._needs_tokenizer("chat")
         prompt = self._chat_prompt(body)
-        tokens = chat_tokens(self.tokenizer, self._llm.max_model_len, prompt.options, prompt.messages, prompt.text)
+        tokens, images = self._chat_tokens(prompt, self._llm.max_model_len)
         params, syntax = self._chat.reply(body, prompt, params)
-        return self._input(body, params, [(prompt.text, tokens)]), syntax
+        return self._input(body, params, [(prompt.text, tokens)])._replace(images=images), syntax
 
     def tokenize(self, body: TokenizeBody) -> dict[str, object]:
         """It takes text that is longer than the context, since clients count tokens to learn what to cut."""
@@ -80,7 +88,7 @@ class Preprocessor:
         if len(text) > limit:
             raise ApiError(400, f"the text has {len(text)} characters, and the limit is {limit}")
         if chat:
-            tokens = chat_tokens(self.tokenizer, 4 * limit, chat.options, chat.messages, text)
+            tokens, _ = self._chat_tokens(chat, 4 * limit)
         else:
             tokens = self.tokenizer.encode(text, add_special_tokens=body.add_special_tokens, verbose=False)
         names = self.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
@@ -100,11 +108,24 @@ class Preprocessor:
         return piece.data if (piece := self.vocabulary.piece(token)) else b""
 
     def _chat_prompt(self, body: Conversation) -> ChatPrompt:
+        if body.has_images:
+            self._encoder.reader()  # a template may have no place for images, which would hide the cause
         try:
             return within(TEMPLATE_SECONDS, lambda: self._chat.prompt(body))
         except TimeoutError:
             message = f"the chat template needs more than {TEMPLATE_SECONDS} s for these {len(body.messages)} messages"
             raise ApiError(400, message, param="messages") from None
+
+    def _chat_tokens(self, prompt: ChatPrompt, limit: int) -> tuple[list[int], tuple[Image, ...]]:
+        if not prompt.images:
+            return chat_tokens(self.tokenizer, limit, prompt.options, prompt.messages, prompt.text), ()
+        with self._images_lock:
+            if sum(image.pixels.nbytes for image in self._images) > MAX_IMAGE_MEMORY:
+                message = f"the images of open requests fill the limit of {MAX_IMAGE_MEMORY} bytes"
+                raise ApiError(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+            tokens, images = self._encoder.with_images(prompt.text, prompt.images)
+            self._images.update(images)
+        return tokens, images
 
     def _encode(self, prompt: object, add_special_tokens: bool) -> Encoded:
         pause()

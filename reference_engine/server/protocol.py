@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from attnlib.reference_engine.params import SamplingParams, StructuredOutputsParams
-from attnlib.reference_engine.text.messages import function_of
+from attnlib.reference_engine.text.messages import function_of, has_images
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_N = 128
@@ -257,6 +257,10 @@ class Conversation(_Object):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def has_images(self) -> bool:
+        return any(map(has_images, self.messages))
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:

@@ -128,7 +128,10 @@ class _Marks:
         marked, content = dict(message), message.get("content")
         place = f"the content of messages[{i}], whose role is {message['role']!r}"
         if isinstance(content, list):
-            marked["content"] = [part | {"text": self._text(part["text"], place, self._parts)} for part in content]
+            marked["content"] = [
+                part | {"text": self._text(part["text"], place, self._parts)} if "text" in part else part
+                for part in content
+            ]
         elif content:
             marked["content"] = self._text(content, place)
         if calls := message.get("tool_calls"):

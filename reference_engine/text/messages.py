@@ -9,9 +9,28 @@ from attnlib.reference_engine import validation
 
 Message: TypeAlias = dict[str, Any]
 
+_IMAGE = {"type": "image"}
+"""What a template sees of an image. Only `take_images` puts it in a message."""
+_IMAGE_PARTS = "image_url", "image_pil"
+
+
+def has_images(message: object) -> bool:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return isinstance(content, list | tuple) and any(map(_is_image, content))
+
+
+def take_images(conversation: object) -> tuple[list[Any], list[object]]:
+    """The messages with a mark for each image, and those images in order, as URLs or as Pillow's."""
+    messages, sources = validation.listed("a conversation", conversation, "messages"), []
+    for i, message in enumerate(messages):
+        if has_images(message):
+            sources += [_source(part) for part in message["content"] if _is_image(part)]
+            messages[i] = {**message, "content": [_IMAGE if _is_image(part) else part for part in message["content"]]}
+    return messages, sources
+
 
 def read_messages(conversation: object) -> list[Message]:
-    """Checked copies without nulls. Content is text, a list of text parts, or absent from a message that has calls."""
+    """Checked copies without nulls. Content is text, a list of parts, or absent from a message that has calls."""
     given = validation.listed("a conversation", conversation, "messages")
     if not given:
         raise InvalidInputError("the conversation is empty")
@@ -60,14 +79,31 @@ def _message(given: Any) -> Message:
     content = message.get("content")
     if isinstance(content, list | tuple):
         message["content"] = [_part(each) for each in content]
-        if not any(part["text"].strip() for part in message["content"]):  # no text could show that it was misprinted
+        if not any(
+            part.get("text", "").strip() for part in message["content"]
+        ):  # no text could show that it was misprinted
             return _joined(message)
     elif not isinstance(content, str) and not (content is None and (calls or message.get("reasoning_content"))):
         validation.refuse("a message's content", "text", content)
     return message
 
 
+def _is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_PARTS
+
+
+def _source(part: Mapping[str, Any]) -> object:
+    source = part.get(part["type"])
+    if not isinstance(source, Mapping):
+        return source
+    if source.get("detail") not in (None, "auto", "high"):
+        validation.refuse("an image's detail", '"auto" or "high"', source["detail"])
+    return source.get("url")
+
+
 def _part(part: object) -> dict[str, Any]:
+    if part is _IMAGE:
+        return _IMAGE
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
@@ -113,6 +149,8 @@ def _with_arguments(message: Message, convert: Any) -> Message:
 
 def _joined(message: Message) -> Message:
     content = message.get("content", "")
+    if not isinstance(content, str) and _IMAGE in content:
+        return message
     return message | {"content": content if isinstance(content, str) else "\n".join(part["text"] for part in content)}
 
 

@@ -3,15 +3,56 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from attnlib import InvalidInputError
+from attnlib import InvalidInputError, UnsupportedError
 from attnlib.reference_engine import validation
 from attnlib.reference_engine.text import chat_template
-from attnlib.reference_engine.text.messages import Message
+from attnlib.reference_engine.text.images import Image, ImageReader, listed_images
+from attnlib.reference_engine.text.messages import Message, take_images
 
 Encoded: TypeAlias = tuple[str | None, object]
 """The prompt's text, if it has one, and its token ids, which the engine checks."""
 
 _SURELY_SHORT = 100_000  # characters that take no noticeable time to tokenize
+
+
+class Encoder:
+    """Encodes prompts that may have images. In place of a reader, `images` may be why the engine takes none."""
+
+    def __init__(self, get_tokenizer: Callable[[], Any], max_model_len: int, images: ImageReader | str) -> None:
+        self._get_tokenizer, self._max_model_len, self._images = get_tokenizer, max_model_len, images
+
+    def prompt(self, prompt: object) -> tuple[Encoded, tuple[Image, ...]]:
+        if not isinstance(prompt, Mapping):
+            return encode_prompt(self._get_tokenizer, self._max_model_len, prompt), ()
+        fields = dict(prompt)
+        if not (sources := listed_images(fields.pop("multi_modal_data", None))):
+            return encode_prompt(self._get_tokenizer, self._max_model_len, fields), ()
+        reader, text = self.reader(), fields.get("prompt")
+        if isinstance(text, str) and "prompt_token_ids" not in fields:
+            fields["prompt"] = reader.marked(text, self._get_tokenizer())
+        tokens, images = reader.place(encode_prompt(self._get_tokenizer, self._max_model_len, fields)[1], sources)
+        return (text, tokens), images
+
+    def chat(self, options: dict[str, Any], conversation: object) -> tuple[Encoded, tuple[Image, ...]]:
+        tokenizer, (messages, sources) = self._get_tokenizer(), take_images(conversation)
+        if not sources:
+            return encode_chat(tokenizer, self._max_model_len, options, messages), ()
+        self.reader()  # a template may have no place for images, which would hide the cause
+        text = chat_template.render(tokenizer, chat_template.fit(tokenizer, messages, options), options)
+        tokens, images = self.with_images(text, sources)
+        return (text, tokens), images
+
+    def with_images(self, text: str, sources: list[object]) -> tuple[list[int], tuple[Image, ...]]:
+        """`text` is from a chat template."""
+        reader, tokenizer = self.reader(), self._get_tokenizer()
+        if getattr(tokenizer, "sanitize_control_tokens", False):
+            raise UnsupportedError("images cannot be combined with a tokenizer that sets sanitize_control_tokens")
+        return reader.place(_tokenize(tokenizer, self._max_model_len, reader.marked(text, tokenizer), False), sources)
+
+    def reader(self) -> ImageReader:
+        if isinstance(self._images, str):
+            raise InvalidInputError(f"this engine takes no images: {self._images}")
+        return self._images
 
 
 def encode_prompt(

@@ -17,7 +17,7 @@ VOCAB = 300
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 # Weights this large make attention sharp, so that a wrong mask, scale or position changes the output.
-_SIZES = {
+SIZES = {
     "vocab_size": VOCAB,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -68,7 +68,7 @@ FAMILIES = {
 
 
 def config(family, **settings):
-    return AutoConfig.for_model(family, **_SIZES | FAMILIES.get(family, {}) | settings)
+    return AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | settings)
 
 
 def save(folder, family, **settings):

@@ -56,7 +56,7 @@ def test_real_models_equal_transformers(name):
         assert (answer.text, answer.finish_reason) == ("The capital of France is Paris.", "stop")
 
 
-@pytest.mark.parametrize("family", models.FAMILIES | FAMILIES)
+@pytest.mark.parametrize("family", models.FAMILIES | {name: x for name, x in FAMILIES.items() if not x.image_processor})
 def test_each_family_equals_transformers_through_chunking_preemption_and_prefix_hits(checkpoint, family):
     llm = models.load(checkpoint(family), page_size=4, num_pages=8, max_num_batched_tokens=7)
     assert isinstance(llm.engine.runner.model, Decoder) == (family in FAMILIES)

@@ -134,7 +134,7 @@ def test_chat_applies_the_template(llm):
         ([], {}, "conversation is empty"),
         ("Hi", {}, "messages must be a list"),
         ([{"content": "Hi"}], {}, "a message must be"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "content must be text"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "takes no images"),
         ([{"role": "user", "content": "Hi"}], {"chat_template": "{{ raise_exception('No users') }}"}, "No users"),
     ],
 )
@@ -154,7 +154,7 @@ def test_a_bad_conversation_is_refused(llm, messages, options, cause):
         ({"prompt_token_ids": [1, 300]}, {}, "token id 300 .*0 to 299"),
         ({"prompt_token_ids": [-1]}, {}, "token id -1"),
         ({"prompt_token_ids": [1.5]}, {}, "must be an integer"),
-        ({"prompt": "x", "multi_modal_data": {}}, {}, "a prompt must be"),
+        ({"prompt": "x", "cache_salt": "y"}, {}, "a prompt must be"),
         (None, {}, "a prompt must be"),
         ("\ud800", {}, "not valid Unicode"),
         ("x", {"stop_token_ids": [300]}, "stop_token_ids"),

@@ -86,7 +86,14 @@ def parsed(monkeypatch):
         ("M --enable_auto_tool_choice true --tool_call_parser hermes", {}),
         ("--disable-log-requests M --disable-log-stats --no-enable-log-requests --swap-space 16", {}),
         ("M -pp 1 -dp=1 --enable-chunked-prefill --tokenizer-mode auto --cpu-offload-gb 0 --no-enable-lora", {}),
-        ("M --limit-mm-per-prompt '{\"image\": 0}' --limit-mm-per-prompt.video 0 --uvicorn-log-level info", {}),
+        (
+            "M --limit-mm-per-prompt '{\"image\": 0}' --limit-mm-per-prompt.video 0 --uvicorn-log-level info",
+            {"limit_mm_per_prompt": {"image": 0, "video": 0}},
+        ),
+        (
+            "M --language-model-only -sc.method ngram",
+            {"language_model_only": True, "speculative_config": {"method": "ngram"}},
+        ),
     ],
 )
 def test_a_spelling_changes_what_it_names_and_nothing_else(parsed, line, changed):

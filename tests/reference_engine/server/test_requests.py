@@ -201,7 +201,7 @@ REFUSALS = [
     (CHAT, {"messages": []}, "the conversation is empty"),
     (CHAT, {"messages": HELLO * (protocol.MAX_MESSAGES + 1)}, "at most 16384"),
     (CHAT, {"messages": ["Hello"]}, "a message must be"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content must be text"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "takes no images"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools[0] must be"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "'chat_template' is not supported"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set chat_template"),
