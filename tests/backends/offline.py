@@ -23,7 +23,7 @@ from attnlib.backends.triton import BACKEND, tiles, utilities, work
 from attnlib.base.checks import FP8_DTYPES
 from attnlib.hardware import Hardware
 from attnlib.kernel import Limits
-from attnlib.reference_engine.kernels import Experts, Linear, Norm, Routing
+from attnlib.reference_engine.kernels import Linear, Norm
 from attnlib.reference_engine.kernels.fused import FusedKernels
 from tests.backends import sass
 
@@ -73,15 +73,6 @@ def launch_engine_kernels(dtype, arch):
         kernels.project(x, Linear(weight, weight[0]), norm=Norm(weight[0], 1e-6), activation="silu")
     kernels.rope(weight.view(4, 16, 64), weight.float(), torch.arange(4), Norm(weight, 1e-6))
     kernels.sample(weight[:1], [1.0], [0], torch.arange(1))
-    if arch in ("sm80", "sm90") or "--all" in sys.argv:
-        logits, stacked = weight.float(), weight.new_empty(65, 256, 256)
-        experts = Experts(stacked, stacked[:, :, :128], Linear(weight), Routing(4, True, 2.5, 8, 2), logits[0])
-        for tokens in (1, 2000):
-            (ids, weights), x = kernels.route(logits.new_empty(tokens, 64), experts), weight.new_empty(tokens, 256)
-            kernels.add_experts(x, experts, ids, weights, "silu", x)
-        kernels.latent_rope(weight.view(4, 16, 64), x[:4], logits, torch.arange(4), Norm(x[0, :192], 1e-6))
-        kernels.penalize(x.float(), ids, logits[:1, :5].numpy())
-        kernels.truncate(logits.new_empty(1, 9000), logits[:1, :5].numpy())
 
 
 def layers(arch):

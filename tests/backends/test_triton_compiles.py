@@ -16,7 +16,6 @@ triton = pytest.importorskip("triton")
 SHARED_KIB = {"sm75": 64, "sm80": 163, "sm89": 99, "sm90": 227, "sm100": 227, "sm120": 99, "gfx942": 64}
 HOPPER_WARPS = 12
 ENGINE = {"rms_norm", "act_and_mul", "rope", "gemv", "block_logsumexp", "sample_token"}
-ENGINE_ON_TWO_CARDS = {"route", "group_pairs", "grouped_gemm", "add_weighted", "latent_rope", "penalize", "truncate"}
 
 
 def compiled(arch, *flags):
@@ -35,7 +34,6 @@ def compiled(arch, *flags):
 @pytest.mark.parametrize("arch", BACKEND.compiled_for)
 def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
     kernels, engine = compiled(arch), ENGINE | ({"skinny_gemm"} if arch == "sm90" else set())
-    engine |= ENGINE_ON_TWO_CARDS if arch in ("sm80", "sm90") else set()
     assert {kernel["name"] for kernel in kernels} == {"schedule", "fold_masks", "attend", "_write", "_merge"} | engine
     assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]
     assert any(kernel["warps"] == HOPPER_WARPS for kernel in kernels) == (arch == "sm90")
@@ -55,3 +53,14 @@ def test_the_scan_of_machine_code_finds_a_descriptor_without_its_address():
                  /*0020*/ HGMMA.64x32x16.F32.BF16 R88, R28, gdesc[UR40].tnspB, R88 ;"""
     assert unset_registers(product) == [42]
     assert unset_registers("/*0000*/ UMOV UR42, 0x400 ;" + product) == []
+
+
+def test_the_engines_experts_and_filters_compile():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-W", "error::UserWarning", "-m", "tests.reference_engine.offline", "sm80", "sm90"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    names = "route", "group_pairs", "grouped_gemm", "add_weighted", "latent_rope", "penalize", "truncate"
+    assert {(arch, name) for arch, name, *_ in kernels} == {(arch, name) for arch in command[-2:] for name in names}
+    assert all(shared <= SHARED_KIB[arch] * 1024 and not unset for arch, _, shared, unset in kernels)
