@@ -8,6 +8,7 @@ import argparse
 import json
 import platform
 from pathlib import Path
+from time import process_time
 
 import torch
 
@@ -15,17 +16,19 @@ from attnlib.conformance import check
 from tests.conformance.catalogue import RIGHT, WRONG
 
 RESULTS = Path(__file__).with_name("results")
-SEEDS, BUDGET = range(5), 10
+SEEDS, CASES = range(5), 200  # a count, unlike a budget, does not depend on how busy the machine is
 
 
 def wrong(name):
-    """For each dtype and seed, the number of the first case that failed; `None` if none did within the budget."""
+    """For each dtype and seed, the number of the first case that failed; `None` if none did among `CASES`."""
     found, slowest = {}, 0.0
     for dtype in ("bfloat16", "float32"):
-        backends = (WRONG[name].backend(getattr(torch, dtype)) for _ in SEEDS)
-        runs = [check(each, budget=BUDGET, seed=seed, max_failures=1).runs[0] for seed, each in enumerate(backends)]
-        found[dtype] = [run.total("passed") + run.total("refused") + 1 if run.failures else None for run in runs]
-        slowest = max(slowest, *(run.seconds for run in runs))
+        found[dtype] = []
+        for seed in SEEDS:
+            began = process_time()
+            run = check(WRONG[name].backend(getattr(torch, dtype)), cases=CASES, seed=seed, max_failures=1).runs[0]
+            found[dtype].append(run.total("passed") + run.total("refused") + 1 if run.failures else None)
+            slowest = max(slowest, process_time() - began)
     return found | {"most_seconds": round(slowest, 1)}
 
 
