@@ -35,13 +35,15 @@ from attnlib.conformance.target import BackendUnderTest
 from tests.mutation import mutants
 
 RESULTS = Path(__file__).with_name("results.json")
-MUTANTS, SEED, CASES, MAX_LEN = 300, 0, 600, 1200
+MUTANTS, SEED, CASES, MAX_LEN = 300, 0, 500, 1200
+MOST_WORK = 600_000  # larger cases take the interpreter over ten seconds
 _FORK = multiprocessing.get_context("fork")
 
 
 def draw_cases(count):
     tested = BackendUnderTest.load("triton", "cpu")
-    return list(islice(Schedule(tested, CheckSettings(cases=count, seed=SEED, max_len=MAX_LEN), lambda: 0), count))
+    schedule = Schedule(tested, CheckSettings(cases=count, seed=SEED, max_len=MAX_LEN), lambda: 0)
+    return list(islice((case for case in schedule if case.work <= MOST_WORK), count))
 
 
 def load_kernels(folder, sources):
@@ -124,6 +126,19 @@ def prepare():
     warnings.simplefilter("ignore")  # NumPy's, of what mutants compute
 
 
+def reaching_cases(chosen, jobs):
+    """For each mutant's name, the seconds and the case of each that it could fail, the quickest first."""
+    cases = draw_cases(CASES)
+    shares = [cases[i::jobs] for i in range(jobs)]
+    with ProcessPoolExecutor(jobs, _FORK) as pool:
+        reached = [each for share in pool.map(partial(reach, chosen), shares) for each in share]
+    timed = sorted(zip(reached, (case for share in shares for case in share), strict=True), key=lambda x: x[0][0])
+    return {
+        mutant.name: [(seconds, case) for (seconds, numbers), case in timed if i in numbers]
+        for i, mutant in enumerate(chosen)
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--again", action="store_true")
@@ -131,17 +146,13 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
     prepare()
-    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    results = {each.name: stored.get(each.name) for each in mutants.sample(MUTANTS, SEED)}
+    stored, chosen = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}, mutants.sample(MUTANTS, SEED)
+    results = {each.name: stored.get(each.name) for each in chosen}
     due = [None, {"outcome": "survived"}][: 1 + options.again]
-    chosen, cases = [each for each in mutants.sample(MUTANTS, SEED) if results[each.name] in due], draw_cases(CASES)
-    shares = [cases[i :: options.jobs] for i in range(options.jobs)]
+    chosen = [each for each in chosen if results[each.name] in due]
+    cases = reaching_cases(chosen, options.jobs)
     with ProcessPoolExecutor(options.jobs, _FORK) as pool:
-        reached = [each for share in pool.map(partial(reach, chosen), shares) for each in share]
-    timed = sorted(zip(reached, (case for share in shares for case in share), strict=True), key=lambda x: x[0][0])
-    own = ([(seconds, case) for (seconds, numbers), case in timed if i in numbers] for i in range(len(chosen)))
-    with ProcessPoolExecutor(options.jobs, _FORK) as pool:
-        found = pool.map(outcome, chosen, [within(options.seconds, each) for each in own])
+        found = pool.map(outcome, chosen, [within(options.seconds, cases[each.name]) for each in chosen])
         for mutant, result in zip(chosen, found, strict=True):
             results[mutant.name] = {"outcome": result}
             lines = (f" {json.dumps(name)}: {json.dumps(each)}" for name, each in sorted(results.items()) if each)
