@@ -121,6 +121,8 @@ class Schedule:
         if self.settings.shapes is None and (not self.compiled or (turn % 4 == 0 and self.progress() < _OPEN_UNTIL)):
             groups = self.settings.only.get("group_size")
             yield from (reach.many_heads(shape, groups, random) for shape in shapes(None, None))
+            if not self.compiled and any(x.top_k for x in self.tested.regions):  # one query's heads may fill tiles
+                yield from (reach.many_heads(shape, groups, random) for shape in shapes("top_k"))
 
     def _shape(self, step: SweepStep) -> Case | None:
         full = len(self.shapes) >= (self.settings.shapes or 2**62) or self.progress() > _OPEN_UNTIL

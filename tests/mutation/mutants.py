@@ -20,7 +20,7 @@ _MASK_ARGUMENT = {"tl.load": 1, "tl.store": 2, "tl.where": 0}
 _SHAPES = {"tl.arange", "tl.full", "tl.zeros", "tl.program_id", "tl.num_programs", "tl.static_range"}
 # Branches that only a GPU takes.
 _NOT_INTERPRETED = re.compile(r"use_pdl|hardware|rescale_threshold|same_head|kv_heads_per_cta > 1")
-_NOT_ATTENTION = {"encode_fp8", "_convert_two"}
+_LEFT_OUT = {"encode_fp8", "_convert_two", "as_float16", "recast"}  # the cache's write, PTX, and bfloat16
 
 
 class Mutant(NamedTuple):
@@ -46,7 +46,7 @@ def every_mutant():
     found = []
     for file in FILES:
         for function in ast.parse(source_of(file)).body:
-            if isinstance(function, ast.FunctionDef) and function.name not in _NOT_ATTENTION:
+            if isinstance(function, ast.FunctionDef) and function.name not in _LEFT_OUT:
                 changes = [(node, new) for node in _reachable(function.body) for node, new in _changes(node)]
                 texts = [(ast.unparse(node), new) for node, new in changes]
                 for i, ((node, _), text) in enumerate(zip(changes, texts, strict=True)):
@@ -106,7 +106,7 @@ def _changes(node):
         twin.op = _SWAPS[type(node.op)]()
         yield node, ast.unparse(twin)
         yield node, f"{ast.unparse(node)} + 1"
-    elif isinstance(node, ast.Constant) and type(node.value) in (int, float):
+    elif isinstance(node, ast.Constant) and type(node.value) in (int, float) and node.value + 1 != node.value:
         yield node, repr(node.value + 1)
     elif callee in _OPPOSITES:
         yield node, ast.unparse(node).replace(callee, _OPPOSITES[callee], 1)

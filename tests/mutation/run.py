@@ -35,14 +35,14 @@ from attnlib.conformance.target import BackendUnderTest
 from tests.mutation import mutants
 
 RESULTS = Path(__file__).with_name("results.json")
-MUTANTS, SEED, CASES, MAX_LEN = 300, 0, 500, 1200
+MUTANTS, SEED, CASES = 300, 0, 500
 MOST_WORK = 600_000  # larger cases take the interpreter over ten seconds
 _FORK = multiprocessing.get_context("fork")
 
 
-def draw_cases(count):
+def draw_cases(count, max_len):
     tested = BackendUnderTest.load("triton", "cpu")
-    schedule = Schedule(tested, CheckSettings(cases=count, seed=SEED, max_len=MAX_LEN), lambda: 0)
+    schedule = Schedule(tested, CheckSettings(cases=count, seed=SEED, max_len=max_len), lambda: 0)
     return list(islice((case for case in schedule if case.work <= MOST_WORK), count))
 
 
@@ -126,9 +126,8 @@ def prepare():
     warnings.simplefilter("ignore")  # NumPy's, of what mutants compute
 
 
-def reaching_cases(chosen, jobs):
+def reaching_cases(chosen, cases, jobs):
     """For each mutant's name, the seconds and the case of each that it could fail, the quickest first."""
-    cases = draw_cases(CASES)
     shares = [cases[i::jobs] for i in range(jobs)]
     with ProcessPoolExecutor(jobs, _FORK) as pool:
         reached = [each for share in pool.map(partial(reach, chosen), shares) for each in share]
@@ -142,6 +141,7 @@ def reaching_cases(chosen, jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--again", action="store_true")
+    parser.add_argument("--max-len", type=int)
     parser.add_argument("--seconds", type=float, default=20, help="of cases for each mutant")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
@@ -150,7 +150,7 @@ def main():
     results = {each.name: stored.get(each.name) for each in chosen}
     due = [None, {"outcome": "survived"}][: 1 + options.again]
     chosen = [each for each in chosen if results[each.name] in due]
-    cases = reaching_cases(chosen, options.jobs)
+    cases = reaching_cases(chosen, draw_cases(CASES, options.max_len), options.jobs)
     with ProcessPoolExecutor(options.jobs, _FORK) as pool:
         found = pool.map(outcome, chosen, [within(options.seconds, cases[each.name]) for each in chosen])
         for mutant, result in zip(chosen, found, strict=True):
