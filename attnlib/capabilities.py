@@ -83,6 +83,10 @@ class Region(_FeatureSwitches):
     def any_lengths(self) -> bool:
         return self.query_len is None and self.kv_len is None and self.excess_queries
 
+    @property
+    def _window(self) -> None:
+        """A region takes every size of window or none. A demand has the size for exclusions alone."""
+
     def misses(self, demand: Demand) -> list[str]:
         """The fields of the demand that lie outside this region."""
         closed = "head_dim" if self._lacks_its_v(demand) else None
@@ -126,6 +130,8 @@ def demand_of(spec: Spec, phase: Phase, hardware: Hardware) -> dict[str, Any]:
     on = features_on(spec)
     demand |= {field: on[field] if each.by_value else True for field, each in DECLARED.items() if field in on}
     demand["scale"] = not isclose(spec.scale, spec.head_dim**-0.5)
+    if spec.sliding_window:
+        demand["_window"] = spec.sliding_window
     if phase == "decode":
         demand["layout"] = spec.layout
         if spec.page_size is not None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnlib.backends.adapter import HALF, VLLM_FLASH_ATTN, FlashAdapter, LibraryKernel, flash_lse, fp8_queries
-from attnlib.capabilities import Region
+from attnlib.capabilities import Demand, Exclusion, Region
 from attnlib.kernel import Call, GraphSupport, Plan, Result
 from attnlib.libraries import Library
 from attnlib.spec import Spec
@@ -33,6 +33,28 @@ _HALF = Region(
 _WIDE_V = replace(_HALF, soft_cap=False, sliding_window=False)
 _ROTARY = 64
 """Its latent kernels take this many channels of K after V's."""
+
+# The rows and keys of a tile under a window, by the largest head dim, in the binaries of vLLM 0.26 and 0.35.
+_WINDOW_TILES = {64: (192, 160), 96: (192, 128), 128: (128, 128), 192: (128, 96), 256: (128, 64)}
+_FP8_WINDOW_TILES = {64: (192, 128), 96: (128, 128), 128: (128, 192), 192: (128, 96), 256: (128, 64)}
+
+
+class _UnmaskedDiagonal(Exclusion):
+    """vLLM's fork lays its tiles of keys out from the window's left edge, but decides which to mask from key 0.
+
+    Its last tile is always masked. So the fault needs several queries, whose diagonal reaches into the tile before.
+    """
+
+    def applies(self, demand: Demand, build: str | None, version: str | None) -> bool:
+        several = demand.get("any_lengths") or demand.get("query_len", 0) > 1
+        if not (several and super().applies(demand, build, version)):
+            return False
+        tiles = _FP8_WINDOW_TILES if "kv_dtype" in demand else _WINDOW_TILES
+        rows, keys = next((tile for most, tile in tiles.items() if demand["head_dim"] <= most), tiles[256])
+        window: int = demand["_window"]
+        if not demand["causal"]:
+            return 2 * window > keys
+        return window > keys and (window % keys > 0 or rows > keys * demand["group_size"])
 
 
 class _FA3Kernel(LibraryKernel):
@@ -159,6 +181,15 @@ class FlashAttention3(FlashAdapter):
         *(
             replace(_WIDE_V, head_dim=(v + _ROTARY,), head_dim_v=(v,), latent=True, latent_only=True)
             for v in (256, 512)
+        ),
+    )
+    exclusions = (
+        _UnmaskedDiagonal(
+            {"sliding_window": (True,)},
+            versions=">=0",
+            build="vllm",
+            reason="in vLLM's build, with this window and these heads, a prompt's queries may see later keys",
+            reproducer="reproducers/fa3_window_sees_later_keys.py",
         ),
     )
 
