@@ -34,15 +34,18 @@ def to_html(report: BenchReport) -> str:
     title = f"attnlib bench: {_text(report.gpu)}"
     findings = "".join(f"<li>{_text(each)}</li>" for each in tables.findings(report))
     shapes = Table(["workload", "sequences x (queries of keys); layer"], [[x.name, str(x)] for x in report.results], 2)
+    figures = [*map(_figure, plots(report))]
     parts = [
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title>\n<style>{_STYLE}</style>\n</head>\n<body>\n<h1>{title}</h1>",
-        *(f"<p>{_text(each)}</p>" for each in (tables.heading(report), _METHOD)),
-        "<h2>Times</h2>",
+        f"<p>{_text(tables.heading(report))}</p>",
+        _table(tables.winners(report)),
+        *figures[:1],
+        f"<h2>Times</h2>\n<p>{_text(_METHOD)}</p>",
         _table(tables.overview(report)),
         *(f"<p>{_text(each)}</p>" for each in tables.notes(report)),
-        *map(_figure, plots(report)),
+        *figures[1:],
         "<h2>Host time</h2>",
         _table(tables.host_times(report)),
         f"<h2>Not timed</h2>\n<ul>{findings}</ul>" if findings else "",

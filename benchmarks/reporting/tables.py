@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from statistics import median
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
 import rich.table
@@ -41,6 +41,18 @@ def printable(text: str) -> str:
 def heading(report: BenchReport) -> str:
     limits = f"{figure(report.peak_tflops)} TFLOP/s and {figure(report.peak_gbs)} GB/s"
     return f"{report.gpu}, {report.date}; {report.software}. Measured limits: {limits}."
+
+
+def winners(report: BenchReport) -> Table:
+    """One line per backend, the most often fastest first."""
+    lines = []
+    for key, label in report.labels().items():
+        pairs = [(row, best) for x, row in report.timed() if row.key == key and (best := report.fastest(x))]
+        if ratios := [row.us / best.us for row, best in pairs]:
+            wins, mean = sum(row is best for row, best in pairs), geometric_mean(ratios)
+            lines.append((-wins, mean, [label, str(wins), str(len(ratios)), f"{mean:.2f}", f"{max(ratios):.2f}"]))
+    header = ["backend", "fastest on", "ran", "time over the fastest's, geometric mean", "at worst"]
+    return Table(header, [cells for *_, cells in sorted(lines)])
 
 
 def overview(report: BenchReport) -> Table:

@@ -25,7 +25,7 @@ def excluded(spec, build="vllm", **lengths):
 
 
 def unmasked_end(position, queries, keys, window, causal):
-    """Where the unmasked tiles end, for a tile of `queries` from `position` on, in a sequence that goes on past them."""
+    """Where the unmasked tiles end, for a tile of `queries` from `position` on, in a longer sequence."""
     left, right = window - 1, 0 if causal else window - 1
     offset = max(position - left, 0)
     tiles = -(-(position + queries + right - offset) // keys)

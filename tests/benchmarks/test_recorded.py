@@ -1,6 +1,8 @@
 """The shipped recordings, and the part of the manual that is made from them. Nothing here needs a GPU."""
 
+import json
 import re
+from dataclasses import asdict
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -9,6 +11,7 @@ import pytest
 import attnlib
 from attnlib import registry
 from attnlib.benchmarks import manual
+from attnlib.benchmarks.end_to_end.engine import EngineResult, WorkloadRun
 from attnlib.benchmarks.reporting.report import load
 from attnlib.benchmarks.workloads import BASELINE, VARIANTS
 from attnlib.hardware import named_gpu
@@ -70,10 +73,11 @@ def test_the_ranking_holds_on_each_workload_that_is_left_out_of_the_profile(card
     assert mean_of(card, ratios) <= 1.03
 
 
-def test_the_manual_shows_the_recordings():
-    """If this fails, run `python -m attnlib.benchmarks.manual docs/benchmarks.md`."""
-    files = manual.render(PAGE)
-    assert files[PAGE] == PAGE.read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", [PAGE, PAGE.with_stem(manual.ENGINE_PAGE)], ids=lambda page: page.name)
+def test_the_manual_shows_the_recordings(page):
+    """If this fails, run `python -m attnlib.benchmarks.manual` on the page."""
+    files = manual.render(page)
+    assert files[page] == page.read_text(encoding="utf-8")
     assert all(path.exists() for path in files)
 
 
@@ -91,6 +95,16 @@ def test_the_comparison_is_written_between_the_marks(machine, tmp_path):
     images = re.findall(r"!\[.*\]\((.*)\)", text)
     assert images == [f"page/{card}-{plot}.svg" for card in ("h100", "h200") for plot in ("times", "roofline")]
     assert all(path.read_text(encoding="utf-8") == again for path, again in manual.render(page).items())
+
+
+def test_the_engines_table_has_the_median_of_each_workloads_runs(monkeypatch, tmp_path):
+    ours = [WorkloadRun("batch_1", rate, 8.0, 5.0, 1.0, 2 * rate) for rate in (100.0, 300.0, 1100.0)]
+    peer = [WorkloadRun("batch_1", 200.0, None, None, 1.0)]
+    engines = [asdict(EngineResult(name, "", 1.0, runs)) for name, runs in (("auto", ours), ("vllm", peer))]
+    (tmp_path / "a.json").write_text(json.dumps({"model": "tiny", "engines": engines}))
+    monkeypatch.setattr(manual, "ENGINE_RUNS", tmp_path)
+    (page := tmp_path / f"{manual.ENGINE_PAGE}.md").write_text(manual.START + manual.END)
+    assert r"| tiny | batch\_1 | 300 | 200 | 1.50 | 8 | 5 | 600 |" in manual.render(page)[page]
 
 
 def test_a_page_without_the_marks_is_left_alone(tmp_path):

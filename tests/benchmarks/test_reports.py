@@ -104,6 +104,14 @@ def test_the_page_is_self_contained_and_holds_its_plots():
     assert "CPU: 50.0 GB/s and 2 TFLOP/s" in set(ElementTree.fromstring(roofline).itertext())
 
 
+def test_the_page_opens_with_who_wins_and_the_plot():
+    times = {PREFILL: {"a": 10, "b": 40, "auto": 11}, DECODE: {"a": 90, "b": 10}, UNSEEN[0]: {"b": 5}}
+    rows = [["b", "2", "3", "1.59", "4.00"], ["a", "1", "2", "3.00", "9.00"], ["auto", "0", "1", "1.10", "1.10"]]
+    assert tables.winners(report_of(times)).rows == rows
+    html = to_html(report_of(times))
+    assert html.index("fastest on") < html.index("<img") < html.index("prefill-8k")
+
+
 @pytest.mark.parametrize(("sizes", "lengths", "axis"), [([2], [8, 16, 64], "length"), ([1, 2, 4], [8], "batch size")])
 def test_a_sweep_gets_curves(sizes, lengths, axis):
     *_, plot = plots(report_of({each: {"a": 5} for each in sweep(LAYER, "decode", sizes, lengths)}))

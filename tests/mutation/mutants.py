@@ -10,7 +10,7 @@ from typing import NamedTuple
 import attnlib.backends.triton
 
 KERNELS = Path(attnlib.backends.triton.__file__).parent
-FILES = "attention softmax mask output schedule query_masks numerics sharing/merge".split()
+FILES = ["attention", "softmax", "mask", "output", "schedule", "query_masks", "numerics", "sharing/merge"]
 
 _SWAPS = {ast.Lt: ast.LtE, ast.Gt: ast.GtE, ast.Eq: ast.NotEq, ast.Add: ast.Sub}
 _SWAPS |= {new: old for old, new in _SWAPS.items()}
