@@ -90,7 +90,8 @@ def _cell(
     loads: bool | None,
     reports: marks.Standing,
 ) -> Cell:
-    phases = row.supported(backend, None, hardware)
+    # Another build may have a known fault that this one lacks.
+    phases = row.supported(backend, None, hardware) or row.supported(backend, found, hardware)
     if not phases:
         return Cell(supported=False)
     usable = loads

@@ -27,9 +27,9 @@ class MatrixRow:
 
     def supported(self, backend: Backend, installed: Installed | None, hardware: Hardware) -> list[Phase]:
         """The phases in which one build or, with `None`, some build declares it."""
-        spec, lse = self.spec(hardware), {"return_lse": "return_lse" in self.change}
+        spec, more = self.spec(hardware), {"return_lse": "return_lse" in self.change, "any_lengths": True}
         return [
-            phase for phase in self.phases if not backend.refusals(demand_of(spec, phase, hardware) | lse, installed)
+            phase for phase in self.phases if not backend.refusals(demand_of(spec, phase, hardware) | more, installed)
         ]
 
 
