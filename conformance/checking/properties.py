@@ -139,15 +139,20 @@ def repeat(run: CaseRun) -> None:
 
 
 def replan(run: CaseRun) -> None:
-    """Two plans and runs with no wait between them: the same totals, in another order and on other pages."""
+    """Plans and runs with no wait between them: the batch, the same in another order and on other pages, then less."""
     other = run.variant(run.problem.sequences[::-1], seed=run.case.seed + 1)
-    pair = run.place(run.problem), run.place(other)
-    attention, batches, results = pair[0].build(run.backend), [inputs.batch() for inputs in pair], []
-    for inputs, batch in zip(pair, batches, strict=True):
+    *rest, (queries, keys) = other.lengths
+    less = replace(run.case, lengths=(*rest, (queries, min(keys, queries + 16))))
+    problems = [run.problem, other]
+    if less.lengths != other.lengths and run.tested.admits(less):  # work that is left over from before would show
+        problems.append(generate(less, run.tested.device))
+    placed = [run.place(problem) for problem in problems]
+    attention, batches, results = placed[0].build(run.backend), [inputs.batch() for inputs in placed], []
+    for inputs, batch in zip(placed, batches, strict=True):
         attention.plan(batch)
         results.append(inputs.run(attention))
-    run.verify(results[0], " of the first of two plans")
-    run.verify(results[1], " of the second of two plans", other)
+    for result, problem, nth in zip(results, problems, ("first", "second", "third"), strict=False):
+        run.verify(result, f" of the {nth} plan", problem)
 
 
 def refusal(run: CaseRun) -> None:

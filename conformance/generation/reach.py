@@ -44,6 +44,12 @@ def many_heads(shape: Case, groups: Collection[int] | None, random: Random) -> C
     return replace(_plain(wide, random), lengths=((1, 70), (3, 19), (9, 9)))
 
 
+def split_keys(shape: Case, random: Random) -> Case:
+    """Two decodes that are each long enough to be split, and then a plan in which only one is."""
+    case, lengths = _plain(shape, random), ((1, random.randint(513, 530)), (1, random.randint(513, 530)))
+    return replace(case, lengths=lengths, sliding_window=shape.sliding_window and 1024, check="replan")
+
+
 def _plain(shape: Case, random: Random) -> Case:
     """With ordinary scores, so that no one key decides the output."""
     return replace(sweep_case(shape, SweepStep("small"), 0, random), scores="normal")

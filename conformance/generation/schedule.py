@@ -36,6 +36,7 @@ class Schedule:
         self.varied_source = ShapeSampler(tested, replace(settings, only={**settings.only, "feature": varied}))
         fp8 = {"phase": ["decode"], "kv_dtype": [show(each) for each in FP8_DTYPES]}
         self.fp8_source = ShapeSampler(tested, replace(settings, only={**fp8, **settings.only, "feature": varied}))
+        self.wide_source = ShapeSampler(tested, replace(settings, only={"head_dim": [512], **settings.only}))
         self.extra_random = Random(f"extras {settings.seed}")
         self.shapes: list[Case] = []
         self.missing: set[Case] = set()
@@ -123,6 +124,10 @@ class Schedule:
             yield from (reach.many_heads(shape, groups, random) for shape in shapes(None, None))
             if not self.compiled and any(x.top_k for x in self.tested.regions):  # one query's heads may fill tiles
                 yield from (reach.many_heads(shape, groups, random) for shape in shapes("top_k"))
+        # Kernels merge the splits of wide heads in another way, and the long steps draw narrow ones.
+        wide = self.shapes[-1] if self.compiled else self.wide_source.new("", True)
+        if wide and wide.head_dim > 256 and self.varied_source.spaces:
+            yield reach.split_keys(shape_of(wide), random)
 
     def _shape(self, step: SweepStep) -> Case | None:
         full = len(self.shapes) >= (self.settings.shapes or 2**62) or self.progress() > _OPEN_UNTIL
