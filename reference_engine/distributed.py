@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -36,18 +37,22 @@ class TPGroup:
         options._devices = [gloo.create_device(hostname="127.0.0.1") if local else gloo.create_default_device()]
         options._timeout = _TIMEOUT
         with self._collective():
-            self._cpu_group = self._device_group = gloo(dist.PrefixStore("host", store), rank, size, options)
+            self._groups = [gloo(dist.PrefixStore("host", store), rank, size, options)]
+            """The host's group first, and the device's last."""
             if device.type == "cuda":
-                self._device_group = dist.ProcessGroupNCCL(dist.PrefixStore("device", store), rank, size, _TIMEOUT)
+                self._groups.append(dist.ProcessGroupNCCL(dist.PrefixStore("device", store), rank, size, _TIMEOUT))
+        # gloo's threads free a collective's tensors after it has returned, for which they take the GIL. That aborts
+        # an interpreter that is shutting down, so they are joined before.
+        weakref.finalize(self, self._groups.clear)
 
     def all_reduce(self, x: Tensor) -> None:
         with self._collective():
-            self._device_group.allreduce([x]).wait()
+            self._groups[-1].allreduce([x]).wait()
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with rank 0's."""
         with self._collective():
-            self._device_group.broadcast([x]).wait()
+            self._groups[-1].broadcast([x]).wait()
 
     def broadcast_object(self, value: object = None, root: int = 0, *, bounded: bool = False) -> Any:
         """The root's value, on every rank. With `bounded`, self-started workers must receive it within the timeout."""
@@ -55,9 +60,9 @@ class TPGroup:
         size, options = torch.tensor([len(data)]), dist.BroadcastOptions()
         options.rootRank, options.timeout = root, _TIMEOUT if bounded and self._local else _NO_TIMEOUT
         with self._collective():
-            self._cpu_group.broadcast([size], options).wait()
+            self._groups[0].broadcast([size], options).wait()
             data = data if self.rank == root else bytearray(int(size))
-            self._cpu_group.broadcast([torch.frombuffer(data, dtype=torch.uint8)], options).wait()
+            self._groups[0].broadcast([torch.frombuffer(data, dtype=torch.uint8)], options).wait()
         return value if self.rank == root else pickle.loads(data)
 
     def all_gather_results(self, work: Callable[[], T]) -> list[T]:

@@ -49,6 +49,31 @@ def test_two_ranks_give_the_tokens_of_one(checkpoint, tmp_path, family, launcher
     assert [json.loads(path.read_text()) for path in tmp_path.glob("rank*")] == [expected] * (2 if launcher else 1)
 
 
+EXITS_AT_ONCE = """
+import atexit, pathlib
+
+def gloo_threads():
+    print(any("gloo_runloop" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+
+atexit.register(gloo_threads)  # the first handler runs last
+
+import torch
+from attnlib.reference_engine.distributed import TPGroup, dist
+
+group = TPGroup(dist.HashStore(), 0, 1, torch.device("cpu"), local=True)
+for _ in range(20):
+    group.broadcast_object("the last result")
+gloo_threads()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the names of threads from /proc")
+def test_gloos_threads_end_before_the_interpreter_does():
+    """One that still held a tensor would abort the process."""
+    done = subprocess.run([sys.executable, "-c", EXITS_AT_ONCE], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["True", "False"]
+
+
 def test_a_shared_kv_head_ctrl_c_and_a_killed_worker(tmp_path):
     models.save(tmp_path, "llama", num_key_value_heads=1, attention_bias=True, mlp_bias=True, intermediate_size=47)
     prompts, sizes = models.prompts(3, 21, 9), {"page_size": 4, "num_pages": 9, "max_num_batched_tokens": 8}
