@@ -7,7 +7,7 @@ import torch
 
 from attnlib.backend import Backend
 from attnlib.base.features import FEATURES
-from attnlib.capabilities import demand_of
+from attnlib.capabilities import Demand, demand_of
 from attnlib.hardware import Hardware
 from attnlib.libraries import Installed
 from attnlib.spec import PHASES, Phase, Spec
@@ -26,11 +26,15 @@ class MatrixRow:
         return Spec(32, num_kv_heads=fields.pop("num_kv_heads", 8), **fields)
 
     def supported(self, backend: Backend, installed: Installed | None, hardware: Hardware) -> list[Phase]:
-        """The phases in which one build or, with `None`, some build declares it."""
-        spec, more = self.spec(hardware), {"return_lse": "return_lse" in self.change, "any_lengths": True}
-        return [
-            phase for phase in self.phases if not backend.refusals(demand_of(spec, phase, hardware) | more, installed)
-        ]
+        """The phases in which one build or, with `None`, some build declares it, with no known fault at any length."""
+        spec, lse = self.spec(hardware), {"return_lse": "return_lse" in self.change}
+        build = (installed.library.build, installed.version) if installed else (None, None)
+
+        def has(demand: Demand) -> bool:
+            faulty = any(fault.applies({**demand, "any_lengths": True}, *build) for fault in backend.exclusions)
+            return not (faulty or backend.refusals(demand, installed))
+
+        return [phase for phase in self.phases if has(demand_of(spec, phase, hardware) | lse)]
 
 
 _PAGED: tuple[Phase, ...] = ("decode",)

@@ -164,3 +164,10 @@ def test_the_table_and_markdown_show_the_same_marks():
     table = row("--gpu", "t4")
     assert f"| {' | '.join(table)} |" in commands.run("matrix", "--gpu", "t4", "--markdown").out
     assert {"S", "-"} == set(table[1:])
+
+
+def test_a_backend_that_takes_only_some_lengths_still_has_its_rows():
+    decode, card = attnlib.get_backend("torch").decode, named_gpu("H100")
+    backend = attnlib.wrap("one", decode=decode, device="cuda", dtype=card.usual_dtype, query_len=[1])
+    [row] = (each for each in MATRIX_ROWS if each.name == "paged keys")
+    assert row.supported(backend, None, card) == ["decode"]
