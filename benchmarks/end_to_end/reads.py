@@ -1,5 +1,6 @@
 """The bytes that decoding must read. A card's bandwidth over them is the limit of any engine's rate."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 from attnlib import Spec
@@ -26,13 +27,13 @@ class Reads(NamedTuple):
 
     def total(self, prompt_lens: list[int], output_lens: list[int], shared: int = 0) -> float:
         """If all requests decode together, and routing is uniform. A step reads their `shared` first keys once."""
-        total = 0.0
+        total, layers = 0.0, Counter(self.layers)
         for step in range(1, max(output_lens)):  # the first token comes with the prompt
             lengths = [prompt + step for prompt, output in zip(prompt_lens, output_lens, strict=True) if output > step]
             total += self.dense + self.routed * (1 - (1 - self.chosen) ** len(lengths))
-            for spec in set(self.layers):
+            for spec, count in layers.items():
                 window = spec.sliding_window
                 keys = sum(min(n - shared, window or n) for n in lengths) + (0 if window else shared)
                 width = spec.num_kv_heads * spec.head_dim * (1 if spec.latent else 2)
-                total += self.layers.count(spec) * keys * width * spec.kv_dtype.itemsize
+                total += count * keys * width * spec.kv_dtype.itemsize
         return total

@@ -124,10 +124,10 @@ class Schedule:
             yield from (reach.many_heads(shape, groups, random) for shape in shapes(None, None))
             if not self.compiled and any(x.top_k for x in self.tested.regions):  # one query's heads may fill tiles
                 yield from (reach.many_heads(shape, groups, random) for shape in shapes("top_k"))
-        # Kernels merge the splits of wide heads in another way, and the long steps draw narrow ones.
-        wide = self.shapes[-1] if self.compiled else self.wide_source.new("", True)
-        if wide and wide.head_dim > 256 and self.varied_source.spaces:
-            yield reach.split_keys(shape_of(wide), random)
+        if self.varied_source.spaces:  # wide heads' splits merge in another way, and the long steps draw narrow ones
+            wide = self.shapes[-1] if self.compiled else self.wide_source.new("", True)
+            if wide and wide.head_dim > 256:
+                yield reach.split_keys(shape_of(wide), random)
 
     def _shape(self, step: SweepStep) -> Case | None:
         full = len(self.shapes) >= (self.settings.shapes or 2**62) or self.progress() > _OPEN_UNTIL

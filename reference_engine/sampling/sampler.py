@@ -29,9 +29,7 @@ def sample(
     """
     params = [sequence.params for sequence in sequences]
     too_short = [row for row, each in enumerate(sequences) if len(each.output.token_ids) < each.params.min_tokens]
-    penalised = [
-        r for r, p in enumerate(params) if p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty
-    ]
+    penalised = [row for row, each in enumerate(sequences) if each.penalised]
     filtered = [r for r, p in enumerate(params) if (p.top_k > 1 or p.top_p < 1 or p.min_p) and not p.greedy]
     biases = {row: each.logit_bias for row, each in enumerate(sequences) if each.logit_bias}
     if too_short or penalised or filtered or masks or biases:
@@ -51,7 +49,7 @@ def sample(
         if filtered:
             kernels.truncate(logits, np.array([(row, *_filters(params[row], size)) for row in filtered], np.float32))
     temperatures = [0.0 if each.greedy or each.top_k == 1 else each.temperature for each in params]
-    seeds = map(Sequence.seed, sequences, depths) if depths else map(Sequence.seed, sequences)
+    seeds = map(Sequence.seed, sequences, depths or [0] * len(sequences))
     kernels.sample(logits, temperatures, list(seeds), out)
 
 

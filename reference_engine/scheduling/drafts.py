@@ -112,7 +112,6 @@ class Drafter:
 
 def _may_draft(sequence: Sequence) -> bool:
     """Grammars, penalties and `min_tokens` would differ from one node to the next."""
-    params = sequence.params
-    if sequence.guide or params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
+    if sequence.guide or sequence.penalised:
         return False
-    return len(sequence.tokens) >= sequence.draft_at and len(sequence.output.token_ids) >= params.min_tokens
+    return len(sequence.tokens) >= sequence.draft_at and len(sequence.output.token_ids) >= sequence.params.min_tokens

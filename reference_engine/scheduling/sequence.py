@@ -90,6 +90,12 @@ class Sequence:
         """Whether the next token reaches `max_len`, so that no step follows it."""
         return len(self.tokens) + 1 >= self.max_len
 
+    @property
+    def penalised(self) -> bool:
+        """Whether its logits depend on which tokens it has."""
+        params = self.params
+        return bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
+
     def seed(self, depth: int = 0) -> int:
         """Take its next token's seed, and then look at those `depth` tokens further. Drafts change no token's seed."""
         if not depth:

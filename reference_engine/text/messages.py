@@ -79,9 +79,8 @@ def _message(given: Any) -> Message:
     content = message.get("content")
     if isinstance(content, list | tuple):
         message["content"] = [_part(each) for each in content]
-        if not any(
-            part.get("text", "").strip() for part in message["content"]
-        ):  # no text could show that it was misprinted
+        # Without text, nothing could show that it was misprinted.
+        if not any(part.get("text", "").strip() for part in message["content"]):
             return _joined(message)
     elif not isinstance(content, str) and not (content is None and (calls or message.get("reasoning_content"))):
         validation.refuse("a message's content", "text", content)

@@ -40,10 +40,10 @@ MOST_WORK = 600_000  # larger cases take the interpreter over ten seconds
 _FORK = multiprocessing.get_context("fork")
 
 
-def draw_cases(count, max_len):
+def draw_cases():
     tested = BackendUnderTest.load("triton", "cpu")
-    schedule = Schedule(tested, CheckSettings(cases=count, seed=SEED, max_len=max_len), lambda: 0)
-    return list(islice((case for case in schedule if case.work <= MOST_WORK), count))
+    schedule = Schedule(tested, CheckSettings(cases=CASES, seed=SEED), lambda: 0)
+    return list(islice((case for case in schedule if case.work <= MOST_WORK), CASES))
 
 
 def load_kernels(folder, sources):
@@ -141,7 +141,6 @@ def reaching_cases(chosen, cases, jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--again", action="store_true")
-    parser.add_argument("--max-len", type=int)
     parser.add_argument("--seconds", type=float, default=20, help="of cases for each mutant")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
@@ -150,7 +149,7 @@ def main():
     results = {each.name: stored.get(each.name) for each in chosen}
     due = [None, {"outcome": "survived"}][: 1 + options.again]
     chosen = [each for each in chosen if results[each.name] in due]
-    cases = reaching_cases(chosen, draw_cases(CASES, options.max_len), options.jobs)
+    cases = reaching_cases(chosen, draw_cases(), options.jobs)
     with ProcessPoolExecutor(options.jobs, _FORK) as pool:
         found = pool.map(outcome, chosen, [within(options.seconds, cases[each.name]) for each in chosen])
         for mutant, result in zip(chosen, found, strict=True):
