@@ -93,6 +93,10 @@ class Uploader:
         self._query_lens: list[int] | None = None
         self._table_shape: tuple[int, ...] | None = None
         self._bucket_table: Tensor | None = None
+        self._held: tuple[tuple[int, ...], bytes] | None = None
+        """The host's table that was copied there last. Most decode steps add no page."""
+        self._replayed = False
+        """Whether a graph has captured such a copy, and so may overwrite the table at any time."""
 
     def upload(self, checked: CheckedBatch) -> Plan:
         _, kv_lens, bucket, query_lens, table, _, per_query, (_, most_queries, most_keys), _ = checked
@@ -165,8 +169,12 @@ class Uploader:
             with torch.inference_mode(False):
                 width = -(-keys // (self._spec.page_size or 1))
                 self._bucket_table = torch.zeros(seqs, width, dtype=torch.int32, device=device)
-        given = table if isinstance(table, Tensor) else memory.upload(torch.from_numpy(table), device)
-        self._bucket_table[: table.shape[0], : table.shape[1]] = given
+        self._replayed |= device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        held = None if self._replayed or isinstance(table, Tensor) else (table.shape, table.tobytes())
+        if held is None or held != self._held:
+            given = table if isinstance(table, Tensor) else memory.upload(torch.from_numpy(table), device)
+            self._bucket_table[: table.shape[0], : table.shape[1]] = given
+            self._held = held
         return self._bucket_table
 
 

@@ -143,6 +143,31 @@ def test_a_bucket_of_device_lengths_forgets_the_sequences_that_have_left(backend
 
 
 @our_backends
+def test_a_bucket_reads_the_latest_table_though_it_copies_only_those_that_change(backend):
+    case = case_for(backend, [(1, 32), (1, 32)], page_size=16)
+    attention, [(a, b), (c, d)] = build(backend, case), case.table
+
+    def check(table, kv_lens, device="cpu"):
+        queries, pages = [1] * len(kv_lens), torch.tensor(table, dtype=torch.int32, device=device)
+        attention.plan(attnlib.Batch(queries, kv_lens, pages), graph=(2, 2, 1))
+        want = REFERENCE.decode(case.q[: len(queries)], case.cache, table, kv_lens, queries)
+        assert_close(attention.run(case.q, case.cache)[: len(queries)], want)
+
+    check([[a, b]], [20])
+    check([[a, b]], [21])
+    check([[a], [b]], [9, 16])  # the same numbers, in another shape
+    check([[c], [d]], [9, 16], DEVICE)
+    check([[a], [b]], [9, 16])
+    if GPU:
+        other = attnlib.Batch([1, 1], *(torch.tensor(x, device=DEVICE) for x in ([9, 16], [[c], [d]])), max_kv_len=16)
+        attention.plan(other, graph=(2, 2, 1))
+        replay = capture(lambda: attention.plan(other, graph=(2, 2, 1)) or case.q)
+        for _ in range(2):
+            check([[a], [b]], [9, 16])
+            replay()
+
+
+@our_backends
 def test_a_bucket_made_in_inference_mode_is_refilled_outside_it(backend):
     case = case_for(backend, LENGTHS["decode"])
     with torch.inference_mode():
