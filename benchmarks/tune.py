@@ -113,7 +113,7 @@ def _tune(row: Row, log: list[dict[str, Any]]) -> Tile:
     best = min(
         (tile._replace(ctas_per_sm=n, few_ctas_per_sm=few) for tile in finalists for n, few in counts), key=score
     )
-    return min((best._replace(min_keys=keys) for keys in (64, 128, 256)), key=score)
+    return min((best._replace(min_keys=keys) for keys in (32, 64, 128, 256)), key=score)
 
 
 def main() -> None:

@@ -14,6 +14,8 @@ from attnlib.backends.triton.output import finish_split, normalise, store_rows
 from attnlib.backends.triton.schedule import locate_rows, read_item
 from attnlib.backends.triton.softmax import as_float16, online_softmax_step, row_state
 
+_PREFETCHED = tl.constexpr(128)  # keys
+
 
 @triton.jit
 def _load(
@@ -85,6 +87,26 @@ def _vectors(
 
 
 @triton.jit
+def _prefetch(
+    k: tl.tensor, v: tl.tensor, table: tl.tensor, keys: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr
+) -> None:
+    """An item of few keys is bound by latency, so they start for L2 while the previous kernel still runs."""
+    first = tl.maximum(keys.start, keys.low)
+    if (first < keys.stop) & (keys.stop - first <= _PREFETCHED):
+        wanted = tl.minimum(first + tl.arange(0, _PREFETCHED), keys.stop - 1)
+        pages = tl.load(table + wanted // CFG.page_size, cache_modifier=".cg").to(tl.int64)
+        tokens = (wanted % CFG.page_size).to(tl.int64)
+        _prefetch_vectors(k + pages * STRIDES.k_page + tokens * STRIDES.k_token, CFG.head_dim)
+        _prefetch_vectors(v + pages * STRIDES.v_page + tokens * STRIDES.v_token, CFG.v_dim)
+
+
+@triton.jit
+def _prefetch_vectors(vectors: tl.tensor, size: tl.constexpr) -> None:
+    for dim in tl.static_range(0, size, 512 // vectors.dtype.element_ty.primitive_bitwidth):  # 64 bytes at a time
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [vectors + dim], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """Float32 is multiplied in full: Triton's default would round it to 10 bits."""
     return tl.dot(a, recast(b, a.dtype), acc, input_precision="ieee")
@@ -98,11 +120,10 @@ def attend(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr, overlaps_lo
     """
     if CFG.use_pdl:
         gdc_launch_dependents()  # the next kernel, if it asks to, may fetch its weights meanwhile
-        # Beside the Hopper kernel, only the spare program waits for it, so that this grid cannot end before that one.
-        if (overlaps_long_kernel == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
-            gdc_wait()
-    item = read_item(args, tl.program_id(0), CFG)
+    item = read_item(args, tl.program_id(0), CFG)  # `schedule` has ended, even if the previous kernel has not
     if tl.program_id(0) // CFG.kv_heads >= tl.load(args.queue):
+        if CFG.use_pdl and tl.program_id(0) == tl.num_programs(0) - 1:
+            gdc_wait()  # so that this grid cannot end before the previous one
         return
 
     keys, table = key_range(item, args, CFG), args.page_table
@@ -113,6 +134,10 @@ def attend(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr, overlaps_lo
     else:
         k += item.key_start.to(tl.int64) * STRIDES.k_page
         v += item.key_start.to(tl.int64) * STRIDES.v_page
+    if CFG.use_pdl and overlaps_long_kernel == 0:
+        if CFG.page_size and CFG.kv_heads_per_cta == 1 and not CFG.chosen_keys:
+            _prefetch(k, v, table, keys, STRIDES, CFG)
+        gdc_wait()
     if CFG.chosen_keys:
         choice = choice_of(item, args, STRIDES, CFG)
         next_keys, next_pages = _chosen(table, choice, keys.start, keys.stop, CFG)

@@ -58,7 +58,9 @@ def _measure(
 
 @triton.jit
 def _splits(span: tl.tensor, work: tl.tensor, slots: tl.tensor, min_keys: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.minimum(span * slots // work, span // min_keys), 1).to(tl.int32)
+    """Splits of under 64 keys pay only while they are few, since a merge takes about 16 at a time."""
+    most = tl.minimum(span // min_keys, tl.maximum(span // 64, 16))
+    return tl.maximum(tl.minimum(span * slots // work, most), 1).to(tl.int32)
 
 
 @triton.jit
@@ -155,6 +157,9 @@ def schedule(
             last = tl.minimum((first_row + block_m - 1) // group, query_len - 1)
             queries = first_row // group, last, (block_m + group - 2) // group + 1
             _store_bounds(item, valid, query_masks + query_start * MASK_SIZE, queries, left_out)
+    # A kernel that starts early reads its item before it waits, so the stores must be visible when this program ends.
+    tl.debug_barrier()
+    tl.atomic_add(count + 1, 0, sem="release")
 
 
 @triton.jit

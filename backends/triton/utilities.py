@@ -54,9 +54,12 @@ def _write(
         gdc_wait()
     token, head, dims, valid = _block(heads, head_dim, width, step)
     slot = tl.load(slots + token * slot_stride).to(tl.int64)
+    loaded = ()  # no load waits for the slot, or for a store
+    for i in tl.static_range(len(values)):
+        loaded += (tl.load(_vectors(values[i], value_strides[i], token, head) + dims, valid),)  # type: ignore[assignment]
     if slot >= 0:
         for i in tl.static_range(len(values)):
-            x = tl.load(_vectors(values[i], value_strides[i], token, head) + dims, valid)
+            x = loaded[i]  # type: ignore[var-annotated]
             if scales is not None:
                 scale = tl.load(scales + i * heads + head, head < heads, 1.0)
                 x = encode_fp8(tl.div_rn(x.to(tl.float32), scale), mantissa)

@@ -20,7 +20,8 @@ _MASK_ARGUMENT = {"tl.load": 1, "tl.store": 2, "tl.where": 0}
 _SHAPES = {"tl.arange", "tl.full", "tl.zeros", "tl.program_id", "tl.num_programs", "tl.static_range"}
 # Branches that only a GPU takes.
 _NOT_INTERPRETED = re.compile(r"use_pdl|hardware|rescale_threshold|same_head|kv_heads_per_cta > 1")
-_LEFT_OUT = {"encode_fp8", "_convert_two", "as_float16", "recast"}  # the cache's write, PTX, and bfloat16
+# The cache's write, bfloat16, and PTX.
+_LEFT_OUT = {"encode_fp8", "as_float16", "recast", "_convert_two", "_prefetch", "_prefetch_vectors"}
 
 
 class Mutant(NamedTuple):
