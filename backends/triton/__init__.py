@@ -53,7 +53,7 @@ class Triton(Backend):
         arch="sm90",
         tested=">=3.6,<3.10",
         trials=(
-            _TRIED | {"head_dim": 80, "soft_cap": 2.0, "sliding_window": 300},
+            _TRIED | {"head_dim": 80, "soft_cap": 2.0, "sliding_window": 300, "page_size": 128},
             _TRIED | {"head_dim": 128, "kv_dtype": torch.float8_e4m3fn},
             _TRIED | {"num_heads": 64, "num_kv_heads": 1, "head_dim": 576, "head_dim_v": 512, "latent": True},
         ),

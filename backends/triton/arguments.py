@@ -35,6 +35,8 @@ class Config(NamedTuple):
     q_stages: int
     rescale_threshold: int
     overlap_pv: bool
+    chained: bool  # whether an item's last `p @ v` runs in the first step of the next
+    use_tma: bool
     windowed: bool
     tree: bool
 

@@ -23,8 +23,9 @@ TWO_WARP_DECODE = RELEASE < (3, 7)
 # fails in any other way, only the Hopper kernel fails to import.
 with suppress(Exception):
     from triton.experimental.gluon import language as gl
-    from triton.experimental.gluon.language.nvidia.hopper import async_copy
+    from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
     barrier = getattr(gl, "barrier", None) or gl.thread_barrier
     async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+    tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
     reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret

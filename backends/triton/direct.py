@@ -1,9 +1,11 @@
 """Launching a compiled kernel directly. Triton's own launch spends most of its time finding the build again."""
 
 from collections.abc import Hashable
+from contextvars import copy_context
 from typing import Any
 
 import torch
+import triton
 
 from attnlib.backends.triton import compat
 
@@ -31,7 +33,7 @@ class Builds(Memo):
         if (build := self.get(key)) is not None:
             call(build, device.index, grid, args)
             return build
-        build = kernel[grid](*args, **options, **compat.OPTIONS)
+        build = copy_context().run(_with_scratch, kernel[grid], *args, **options, **compat.OPTIONS)
         if key is None or device.type != "cuda" or not compat.DIRECT_LAUNCH:
             return None
         if len(self) == _MOST_BUILDS:
@@ -43,7 +45,21 @@ class Builds(Memo):
 def call(build: Any, device_index: int, grid: tuple[int, int], args: tuple[Any, ...]) -> None:
     """An address may stand for a tensor, and is quicker."""
     stream = torch._C._cuda_getCurrentRawStream(device_index)
-    build.run(grid[0], grid[1], 1, stream, build.function, build.packed_metadata, None, None, None, *args)
+    args = grid[0], grid[1], 1, stream, build.function, build.packed_metadata, None, None, None, *args
+    if getattr(build.metadata, "global_scratch_size", 0):  # AMD's builds lack it
+        copy_context().run(_with_scratch, build.run, *args)
+    else:
+        build.run(*args)
+
+
+def _with_scratch(launch: Any, *args: Any, **options: Any) -> Any:
+    """A kernel with tensor maps needs memory for them. A copied context keeps the user's own allocator intact."""
+    triton.set_allocator(_scratch)
+    return launch(*args, **options)
+
+
+def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
 def addresses(args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """Tile sizes per architecture. `python -m attnlib.benchmarks.tune` measures the candidates."""
 
+from math import inf
 from typing import Literal, NamedTuple, TypeAlias
 
 import triton
@@ -36,6 +37,11 @@ class Tile(NamedTuple):
     """Whether a warpgroup's own `p @ v` must run beside the whole of its softmax. That costs instructions."""
 
     @property
+    def consumers(self) -> int:
+        """The warpgroups that multiply, in the Hopper kernel."""
+        return self.block_m // 64
+
+    @property
     def options(self) -> dict[str, int]:
         cap = {"maxnreg": self.registers} if self.registers else {}
         return {"num_warps": self.warps, "num_stages": self.stages, **cap}
@@ -64,7 +70,7 @@ TUNED: dict[str, _Table] = {
         ("short", 2): {
             64: Tile(16, 64, 4, 3, 2, 128, 1, 128),
             96: Tile(16, 64, 2, 2, 4, 64, 2, 0) if compat.TWO_WARP_DECODE else Tile(16, 128, 4, 2, 4, 64, 2, 0),
-            128: Tile(16, 32, 4, 3, 4, 128, 1, 128, 2),
+            128: Tile(16, 32, 4, 3, 4, 32, 1, 128, 2),
             256: Tile(16, 64, 4, 2, 3, 128, 1, 0),
             576: Tile(16, 32, 4, 2, 2, 128),
         },
@@ -75,11 +81,13 @@ TUNED: dict[str, _Table] = {
 
 _WITHOUT_WGMMA = Tile(32, 32, 2, 2, 4, 1024)  # `wgmma` takes 64 rows at a time
 
-# By the largest head dim. A warpgroup is 4 warps. The kernel's three start with equal parts of 65,536 registers.
+# By the largest head dim. A warpgroup is 4 warps. All of the kernel's start with equal parts of 65,536 registers.
 _NARROW = Tile(128, 128, 4, 2, 1, 1024, 1, 168, q_stages=2)  # bound by the softmax
 _WIDE = _NARROW._replace(rescale_threshold=6, overlap_pv=True)
-HOPPER = {96: _NARROW, 128: _WIDE, 256: _WIDE._replace(block_n=64, q_stages=1)}
+_SERIAL = Tile(192, 128, 4, 3, 1, 1024, 1, 128, q_stages=2, rescale_threshold=6)
+HOPPER = {64: _SERIAL._replace(stages=4), 96: _SERIAL, 128: _WIDE, 256: _WIDE._replace(block_n=64, q_stages=1)}
 HOPPER_WIDE = Tile(64, 64, 4, 2, 1, 256, 1, 168, rescale_threshold=6)
+_SMALL_WINDOW = 256  # keys; under it, most of a larger tile would be masked
 
 
 def parts_of(head_dim: int) -> tuple[int, int]:
@@ -105,11 +113,25 @@ def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
     if spec.top_k:
         return None
     tile = next((tile for head_dim, tile in HOPPER.items() if spec.head_dim <= head_dim), None)
+    if tile and tile.consumers == 3:
+        if not _takes_three(spec, paged):
+            tile = _NARROW
+        elif (spec.mask.max_keys(1) or inf) <= _SMALL_WINDOW:
+            tile = tile._replace(block_n=64, stages=4)
     if tile and spec.head_dim_v <= 128 < spec.head_dim <= 192:
         tile = tile._replace(block_n=128)
     if tile and tile.block_n > 64 and (spec.bias or spec.tree):  # whose masks take registers
         return tile._replace(block_n=64, stages=2 * tile.stages)
     return tile
+
+
+def _takes_three(spec: Spec, paged: bool) -> bool:
+    """Whether a third consumer pays, and its fewer registers are enough.
+
+    Up to head dim 64, layers that are not causal are mostly encoders, whose short sequences fit smaller tiles better.
+    """
+    needs_registers = (paged and spec.fp8_kv) or spec.bias or spec.tree or spec.alibi or spec.key_ranges
+    return spec.head_dim <= 96 and (spec.causal or spec.head_dim > 64) and not needs_registers
 
 
 def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:

@@ -71,7 +71,7 @@ class Work:
         self.programs, self.may_split = items * config.kv_heads, slots > 1 and most_splits > 1
         if self._room <= items:
             self._room, most_slots = items + 1, len(self.split_workspace) // _slot_floats(spec, tile)
-            sizes = (self._room, ITEM_SIZE.value), (2,), (most_slots, config.kv_heads, 2)
+            sizes = (self._room, ITEM_SIZE.value), (2,), (most_slots, config.kv_heads, max(tile.consumers, 1))
             self._queue = tuple(torch.zeros(n, dtype=torch.int32, device=spec.device) for n in sizes)
         self.tensors = masks, None, *self._queue, self.split_workspace
         args = (
@@ -127,6 +127,8 @@ def config_for(spec: Spec, tile: Tile, paged: bool, use_pdl: bool = False, hoppe
         q_stages=tile.q_stages,
         rescale_threshold=tile.rescale_threshold,
         overlap_pv=tile.overlap_pv,
+        chained=tile.q_stages > 1 and tile.consumers == 2,
+        use_tma=hopper and not (paged and (spec.fp8_kv or (spec.page_size or 0) < tile.block_n)),
         windowed=spec.mask.window_left is not None,
         tree=spec.tree,
     )

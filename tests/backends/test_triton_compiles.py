@@ -36,7 +36,8 @@ def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
     kernels, engine = compiled(arch), ENGINE | ({"skinny_gemm"} if arch == "sm90" else set())
     assert {kernel["name"] for kernel in kernels} == {"schedule", "fold_masks", "attend", "_write", "_merge"} | engine
     assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]
-    assert any(kernel["warps"] == HOPPER_WARPS for kernel in kernels) == (arch == "sm90")
+    hopper = {kernel["warps"] for kernel in kernels if kernel["name"] == "attend" and kernel["warps"] >= HOPPER_WARPS}
+    assert hopper == ({12, 16} if arch == "sm90" else set())  # a producer, and two consumers or three
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm120", "gfx942"])

@@ -1,14 +1,13 @@
 """The attention kernel for long queries on Hopper, in Gluon.
 
 It is persistent and warp-specialised: one program stays on each multiprocessor and draws work from a queue. In it, a
-producer warpgroup copies tiles into shared memory, and two consumer warpgroups multiply them.
+producer warpgroup copies tiles into shared memory, and two or three consumer warpgroups multiply them.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnlib.backends.triton.hopper import ptx
-from attnlib.backends.triton.hopper.consumer import consume
+from attnlib.backends.triton.hopper import ping_pong, ptx, serial
 from attnlib.backends.triton.hopper.pipeline import allocate
 from attnlib.backends.triton.hopper.producer import produce
 
@@ -23,12 +22,25 @@ def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     # The launch for short sequences may start now, on the multiprocessors that this one leaves free.
     ptx.allow_next_launch()
     pipeline = allocate(args.q.dtype.element_ty, CFG)
-    gl.warp_specialize(
-        [
-            (consume, (gl.constexpr(0), args, pipeline, STRIDES, CFG)),
-            (consume, (gl.constexpr(1), args, pipeline, STRIDES, CFG)),
-            (produce, (args, pipeline, STRIDES, CFG)),
-        ],
-        [4, 4],
-        [216, 72] if CFG.fp8_mantissa else [224, 56],  # registers for each thread: converting fp8 takes more
-    )
+    # The last list has the registers of each thread, in every warpgroup but the first.
+    if CFG.block_m == 192:
+        gl.warp_specialize(
+            [
+                (serial.consume, (gl.constexpr(0), args, pipeline, STRIDES, CFG)),
+                (serial.consume, (gl.constexpr(1), args, pipeline, STRIDES, CFG)),
+                (serial.consume, (gl.constexpr(2), args, pipeline, STRIDES, CFG)),
+                (produce, (args, pipeline, STRIDES, CFG)),
+            ],
+            [4, 4, 4],
+            [152, 152, 56],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (ping_pong.consume, (gl.constexpr(0), args, pipeline, STRIDES, CFG)),
+                (ping_pong.consume, (gl.constexpr(1), args, pipeline, STRIDES, CFG)),
+                (produce, (args, pipeline, STRIDES, CFG)),
+            ],
+            [4, 4],
+            [216, 72] if CFG.fp8_mantissa else [224, 56],  # converting fp8 takes more
+        )

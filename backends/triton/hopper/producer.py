@@ -7,12 +7,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from attnlib.backends.triton.compat import async_load, barrier
-from attnlib.backends.triton.hopper import layouts
+from attnlib.backends.triton.hopper import layouts, tma
 from attnlib.backends.triton.hopper.layouts import WARPGROUP_M
 from attnlib.backends.triton.hopper.pipeline import phase_of, stage_of
 from attnlib.backends.triton.mask import key_range
 from attnlib.backends.triton.numerics import decode_fp8, recast
 from attnlib.backends.triton.schedule import read_item
+
+_ITEMS_TOGETHER, _LAST_WAVES = gl.constexpr(32), gl.constexpr(4)
 
 
 class Source(NamedTuple):
@@ -28,7 +30,8 @@ class Cursor(NamedTuple):
 
     k: gl.tensor
     v: gl.tensor
-    table_row: gl.tensor
+    kv_head: gl.tensor
+    key_start: gl.tensor
     keys: gl.tuple
     pages: gl.tuple
     next_pages: gl.tuple
@@ -155,6 +158,26 @@ def _copy_tile(
 
 
 @gluon.jit
+def _copy_inner_tile(
+    ring: gl.tuple,
+    step: gl.tensor,
+    source: gl.tuple,
+    maps: gl.tuple,
+    pages: gl.tuple,
+    first: gl.tensor,
+    at: gl.tuple,
+    size: gl.constexpr,
+    args: gl.tuple,
+    CFG: gl.constexpr,
+) -> None:
+    """As `_copy_tile`, but by the TMA where there are `maps` and no key is to become 0."""
+    if CFG.use_tma and (first >= at.keys.low) & (first <= at.keys.stop - CFG.block_n):
+        tma.copy_tile(ring, step, maps, first, at, args, CFG)
+    else:
+        _copy_tile(ring, step, source, pages, first, at.keys, size, CFG)
+
+
+@gluon.jit
 def _publish(
     pipeline: gl.tuple,
     q_step: gl.tensor,
@@ -203,39 +226,61 @@ def _start(
         _copy_tile(pipeline.k, step, source, pages, keys.start, keys, CFG.head_dim, CFG)
     if CFG.q_stages == 1:
         _publish(pipeline, q_step, work_index, item, args, STRIDES, CFG)
-    return Cursor(k, v, item.key_start, keys, pages, next_pages)
+    return Cursor(k, v, item.kv_head.to(gl.int32), item.key_start, keys, pages, next_pages)
 
 
 @gluon.jit
-def _draw(queue: gl.tensor, work_count: gl.tensor) -> gl.tensor:
+def _work_at(place: gl.tensor, work_count: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    """The work at a place in the queue, or -1 past its end.
+
+    A run of items goes head by head, so that many programs read the same keys at once, and L2 serves most of them.
+    The last waves go item by item, which ends on the shortest. So do windows, under which few items share a key.
+    """
+    first = place // (_ITEMS_TOGETHER * CFG.kv_heads) * _ITEMS_TOGETHER
+    run = gl.minimum((work_count - _LAST_WAVES * gl.num_programs(0)) // CFG.kv_heads - first, _ITEMS_TOGETHER)
+    work_index, within = place, place - first * CFG.kv_heads
+    if not CFG.windowed and within < run * CFG.kv_heads:
+        work_index = (first + within % run) * CFG.kv_heads + within // run
+    return gl.where(place < work_count, work_index, -1)
+
+
+@gluon.jit
+def _draw(queue: gl.tensor, work_count: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """The next work, or -1. Each piece draws one number, so whoever draws the last resets the queue."""
     drawn = gl.atomic_add(queue + 1, 1, sem="relaxed")
     if drawn == work_count - 1:
         gl.store(queue + 1, 0)
-    return gl.where(gl.num_programs(0) + drawn < work_count, gl.num_programs(0) + drawn, -1)
+    return _work_at(gl.num_programs(0) + drawn, work_count, CFG)
 
 
 @gluon.jit
 def produce(args: gl.tuple, pipeline: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     """Keys run one tile ahead of values, as the consumers need them, also from one item to the next."""
     work_count = gl.load(args.queue) * CFG.kv_heads
-    work_index = gl.where(gl.program_id(0) < work_count, gl.program_id(0), -1)
+    work_index = _work_at(gl.program_id(0), work_count, CFG)
     step, q_step = 0, 0
     at = _start(pipeline, step, q_step, work_index, args, STRIDES, CFG)
+    k_maps, v_maps = None, None
+    if CFG.use_tma:  # while the first copies are on their way
+        k_step = gl.cast(args.k_head_stride, gl.int64) * STRIDES.head_step
+        v_step = gl.cast(args.v_head_stride, gl.int64) * STRIDES.head_step
+        k_maps = tma.tensor_maps(args.k, k_step, STRIDES.k_page, STRIDES.k_token, CFG.head_dim, CFG)
+        v_maps = tma.tensor_maps(args.v, v_step, STRIDES.v_page, STRIDES.v_token, CFG.v_dim, CFG)
     while work_index >= 0:
         k = Source(at.k, STRIDES.k_page, STRIDES.k_token)
         v = Source(at.v, STRIDES.v_page, STRIDES.v_token)
         keys, first, pages, next_pages = at.keys, at.keys.start, at.pages, at.next_pages
         while first + CFG.block_n < keys.stop:
-            later_pages = _look_up(at.table_row, first + 2 * CFG.block_n, keys.stop, args, CFG)
-            _copy_tile(pipeline.k, step + 1, k, next_pages, first + CFG.block_n, keys, CFG.head_dim, CFG)
+            later_pages = _look_up(at.key_start, first + 2 * CFG.block_n, keys.stop, args, CFG)
+            following = first + CFG.block_n
+            _copy_inner_tile(pipeline.k, step + 1, k, k_maps, next_pages, following, at, CFG.head_dim, args, CFG)
+            _copy_inner_tile(pipeline.v, step, v, v_maps, pages, first, at, CFG.v_dim, args, CFG)
+            pages, next_pages, first, step = next_pages, later_pages, following, step + 1
+        if not CFG.chained:
             _copy_tile(pipeline.v, step, v, pages, first, keys, CFG.v_dim, CFG)
-            pages, next_pages, first, step = next_pages, later_pages, first + CFG.block_n, step + 1
-        if CFG.q_stages == 1:
-            _copy_tile(pipeline.v, step, v, pages, first, keys, CFG.v_dim, CFG)
-        work_index, q_step = _draw(args.queue, work_count), q_step + 1
+        work_index, q_step = _draw(args.queue, work_count, CFG), q_step + 1
         at = _start(pipeline, step + 1, q_step, work_index, args, STRIDES, CFG)
-        if CFG.q_stages > 1:
+        if CFG.chained:
             _copy_tile(pipeline.v, step, v, pages, first, keys, CFG.v_dim, CFG)
         step += 1
     async_copy.commit_group()
