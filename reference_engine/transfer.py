@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_INLINE_BYTES = 2**16  # CUDA takes so much from ordinary memory at once, in less time than pinning would
 
-def pinned(values: Any, device: torch.device) -> Tensor:
-    """Host values, in pinned memory if `device` is a GPU. Torch keeps a pinned block until its copy is done."""
+
+def staged(values: Any, device: torch.device) -> Tensor:
+    """Host values, ready to be copied to `device`. Torch keeps a pinned block until its copy is done."""
     x = torch.from_numpy(np.asarray(values))
-    return x.pin_memory() if device.type == "cuda" else x
+    return x.pin_memory() if device.type == "cuda" and x.nbytes > _INLINE_BYTES else x
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
-    return pinned(values, device).to(device, non_blocking=device.type == "cuda")
+    return staged(values, device).to(device, non_blocking=device.type == "cuda")
 
 
 class Download:

@@ -11,7 +11,7 @@ from torch import Tensor
 import attnlib
 from attnlib import Backend, Batch, Explanation, InvalidInputError, KVCache, Mask, Spec
 from attnlib.reference_engine.execution.step import Kind, StepInput
-from attnlib.reference_engine.models.base import Attend
+from attnlib.reference_engine.models.base import Attend, Write
 from attnlib.reference_engine.models.checkpoint import Scales
 from attnlib.reference_engine.models.masks import Rule
 from attnlib.reference_engine.models.tower import Prefill
@@ -127,9 +127,12 @@ class PagedAttention:
         """The attention of one forward pass, whose new keys go to `slots`, a row for each table."""
         layers, rows = zip(self.layers, self.caches, strict=True), slots.unbind()
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, write: Write | None = None) -> Tensor:
             spec, cache = next(layers)
-            cache.write(k, None if spec.latent else v, rows[self._table(spec)])
+            if write:
+                write(cache, rows[self._table(spec)])
+            else:
+                cache.write(k, None if spec.latent else v, rows[self._table(spec)])
             return self.attentions[spec].run(q, cache, sinks=sinks)
 
         return attend

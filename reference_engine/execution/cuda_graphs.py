@@ -13,7 +13,7 @@ from torch import Tensor
 from attnlib.reference_engine.execution.attention import Bucket, PagedAttention
 from attnlib.reference_engine.execution.step import Kind, StepInput
 from attnlib.reference_engine.scheduling import drafts
-from attnlib.reference_engine.transfer import pinned
+from attnlib.reference_engine.transfer import staged
 
 _DECODE_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 32))
 _MIXED_SIZES = range(128, 2049, 128)
@@ -68,7 +68,7 @@ class CudaGraphs:
         graph = self._graphs[self._key(kind, decodes, size)]
         self._attention.plan(step, graph.bucket)
         inputs = np.concatenate([step.inputs, self._padding[:, count:size]], axis=1)
-        graph.inputs.copy_(pinned(inputs, graph.inputs.device), non_blocking=True)
+        graph.inputs.copy_(staged(inputs, graph.inputs.device), non_blocking=True)
         return graph.replay()[:count]
 
     def _key(self, kind: Kind, decodes: bool, size: int) -> tuple[Kind, Bucket]:

@@ -11,7 +11,7 @@ from attnlib.reference_engine.execution.cuda_graphs import CudaGraphs
 from attnlib.reference_engine.execution.image_rows import ImageEncoder
 from attnlib.reference_engine.execution.step import StepInput
 from attnlib.reference_engine.kernels import kernels_for
-from attnlib.reference_engine.models.base import Model
+from attnlib.reference_engine.models.base import Model, Write
 from attnlib.reference_engine.scheduling.scheduler import Chunk
 from attnlib.reference_engine.transfer import upload
 
@@ -46,8 +46,7 @@ class ModelRunner:
     def dummy_run(self, tokens: int, rows: int) -> Tensor:
         """A forward pass that skips attention, and so needs no KV cache."""
         zeros = torch.zeros(tokens, dtype=torch.int64, device=self.device)
-        hidden = self.model.hidden(zeros, zeros, lambda q, k, v, sinks: q[..., : v.shape[2]].clone(), zeros[:rows])
-        return self.model.logits(hidden)
+        return self.model.logits(self.model.hidden(zeros, zeros, _skip_attention, zeros[:rows]))
 
     @torch.inference_mode()
     def capture(self, max_tokens: int, draft_tokens: int = 0) -> None:
@@ -55,12 +54,17 @@ class ModelRunner:
         if self.model.capturable and self.attention.supports_graphs() and not self.tp_group:
 
             def forward(inputs: Tensor) -> Tensor:
-                return self.model.hidden(self._tokens[inputs[0]], inputs[1], self.attention.attend(inputs[2:]))
+                hidden = self.model.hidden(self._tokens[inputs[0]], inputs[1], self.attention.attend(inputs[2:]))
+                # Each graph keeps its output, so only the one that most depends on the host goes on to the logits.
+                return self.model.logits(hidden) if len(hidden) == 1 else hidden
 
             self.graphs = CudaGraphs(forward, self.attention, len(self.sampled), max_tokens, draft_tokens)
 
     def run(self, chunks: list[Chunk]) -> Tensor:
-        """Logits for every chunk that samples, in order, and then for every scored position or draft token."""
+        """Logits for every chunk that samples, in order, and then for every scored position or draft token.
+
+        They are valid until the next step.
+        """
         step = StepInput.of(chunks, self.attention.page_size, self.vocab_size)
         if self._has_spans:
             step = step.with_spans(chunks)
@@ -74,9 +78,10 @@ class ModelRunner:
                     step._replace(images=step.images and step.images.to("cpu")), bounded=True
                 )
                 return self.model.logits(self._run_eagerly(step))
-        if self.graphs and not step.images and (hidden := self.graphs.run(step)) is not None:
-            every = len(step.rows) == len(hidden) and step.rows == list(range(len(hidden)))
-            return self.model.logits(hidden if every else hidden[self._rows(step)])
+        if self.graphs and not step.images and (out := self.graphs.run(step)) is not None:
+            every = len(step.rows) == len(out) and step.rows == list(range(len(out)))
+            wanted = out if every else out[self._rows(step)]
+            return wanted if len(out) == 1 else self.model.logits(wanted)
         return self.model.logits(self._run_eagerly(step))
 
     @torch.inference_mode()
@@ -99,3 +104,7 @@ class ModelRunner:
 
     def _rows(self, step: StepInput) -> Tensor:
         return upload(step.rows, self.device).long()  # an empty list would be float
+
+
+def _skip_attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, write: Write | None = None) -> Tensor:
+    return q[..., : v.shape[2]].clone()

@@ -38,8 +38,9 @@ class StepInput(NamedTuple):
     def of(cls, chunks: list[Chunk], page_size: int, vocab_size: int) -> "StepInput":
         query_lens, kv_lens = [chunk.end - chunk.start for chunk in chunks], [chunk.end for chunk in chunks]
         tables = np.zeros((len(chunks[0].sequence.tables), len(chunks), -(-max(kv_lens) // page_size)), np.int32)
-        ids, sampled, scored = array("q"), [], []
+        ids, sampled, scored, shifts = array("q"), [], [], []
         for i, (sequence, start, end, wanted, samples, draft) in enumerate(chunks):
+            shifts.append(start - len(ids))  # from a token's row to its position
             if wanted:
                 scored += [len(ids) + position - start for position in wanted]
             ids += sequence.tokens[start:end]
@@ -52,10 +53,11 @@ class StepInput(NamedTuple):
                 ids.extend(draft.tokens)
             for group, table in enumerate(sequence.tables):
                 tables[group, i, : len(table)] = table
-        owners = np.arange(len(chunks)).repeat(query_lens)
-        positions = np.arange(len(ids)) + (kv_lens - np.cumsum(query_lens))[owners]
-        slots = tables[:, owners, positions // page_size].astype(np.int64) * page_size + positions % page_size
-        return cls(np.concatenate([[np.asarray(ids), positions], slots]), query_lens, kv_lens, tables, sampled + scored)
+        inputs, owners = np.empty((2 + len(tables), len(ids)), np.int64), np.arange(len(chunks)).repeat(query_lens)
+        inputs[0], inputs[1] = ids, np.arange(len(ids)) + np.array(shifts)[owners]
+        pages, offsets = np.divmod(inputs[1], page_size)
+        inputs[2:] = tables[:, owners, pages].astype(np.int64) * page_size + offsets
+        return cls(inputs, query_lens, kv_lens, tables, sampled + scored)
 
     def with_spans(self, chunks: list[Chunk]) -> "StepInput":
         if not (whole := [(span, rows) for span, rows, _ in spans_in(chunks) if span.whole]):

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from attnlib import KVCache
 from attnlib.reference_engine.kernels import experts as moe
 from attnlib.reference_engine.kernels import filters, layers, matmul, sampling
 from attnlib.reference_engine.kernels.reference import Activation, Experts, Kernels, Linear, Norm
@@ -81,6 +82,7 @@ class FusedKernels(Kernels):
         activation: Activation | None = None,
         add_to: Tensor | None = None,
         dtype: torch.dtype | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
         (tokens, inputs), size, small = x.shape, len(linear.weight), linear.weight.numel() <= _SMALL
         if tokens != 1 and not (self._num_sms and small and 1 < tokens <= _SKINNY_MAX_TOKENS and x.itemsize == 2):
@@ -93,7 +95,8 @@ class FusedKernels(Kernels):
             block_k = min(max(_next_power_of_2(inputs), 16), tile.max_block_k)
             block_n = tile.elements // block_k
             matmul.gemv[(-(-size // block_n),)](
-                *(x, out, *linear, *(norm or _NO_NORM), *shape, block_n, block_k, tile.unroll),
+                *(x, out, *linear, *(norm or _NO_NORM), *self._prefetched(ahead)),
+                *(*shape, block_n, block_k, tile.unroll),
                 num_warps=tile.num_warps,
                 **self._launch,
             )
@@ -106,11 +109,29 @@ class FusedKernels(Kernels):
             )
         return out
 
+    def _prefetched(self, weight: Tensor | None) -> tuple[Tensor | None, int]:
+        """With its bytes. A larger one would hold up the attention that runs meanwhile."""
+        if weight is None or not (self._num_sms and weight.is_cuda and weight.numel() <= _SMALL):
+            return None, 0
+        return (None, 0) if (weight.data_ptr() | weight.nbytes) % 16 else (weight, weight.nbytes)
+
     def rope(self, heads: Tensor, cos_sin: Tensor, positions: Tensor, norm: Norm | None) -> None:
-        tokens, count, half = len(heads), heads.shape[1], heads.shape[2] // 2
+        self._rope(heads, cos_sin, positions, norm, (None, None, None, None, 0, 0))
+
+    def rope_and_write(
+        self, qkv: Tensor, cos_sin: Tensor, positions: Tensor, norm: Norm | None, cache: KVCache, slots: Tensor
+    ) -> None:
+        if cache.dtype != qkv.dtype:  # fp8, which attnlib scales and rounds
+            super().rope_and_write(qkv, cos_sin, positions, norm, cache, slots)
+            return
+        layout = cache.k.stride()[:3], cache.page_size, cache.num_kv_heads  # the engine lays V out as it does K
+        self._rope(qkv, cos_sin, positions, norm, (cache.k, cache.v, slots, *layout))
+
+    def _rope(self, x: Tensor, cos_sin: Tensor, positions: Tensor, norm: Norm | None, cache: tuple[Any, ...]) -> None:
+        tokens, count, half = len(x), x.shape[1], x.shape[2] // 2
         block = _next_power_of_2(half)
         layers.rope[(tokens, -(-count // _ROPE_HEADS))](
-            *(heads, cos_sin, positions, *(norm or _NO_NORM), heads.stride(0), count, half, _ROPE_HEADS, block),
+            *(x, cos_sin, positions, *(norm or _NO_NORM), *cache, x.stride(0), count, half, _ROPE_HEADS, block),
             num_warps=2,
             **self._launch,
         )
@@ -174,7 +195,7 @@ class FusedKernels(Kernels):
 
     def sample(self, logits: Tensor, temperatures: list[float], seeds: list[int], out: Tensor) -> None:
         (rows, size), logits = logits.shape, logits.contiguous()
-        settings = upload(np.column_stack([temperatures, seeds]), logits.device)
+        settings = upload(np.array((temperatures, seeds), np.float64).T.copy(), logits.device)
         block_lse = logits.new_empty(rows, -(-size // _SAMPLE_BLOCK), dtype=torch.float32)
         sampling.block_logsumexp[block_lse.shape](logits, settings, block_lse, size, _SAMPLE_BLOCK, **_FMA)
         max_blocks = max(_next_power_of_2(block_lse.shape[1]), 2)

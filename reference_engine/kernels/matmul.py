@@ -8,6 +8,11 @@ import triton.language as tl
 
 from attnlib.reference_engine.kernels.layers import gated, pdl_wait
 
+_BULK_PREFETCH = tl.constexpr(
+    "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+    "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
+
 
 @triton.jit
 def rows_of(
@@ -21,6 +26,15 @@ def rows_of(
 
 
 @triton.jit
+def _prefetch(matrix: tl.tensor, size: tl.constexpr) -> None:
+    """Start this program's share of `size` bytes on their way to L2. It needs sm90, and multiples of 16."""
+    share = tl.cdiv(size // 16, tl.num_programs(0)) * 16
+    first = tl.minimum(tl.program_id(0) * share, size - 16)
+    operands = [matrix.to(tl.pointer_type(tl.int8)) + first, tl.minimum(share, size - first)]
+    tl.inline_asm_elementwise(_BULK_PREFETCH, "=r,l,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def gemv(
     x: tl.tensor,
     out: tl.tensor,
@@ -29,6 +43,8 @@ def gemv(
     norm_weight: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
+    ahead: tl.tensor,
+    ahead_bytes: tl.constexpr,
     outputs: tl.constexpr,
     inputs: tl.constexpr,
     activation: tl.constexpr,
@@ -43,27 +59,36 @@ def gemv(
     columns = tl.arange(0, block_k)[None, :]
     weight += row.to(tl.int64)[:, None] * inputs + columns
     tile = tl.load(weight, columns < inputs, 0, eviction_policy="evict_first")
+    if norm_weight is not None:
+        scales = tl.load(norm_weight + columns, columns < inputs, 0)
+    if bias is not None:
+        biases = tl.load(bias + row)
     pdl_wait(use_pdl)
+    if add:
+        residual = tl.load(out + offsets, offsets < outputs, 0)
     # Each thread holds 8 adjacent columns, so no reduction crosses threads until after the loop.
     acc, squares = tl.zeros([block_n, block_k // 8], tl.float32), tl.zeros([1, block_k // 8], tl.float32)
     for start in tl.range(0, inputs, block_k, num_stages=1, loop_unroll_factor=unroll):
         values, current = tl.load(x + start + columns, start + columns < inputs, 0).to(tl.float32), tile
         if norm_weight is not None:
             squares += tl.sum(tl.reshape(values * values, [1, block_k // 8, 8]), 2)
-            values *= tl.load(norm_weight + start + columns, start + columns < inputs, 0).to(tl.float32) + offset
+            values *= scales.to(tl.float32) + offset
+            scales = tl.load(norm_weight + start + block_k + columns, start + block_k + columns < inputs, 0)
         tile = tl.load(weight + start + block_k, start + block_k + columns < inputs, 0, eviction_policy="evict_first")
         acc += tl.sum(tl.reshape(current.to(tl.float32) * values, [block_n, block_k // 8, 8]), 2)
     results = tl.sum(acc, 1)
     if norm_weight is not None:
         results *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)
     if bias is not None:
-        results += tl.load(bias + row).to(tl.float32)
+        results += biases.to(tl.float32)
     if activation is not None:
         gates, ups = tl.split(tl.reshape(results, [block_n // 2, 2]))
         results = gated(gates, ups, activation)
     if add:
-        results += tl.load(out + offsets, offsets < outputs, 0).to(tl.float32)
+        results += residual.to(tl.float32)
     tl.store(out + offsets, results, offsets < outputs)
+    if ahead is not None:
+        _prefetch(ahead, ahead_bytes)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from attnlib import KVCache
 from attnlib.reference_engine.transfer import upload
 
 Activation: TypeAlias = Literal["silu", "gelu_pytorch_tanh"]
@@ -78,10 +79,12 @@ class Kernels:
         activation: Activation | None = None,
         add_to: Tensor | None = None,
         dtype: torch.dtype | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
         """A matrix product, after a norm, and before either `act_and_mul` or an addition in place.
 
-        A wider `dtype` keeps the result from being rounded to that of `x`.
+        A wider `dtype` keeps the result from being rounded to that of `x`. `ahead` is a weight that is soon
+        needed, which may be fetched into L2.
         """
         x = self.rms_norm(x, norm) if norm else x
         if dtype:
@@ -102,6 +105,14 @@ class Kernels:
         first, second = (self.rms_norm(heads.float(), norm) if norm else heads).chunk(2, dim=2)
         cos, sin = cos_sin[positions, None].chunk(2, dim=2)
         heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2))
+
+    def rope_and_write(
+        self, qkv: Tensor, cos_sin: Tensor, positions: Tensor, norm: Norm | None, cache: KVCache, slots: Tensor
+    ) -> None:
+        """Apply `rope` to the queries and keys of `qkv`, and store its keys and values. Only queries are left valid."""
+        self.rope(qkv[:, : -cache.num_kv_heads], cos_sin, positions, norm)
+        k, v = qkv[:, -2 * cache.num_kv_heads :].chunk(2, dim=1)
+        cache.write(k, v, slots)
 
     def latent_rope(self, q: Tensor, k: Tensor, cos_sin: Tensor, positions: Tensor, norm: Norm) -> Tensor:
         """From MLA's rotary queries, `[tokens, heads, rotary]`, and keys, to `[tokens, heads + 1, rank + rotary]`.

@@ -6,8 +6,18 @@ from typing import NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-"""From the next layer's q, k and v, `[tokens, heads, head_dim]`, and its sinks, to its output."""
+from attnlib import KVCache
+
+Write: TypeAlias = Callable[[KVCache, Tensor], None]
+"""Stores a step's keys and values in a layer's cache, at the given slots."""
+
+
+class Attend(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, write: Write | None = None) -> Tensor:
+        """From the next layer's q, k and v, `[tokens, heads, head_dim]`, and its sinks, to its output.
+
+        `write` runs first, in place of `cache.write`, for a model that fuses that with RoPE.
+        """
 
 
 class ImageRows(NamedTuple):

@@ -70,8 +70,9 @@ def launch_engine_kernels(dtype, arch):
     weight = torch.empty(64, 64, dtype=dtype)
     for tokens in (1, 2, 300):
         x = weight.new_empty(tokens, 64)
-        kernels.project(x, Linear(weight, weight[0]), norm=Norm(weight[0], 1e-6), activation="silu")
-    kernels.rope(weight.view(4, 16, 64), weight.float(), torch.arange(4), Norm(weight, 1e-6))
+        kernels.project(x, Linear(weight, weight[0]), norm=Norm(weight[0], 1e-6), activation="silu", ahead=weight)
+    cache, rows = attnlib.KVCache(*weight.view(2, 1, 8, 4, 64)), torch.arange(4)
+    kernels.rope_and_write(weight.view(4, 16, 64), weight.float(), rows, Norm(weight, 1e-6), cache, rows)
     kernels.sample(weight[:1], [1.0], [0], torch.arange(1))
 
 
@@ -127,6 +128,8 @@ def main(arch):
             odd = replace(specs[0], head_dim=72, soft_cap=None)
             launch_once(odd, [256])
             launch_once(odd, [256], offset=1)
+            # Three consumers, with the most shared memory that they take, over pages that the TMA copies.
+            launch_once(replace(odd, head_dim=96, kv_dtype=odd.dtype, page_size=128), [256])
         rows = torch.empty(4, 2, 128, dtype=specs[0].dtype)
         utilities.write(attnlib.KVCache.allocate(specs[0], 1), rows, rows, torch.arange(4))
         utilities.merge(rows, rows[..., 0].float(), rows, rows[..., 0].float())

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from attnlib import KVCache, Spec
 from attnlib.reference_engine.execution import model_runner
 from attnlib.reference_engine.kernels import Kernels, Linear, Norm
 from attnlib.reference_engine.models import decoder
@@ -21,12 +22,12 @@ from tests.reference_engine.models import DEVICE, normal
 def test_project(kernels, tokens, inputs, outputs, ending):
     x, residual = normal(tokens, inputs), normal(tokens, outputs)
     linear = Linear(normal(outputs, inputs) / inputs**0.5, None if ending == "silu" else normal(outputs))
-    norm = Norm(normal(inputs), 0.1, float(ending == "plain"))
+    norm, weight = Norm(normal(inputs), 0.1, float(ending == "plain")), normal(5, 12)
 
     def run(each):
         if ending == "add":
             return each.project(x, linear, add_to=residual.clone())
-        return each.project(x, linear, norm=norm, activation=None if ending == "plain" else ending)
+        return each.project(x, linear, norm=norm, activation=None if ending == "plain" else ending, ahead=weight)
 
     torch.testing.assert_close(run(kernels), run(Kernels()), atol=1e-4, rtol=1e-4)
 
@@ -75,6 +76,24 @@ def test_rope_changes_only_the_heads_that_it_is_given(kernels, heads, head_dim, 
     kernels.rope(found[:, :heads], angles, positions, norm)
     Kernels().rope(expected[:, :heads], angles, positions, norm)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "normed"), [(2, 1, 16, False), (9, 3, 80, True)])
+def test_rope_and_the_caches_write_together(kernels, heads, kv_heads, head_dim, normed, kv_dtype):
+    spec = Spec(heads, head_dim, num_kv_heads=kv_heads, dtype=torch.float32, kv_dtype=kv_dtype, device=DEVICE)
+    qkv, angles = normal(4, heads + 2 * kv_heads, head_dim), normal(9, head_dim)
+    positions, slots = torch.tensor([[8, 0, 3, 3], [17, -1, 0, 47]], device=DEVICE)
+    norm = Norm(normal(heads + kv_heads, head_dim), 0.1) if normed else None
+
+    def run(each):
+        cache = KVCache.allocate(spec, 3)
+        each.rope_and_write(own := qkv.clone(), angles, positions, norm, cache, slots)
+        return own[:, :heads], cache.k.float(), cache.v.float()
+
+    found = run(kernels)
+    torch.testing.assert_close(found, run(Kernels()), atol=1e-5, rtol=1e-5)
+    assert found[2].flatten(2).any(2).flatten().nonzero().flatten().tolist() == [0, 17, 47]
 
 
 def draw(kernels, logits, temperatures, seeds):
