@@ -101,10 +101,15 @@ def test_the_engines_table_has_the_median_of_each_workloads_runs(monkeypatch, tm
     ours = [WorkloadRun("batch_1", rate, 8.0, 5.0, 1.0, 2 * rate) for rate in (100.0, 300.0, 1100.0)]
     peer = [WorkloadRun("batch_1", 200.0, None, None, 1.0)]
     engines = [asdict(EngineResult(name, "", 1.0, runs)) for name, runs in (("auto", ours), ("vllm", peer))]
-    (tmp_path / "a.json").write_text(json.dumps({"model": "tiny", "engines": engines}))
+    drafts = [asdict(EngineResult("auto", "", 1.0, [WorkloadRun("batch_1", 750.0, 8.0, 2.0, 1.0, None, 80.0)]))]
+    for name, model, entries in (("a", "tiny", engines), ("b", "alone", engines[:1]), ("c", "tiny", drafts)):
+        (tmp_path / f"{name}.json").write_text(json.dumps({"device": "H100", "model": model, "engines": entries}))
     monkeypatch.setattr(manual, "ENGINE_RUNS", tmp_path)
     (page := tmp_path / f"{manual.ENGINE_PAGE}.md").write_text(manual.START + manual.END)
-    assert r"| tiny | batch\_1 | 300 | 200 | 1.50 | 8 | 5 | 600 |" in manual.render(page)[page]
+    text, share = manual.render(page)[page], f"{600 / load('H100').peak_gbs:.0%}"
+    assert rf"| tiny | batch\_1 | 300 | 200 | 1.50 | 8 | 5 | {share} |" in text
+    assert rf"| alone | batch\_1 | 300 | - | - | 8 | 5 | {share} |" in text
+    assert r"| tiny | batch\_1 | 750 | 300 | 2.50 | 80% |" in text
 
 
 def test_a_page_without_the_marks_is_left_alone(tmp_path):
