@@ -98,7 +98,7 @@ def test_a_model_gives_the_rows_that_are_asked_for_or_else_all(checkpoint, load)
     runner, tokens = load(checkpoint("gemma2")).engine.runner, torch.arange(5)
     with torch.inference_mode():
         every, some = (
-            runner.model.logits(runner.model.hidden(tokens, tokens, lambda q, k, v, sinks: q, rows))
+            runner.model.logits(runner.model.hidden(tokens, tokens, lambda q, *_: q, rows))
             for rows in (None, torch.tensor([4, 1]))
         )
     torch.testing.assert_close(some, every[[4, 1]], atol=1e-4, rtol=1e-4)
