@@ -82,7 +82,6 @@ class FusedKernels(Kernels):
         activation: Activation | None = None,
         add_to: Tensor | None = None,
         dtype: torch.dtype | None = None,
-        ahead: Tensor | None = None,
     ) -> Tensor:
         (tokens, inputs), size, small = x.shape, len(linear.weight), linear.weight.numel() <= _SMALL
         if tokens != 1 and not (self._num_sms and small and 1 < tokens <= _SKINNY_MAX_TOKENS and x.itemsize == 2):
@@ -95,8 +94,7 @@ class FusedKernels(Kernels):
             block_k = min(max(_next_power_of_2(inputs), 16), tile.max_block_k)
             block_n = tile.elements // block_k
             matmul.gemv[(-(-size // block_n),)](
-                *(x, out, *linear, *(norm or _NO_NORM), *self._prefetched(ahead)),
-                *(*shape, block_n, block_k, tile.unroll),
+                *(x, out, *linear, *(norm or _NO_NORM), *shape, block_n, block_k, tile.unroll),
                 num_warps=tile.num_warps,
                 **self._launch,
             )
@@ -108,12 +106,6 @@ class FusedKernels(Kernels):
                 x, out, *linear, tokens, *shape, _SKINNY_BLOCK_M, block_n, block_k, num_stages=stages, **self._launch
             )
         return out
-
-    def _prefetched(self, weight: Tensor | None) -> tuple[Tensor | None, int]:
-        """With its bytes. A larger one would hold up the attention that runs meanwhile."""
-        if weight is None or not (self._num_sms and weight.is_cuda and weight.numel() <= _SMALL):
-            return None, 0
-        return (None, 0) if (weight.data_ptr() | weight.nbytes) % 16 else (weight, weight.nbytes)
 
     def rope(self, heads: Tensor, cos_sin: Tensor, positions: Tensor, norm: Norm | None) -> None:
         self._rope(heads, cos_sin, positions, norm, (None, None, None, None, 0, 0))

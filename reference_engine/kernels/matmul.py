@@ -8,11 +8,6 @@ import triton.language as tl
 
 from attnlib.reference_engine.kernels.layers import gated, pdl_wait
 
-_BULK_PREFETCH = tl.constexpr(
-    "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
-    "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
-)
-
 
 @triton.jit
 def rows_of(
@@ -26,15 +21,6 @@ def rows_of(
 
 
 @triton.jit
-def _prefetch(matrix: tl.tensor, size: tl.constexpr) -> None:
-    """Start this program's share of `size` bytes on their way to L2. It needs sm90, and multiples of 16."""
-    share = tl.cdiv(size // 16, tl.num_programs(0)) * 16
-    first = tl.minimum(tl.program_id(0) * share, size - 16)
-    operands = [matrix.to(tl.pointer_type(tl.int8)) + first, tl.minimum(share, size - first)]
-    tl.inline_asm_elementwise(_BULK_PREFETCH, "=r,l,r", operands, tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def gemv(
     x: tl.tensor,
     out: tl.tensor,
@@ -43,8 +29,6 @@ def gemv(
     norm_weight: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
-    ahead: tl.tensor,
-    ahead_bytes: tl.constexpr,
     outputs: tl.constexpr,
     inputs: tl.constexpr,
     activation: tl.constexpr,
@@ -87,8 +71,6 @@ def gemv(
     if add:
         results += residual.to(tl.float32)
     tl.store(out + offsets, results, offsets < outputs)
-    if ahead is not None:
-        _prefetch(ahead, ahead_bytes)
 
 
 @triton.jit(do_not_specialize=["tokens"])

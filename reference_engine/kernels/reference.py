@@ -79,12 +79,10 @@ class Kernels:
         activation: Activation | None = None,
         add_to: Tensor | None = None,
         dtype: torch.dtype | None = None,
-        ahead: Tensor | None = None,
     ) -> Tensor:
         """A matrix product, after a norm, and before either `act_and_mul` or an addition in place.
 
-        A wider `dtype` keeps the result from being rounded to that of `x`. `ahead` is a weight that is soon
-        needed, which may be fetched into L2.
+        A wider `dtype` keeps the result from being rounded to that of `x`.
         """
         x = self.rms_norm(x, norm) if norm else x
         if dtype:

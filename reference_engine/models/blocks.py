@@ -17,15 +17,13 @@ class GroupedQueryAttention:
         self.heads, self.kv_heads = load.spec.num_heads, load.spec.num_kv_heads
         self.norm = load.norm(source.input_layernorm.weight)
         self.qkv = load.column_parallel((attn.q_proj, heads), (attn.k_proj, kv_heads), (attn.v_proj, kv_heads))
-        self.ahead: Tensor | None = None
-        """A weight to fetch during one token's attention, which leaves the memory idle."""
         self.qk_norm = None
         if hasattr(attn, "q_norm"):
             rows = [attn.q_norm.weight] * self.heads + [attn.k_norm.weight] * self.kv_heads
             self.qk_norm = load.norm(torch.stack(rows))
 
     def __call__(self, kernels: Kernels, x: Tensor, cos_sin: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        qkv = kernels.project(x, self.qkv, norm=self.norm, ahead=self.ahead).view(len(x), -1, cos_sin.shape[1])
+        qkv = kernels.project(x, self.qkv, norm=self.norm).view(len(x), -1, cos_sin.shape[1])
         q, k, v = qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], dim=1)
         write = partial(kernels.rope_and_write, qkv, cos_sin, positions, self.qk_norm)
         return attend(q, k, v, None, write).flatten(1).contiguous()

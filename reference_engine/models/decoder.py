@@ -23,8 +23,6 @@ class DecoderLayer:
         self.post_attention_norm = norm(family.post_attention_norm) if family.post_attention_norm else None
         self.mlp_norm = norm(family.mlp_norm)
         self.mlp = load.experts(source.mlp) if hasattr(source.mlp, "experts") else load.dense_mlp(source.mlp)
-        if isinstance(self.attention, GroupedQueryAttention) and isinstance(self.mlp, DenseMLP):
-            self.attention.ahead = self.mlp.down.weight  # the kernels before it start early enough to fetch their own
         self.post_mlp_norm = norm(family.post_mlp_norm) if family.post_mlp_norm else None
 
 

@@ -70,7 +70,7 @@ def launch_engine_kernels(dtype, arch):
     weight = torch.empty(64, 64, dtype=dtype)
     for tokens in (1, 2, 300):
         x = weight.new_empty(tokens, 64)
-        kernels.project(x, Linear(weight, weight[0]), norm=Norm(weight[0], 1e-6), activation="silu", ahead=weight)
+        kernels.project(x, Linear(weight, weight[0]), norm=Norm(weight[0], 1e-6), activation="silu")
     cache, rows = attnlib.KVCache(*weight.view(2, 1, 8, 4, 64)), torch.arange(4)
     kernels.rope_and_write(weight.view(4, 16, 64), weight.float(), rows, Norm(weight, 1e-6), cache, rows)
     kernels.sample(weight[:1], [1.0], [0], torch.arange(1))

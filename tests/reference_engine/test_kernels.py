@@ -22,12 +22,12 @@ from tests.reference_engine.models import DEVICE, normal
 def test_project(kernels, tokens, inputs, outputs, ending):
     x, residual = normal(tokens, inputs), normal(tokens, outputs)
     linear = Linear(normal(outputs, inputs) / inputs**0.5, None if ending == "silu" else normal(outputs))
-    norm, weight = Norm(normal(inputs), 0.1, float(ending == "plain")), normal(5, 12)
+    norm = Norm(normal(inputs), 0.1, float(ending == "plain"))
 
     def run(each):
         if ending == "add":
             return each.project(x, linear, add_to=residual.clone())
-        return each.project(x, linear, norm=norm, activation=None if ending == "plain" else ending, ahead=weight)
+        return each.project(x, linear, norm=norm, activation=None if ending == "plain" else ending)
 
     torch.testing.assert_close(run(kernels), run(Kernels()), atol=1e-4, rtol=1e-4)
 
