@@ -33,7 +33,8 @@ class Config(NamedTuple):
     use_pdl: bool  # programmatic dependent launch: it may start before the previous kernel has ended
     stages: int
     q_stages: int
-    rescale_threshold: int
+    bounds_scores: bool
+    threads_release: bool
     overlap_pv: bool
     chained: bool  # whether an item's last `p @ v` runs in the first step of the next
     use_tma: bool

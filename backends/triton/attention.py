@@ -12,9 +12,9 @@ from attnlib.backends.triton.mask import choice_of, chosen_keys, key_range
 from attnlib.backends.triton.numerics import decode_fp8, decode_of_pair, recast
 from attnlib.backends.triton.output import finish_split, normalise, store_rows
 from attnlib.backends.triton.schedule import locate_rows, read_item
-from attnlib.backends.triton.softmax import as_float16, online_softmax_step, row_state
+from attnlib.backends.triton.softmax import as_float16, exponentiate, final_scores, row_state
 
-_PREFETCHED = tl.constexpr(128)  # keys
+_PREFETCHED = tl.constexpr(64)  # keys
 
 
 @triton.jit
@@ -121,7 +121,8 @@ def attend(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr, overlaps_lo
     if CFG.use_pdl:
         gdc_launch_dependents()  # the next kernel, if it asks to, may fetch its weights meanwhile
     item = read_item(args, tl.program_id(0), CFG)  # `schedule` has ended, even if the previous kernel has not
-    if tl.program_id(0) // CFG.kv_heads >= tl.load(args.queue):
+    # The count alone would do, but the item's loads would then wait for it.
+    if (tl.program_id(0) // CFG.kv_heads >= tl.load(args.queue)) | (item.splits == 0):
         if CFG.use_pdl and tl.program_id(0) == tl.num_programs(0) - 1:
             gdc_wait()  # so that this grid cannot end before the previous one
         return
@@ -181,8 +182,10 @@ def attend(args: tl.tuple, STRIDES: tl.constexpr, CFG: tl.constexpr, overlaps_lo
         if CFG.tail:
             tail = _load(vectors, valid, CFG.main, CFG.tail, CFG.head_dim, CFG)
             scores = _dot(q_tail, tl.trans(tail), scores)
-        p, alpha, row_max = online_softmax_step(scores, row_max, first, offsets, same_head, state, keys, args, CFG)
-        row_sum = row_sum * alpha + tl.sum(p, 1)
+        scores, unit = final_scores(scores, first, offsets, same_head, state, keys, args, CFG)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * unit)
+        p, alpha = exponentiate(scores, unit, row_max, new_max)
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
         p = p.to(args.q.dtype.element_ty)  # not float16 for bfloat16 queries: small weights need its range
         vectors = _vectors(v, pages, STRIDES.v_page, STRIDES.v_token, first, offsets, CFG)
         if paired:

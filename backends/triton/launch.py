@@ -51,6 +51,12 @@ class TritonKernel(Kernel):
         self.short = Work(spec, short, config_for(spec, short, paged, self.on_hopper), range(1, boundary), short_floats)
         long_config = config_for(spec, long, paged, self.on_hopper and not self.persistent, self.on_hopper)
         self.long = Work(spec, long, long_config, range(boundary, INT32_MAX), long_floats)
+        self._usual = self.short, self.long
+        self._middle, self._lengthy = self._usual
+        if not spec.batch_invariant:  # `prepare` chooses these by the batch
+            self._middle = self.short.with_tile(tiles.middle_tile_for(spec, paged), paged, hopper=False)
+            self._lengthy = self.long.with_tile(hopper and tiles.hopper_tile_for(spec, paged, True), paged, hopper=True)
+        self._two_tiles = range(short.block_m // spec.group_size + 1, boundary)
         shares = paged and sharing.can_share(spec)
         self.shared = SharedPass(spec, long, self.on_hopper, boundary - 1, parts) if shares else None
         self.window, self.long_sms = window(spec), num_sms(spec.device)
@@ -61,7 +67,7 @@ class TritonKernel(Kernel):
     @cached_property
     def unaligned(self) -> tuple[Work, Work]:
         """The short and the long sequences, where the Hopper kernel cannot read the tensors. Nothing is shared then."""
-        spec, short, tile = self.spec, self.short, tiles.tile_for(self.spec, "long", self.paged)
+        spec, short, tile = self.spec, self._usual[0], tiles.tile_for(self.spec, "long", self.paged)
         return (
             Work(spec, short.tile, short.config, short.query_lens, short.split_workspace),
             Work(spec, tile, config_for(spec, tile, self.paged), self.long.query_lens, self.long.split_workspace),
@@ -69,11 +75,13 @@ class TritonKernel(Kernel):
 
     def prepare(self, plan: Plan) -> None:
         self._repeats.clear()
+        self.short = self._middle if plan.max_query_len in self._two_tiles else self._usual[0]
+        self.long = self._lengthy if plan.max_kv_len >= tiles.LENGTHY else self._usual[1]
         if plan.key_ranges is not None or plan.parents is not None or self.spec.top_k:
             self._fold_masks(plan)
         share = self._long_share(plan)
         self.long_sms = ceil(self.long.num_sms * share)
-        self.long.schedule(plan, self.masks)
+        self.long.schedule(plan, self.masks, even_waves=self.persistent and share == 1)
         skipped = self.shared.prepare(plan, beside_short=not self.long.programs) if self.shared else None
         self.short.schedule(plan, self.masks, skipped, overlapped=share < 1)
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from attnlib.backends.triton.mask import END, HIGH, LOW, MASK_SIZE, START, first_key
 
 ITEM_SIZE = tl.constexpr(16)
-_BLOCK = tl.constexpr(256)
+_BLOCK, _FEW_KEYS = tl.constexpr(256), tl.constexpr(128)
 
 
 class Item(NamedTuple):
@@ -57,9 +57,10 @@ def _measure(
 
 
 @triton.jit
-def _splits(span: tl.tensor, work: tl.tensor, slots: tl.tensor, min_keys: tl.tensor) -> tl.tensor:
-    """Splits of under 64 keys pay only while they are few, since a merge takes about 16 at a time."""
-    most = tl.minimum(span // min_keys, tl.maximum(span // 64, 16))
+def _splits(span: tl.tensor, work: tl.tensor, limits: tl.tuple) -> tl.tensor:
+    """Splits of few keys pay only while one step of the merge takes them all."""
+    slots, min_keys, merged_at_once = limits
+    most = tl.minimum(span // min_keys, tl.maximum(span // _FEW_KEYS, merged_at_once))
     return tl.maximum(tl.minimum(span * slots // work, most), 1).to(tl.int32)
 
 
@@ -79,9 +80,7 @@ def _store_bounds(item: tl.tensor, valid: tl.tensor, masks: tl.tensor, queries: 
     tl.store(item + 12, end_common - 1, valid)
 
 
-@triton.jit(
-    do_not_specialize=["seqs", "fewest_queries", "most_queries", "window_left", "table_stride", "slots", "min_keys"]
-)
+@triton.jit(do_not_specialize=range(7, 17))  # the integers
 def schedule(
     items: tl.tensor,
     count: tl.tensor,
@@ -97,6 +96,9 @@ def schedule(
     table_stride: tl.tensor,
     slots: tl.tensor,
     min_keys: tl.tensor,
+    merged_at_once: tl.tensor,
+    whole_tiles: tl.tensor,
+    late_splits: tl.tensor,
     page_size: tl.constexpr,
     group: tl.constexpr,
     block_m: tl.constexpr,
@@ -105,13 +107,14 @@ def schedule(
     """One program per sequence writes its items, `[items, ITEM_SIZE]`; the last also writes their `count`.
 
     A tile's keys are split in proportion to its share of the batch's work, rounding down. So at most `slots` items
-    are parts of a split tile, whatever the lengths, and the workspace has a fixed size.
+    are parts of a split tile, whatever the lengths, and the workspace has a fixed size. Where `late_splits`
+    is above 1, there are no `slots`: every tile after the batch's first `whole_tiles` is split so many times.
 
     Each sequence's first `skipped` keys, which are whole pages, are left to another pass.
     """
     me = tl.program_id(0)
     batch = query_starts, kv_lens, query_masks, skipped, seqs, fewest_queries, most_queries, window_left
-    work = tl.zeros([_BLOCK], tl.int64)
+    limits, work = (slots, min_keys, merged_at_once), tl.zeros([_BLOCK], tl.int64)
     for first in range(0, seqs, _BLOCK):
         tiles, span = _measure(first + tl.arange(0, _BLOCK), batch, group, block_m, chosen_keys)
         work += tiles * span
@@ -121,15 +124,20 @@ def schedule(
     for first in range(0, me, _BLOCK):
         seq = first + tl.arange(0, _BLOCK)
         tiles, span = _measure(seq, batch, group, block_m, chosen_keys)
-        splits = _splits(span, all_work, slots, min_keys)
+        splits = _splits(span, all_work, limits)
         items_before += tl.where(seq < me, tiles * splits, 0)
         slots_before += tl.where((seq < me) & (splits > 1), tiles * splits, 0)
     first_item, first_slot = tl.sum(items_before), tl.sum(slots_before)
 
     my_tiles, my_span = _measure(me, batch, group, block_m, chosen_keys)
-    my_splits = _splits(my_span, all_work, slots, min_keys)
+    my_splits, my_whole = _splits(my_span, all_work, limits), my_tiles * 0
+    if late_splits > 1:  # so far, each tile counted as one item
+        my_splits, my_whole = late_splits, tl.minimum(tl.maximum(whole_tiles - first_item, 0), my_tiles)
+        first_slot = tl.maximum(first_item - whole_tiles, 0) * late_splits
+        first_item = tl.minimum(first_item, whole_tiles) + first_slot
+    my_items = my_whole + (my_tiles - my_whole) * my_splits
     if me == seqs - 1:
-        tl.store(count, first_item + my_tiles * my_splits)
+        tl.store(count, first_item + my_items)
     query_start, kv_len = tl.load(query_starts + me), tl.load(kv_lens + me)
     query_len = tl.load(query_starts + me + 1) - query_start
     key_start = me * table_stride if page_size else tl.load(kv_starts + me)
@@ -137,9 +145,10 @@ def schedule(
     # Positions count from the end, so without query masks the sequence may just start later.
     if skipped is not None and query_masks is None:
         key_start, kv_len = key_start + left_out // page_size, kv_len - left_out
-    for first in range(0, my_tiles * my_splits, _BLOCK):
+    for first in range(0, my_items, _BLOCK):
         i = first + tl.arange(0, _BLOCK)
-        item, valid, tile = items + (first_item + i) * ITEM_SIZE, i < my_tiles * my_splits, i // my_splits
+        item, valid, part = items + (first_item + i) * ITEM_SIZE, i < my_items, tl.maximum(i - my_whole, 0)
+        tile, split = tl.minimum(i, my_whole) + part // my_splits, part % my_splits
         first_row = (my_tiles - 1 - tile) * block_m  # late tiles see the most keys, so they start first
         if chosen_keys:
             per_query: tl.constexpr = (group + block_m - 1) // block_m
@@ -149,9 +158,9 @@ def schedule(
         tl.store(item + 2, kv_len, valid)
         tl.store(item + 3, key_start, valid)
         tl.store(item + 4, first_row, valid)
-        tl.store(item + 5, i % my_splits, valid)
-        tl.store(item + 6, my_splits, valid)
-        tl.store(item + 7, first_slot + tile * my_splits, valid)
+        tl.store(item + 5, split, valid)
+        tl.store(item + 6, tl.where(i < my_whole, 1, my_splits), valid)
+        tl.store(item + 7, first_slot + part - split, valid)
         tl.store(item + 8, me, valid)
         if query_masks is not None and not chosen_keys:
             last = tl.minimum((first_row + block_m - 1) // group, query_len - 1)

@@ -75,9 +75,8 @@ def as_float16(main: tl.tensor, tail: tl.tensor) -> tuple[tl.tensor, tl.tensor, 
 
 
 @triton.jit
-def online_softmax_step(
+def final_scores(
     scores: tl.tensor,
-    row_max: tl.tensor,
     first: tl.tensor,
     columns: tl.tensor,
     same_head: tl.tensor,
@@ -85,34 +84,36 @@ def online_softmax_step(
     keys: tl.tuple,
     args: tl.tuple,
     CFG: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`p` for the keys `first + columns`, the factor `alpha` for what was summed before, and the new row maximum.
+) -> tuple[tl.tensor, tl.tensor]:
+    """Capped, biased and masked scores for the keys `first + columns`, and each row's `unit` for them.
+
+    `scores * unit` is the score in base 2. The product is left to the exponential's multiply-add.
 
     `scores` is `[rows, keys]`. Where a tile has several KV heads, `same_head` marks the pairs that belong together.
     Chosen keys come as `columns`, with a `first` of 0.
     """
-    # `scores * unit` is the score in base 2. The product is left to the exponential's multiply-add.
     if args.soft_cap is None:
         unit = rows.scale * LOG2_E
     else:
         scores = tanh(scores * (rows.scale / args.soft_cap)[:, None], CFG.hardware_tanh)
-        unit = _like(row_max, args.soft_cap * LOG2_E)
+        unit = _like(rows.scale, args.soft_cap * LOG2_E)
     if args.alibi_slopes is not None:
         distance = distances(rows.mask, first, columns, CFG).to(tl.float32)
         scores = scores * unit[:, None] - rows.alibi_slope[:, None] * distance
-        unit = _like(row_max, 1.0)
+        unit = _like(rows.scale, 1.0)
     if args.bias is not None:
         bias = _load_bias(rows, first, columns, keys, args, CFG)
         if bias.dtype == tl.uint8:
             scores = tl.where(bias != 0, scores, float("-inf"))
         else:
-            scores, unit = scores * unit[:, None] + _in_base_2(bias), _like(row_max, 1.0)
+            scores, unit = scores * unit[:, None] + _in_base_2(bias), _like(rows.scale, 1.0)
     if same_head is not None:
         scores = tl.where(same_head, scores, float("-inf"))
-    scores = apply_mask(scores, rows.mask, first, columns, keys, args, CFG)
-    new_max = tl.maximum(row_max, tl.max(scores, 1) * unit)
-    if CFG.rescale_threshold:  # any offset gives the same softmax, so a slightly stale one may stay, with `alpha` 1
-        new_max = tl.where(new_max > row_max + CFG.rescale_threshold, new_max, row_max)
-    p = tl.exp2(scores * unit[:, None] - zero_if_neg_inf(new_max)[:, None])
-    alpha = tl.exp2(row_max - zero_if_neg_inf(new_max))
-    return p, alpha, new_max
+    return apply_mask(scores, rows.mask, first, columns, keys, args, CFG), unit
+
+
+@triton.jit
+def exponentiate(scores: tl.tensor, unit: tl.tensor, row_max: tl.tensor, new_max: tl.tensor) -> tl.tuple:
+    """The weights `p`, and the factor `alpha` for what was summed under `row_max`."""
+    offset = zero_if_neg_inf(new_max)
+    return tl.exp2(scores * unit[:, None] - offset[:, None]), tl.exp2(row_max - offset)

@@ -31,8 +31,10 @@ class Tile(NamedTuple):
     """A lower `ctas_per_sm` for batches that have no more tiles than it asks for: their merge is much of their time."""
     q_stages: int = 1
     """This and the rest are for the Hopper kernel. With 2, the next item's queries arrive during this one."""
-    rescale_threshold: int = 0
-    """The accumulator is rescaled only when a row's maximum has grown by more than this, in base 2."""
+    bounds_scores: bool = True
+    """Whether a cheap bound on a tile's scores comes before their exact maximum, which it mostly spares."""
+    threads_release: bool = False
+    """Whether each thread releases a buffer for itself, so that no warp waits for the rest of its warpgroup."""
     overlap_pv: bool = False
     """Whether a warpgroup's own `p @ v` must run beside the whole of its softmax. That costs instructions."""
 
@@ -79,14 +81,21 @@ TUNED: dict[str, _Table] = {
     }
 }
 
+_MIDDLE = Tile(32, 128, 4, 2, 2, 128, few_ctas_per_sm=1)
 _WITHOUT_WGMMA = Tile(32, 32, 2, 2, 4, 1024)  # `wgmma` takes 64 rows at a time
 
 # By the largest head dim. A warpgroup is 4 warps. All of the kernel's start with equal parts of 65,536 registers.
 _NARROW = Tile(128, 128, 4, 2, 1, 1024, 1, 168, q_stages=2)  # bound by the softmax
-_WIDE = _NARROW._replace(rescale_threshold=6, overlap_pv=True)
-_SERIAL = Tile(192, 128, 4, 3, 1, 1024, 1, 128, q_stages=2, rescale_threshold=6)
-HOPPER = {64: _SERIAL._replace(stages=4), 96: _SERIAL, 128: _WIDE, 256: _WIDE._replace(block_n=64, q_stages=1)}
-HOPPER_WIDE = Tile(64, 64, 4, 2, 1, 256, 1, 168, rescale_threshold=6)
+_WIDE = _NARROW._replace(overlap_pv=True)
+_SERIAL = Tile(192, 128, 4, 3, 1, 1024, 1, 128, q_stages=2, bounds_scores=False, threads_release=True)
+HOPPER = {
+    64: _SERIAL._replace(stages=4, bounds_scores=True, threads_release=False),
+    96: _SERIAL,
+    128: _WIDE,
+    256: _WIDE._replace(block_n=64, q_stages=1),
+}
+HOPPER_WIDE = Tile(64, 64, 4, 2, 1, 256, 1, 168)
+LENGTHY = 2048  # keys
 _SMALL_WINDOW = 256  # keys; under it, most of a larger tile would be masked
 
 
@@ -101,8 +110,11 @@ def is_wide(spec: Spec) -> bool:
     return max(spec.head_dim, spec.head_dim_v) > 256
 
 
-def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
-    """For the persistent kernel or, if the heads are wide, for the one in `hopper/wide.py`."""
+def hopper_tile_for(spec: Spec, paged: bool, lengthy: bool = False) -> Tile | None:
+    """For the persistent kernel or, if the heads are wide, for the one in `hopper/wide.py`.
+
+    A `lengthy` batch has a sequence of `LENGTHY` keys or more.
+    """
     if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2 or spec.head_dim_v > spec.head_dim:
         return None
     if is_wide(spec):
@@ -114,10 +126,10 @@ def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
         return None
     tile = next((tile for head_dim, tile in HOPPER.items() if spec.head_dim <= head_dim), None)
     if tile and tile.consumers == 3:
-        if not _takes_three(spec, paged):
+        if not _takes_three(spec, paged, lengthy):
             tile = _NARROW
         elif (spec.mask.max_keys(1) or inf) <= _SMALL_WINDOW:
-            tile = tile._replace(block_n=64, stages=4)
+            tile = _SERIAL._replace(block_n=64, stages=4)
     if tile and spec.head_dim_v <= 128 < spec.head_dim <= 192:
         tile = tile._replace(block_n=128)
     if tile and tile.block_n > 64 and (spec.bias or spec.tree):  # whose masks take registers
@@ -125,13 +137,20 @@ def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
     return tile
 
 
-def _takes_three(spec: Spec, paged: bool) -> bool:
+def _takes_three(spec: Spec, paged: bool, lengthy: bool) -> bool:
     """Whether a third consumer pays, and its fewer registers are enough.
 
-    Up to head dim 64, layers that are not causal are mostly encoders, whose short sequences fit smaller tiles better.
+    Up to head dim 64, an encoder's short sequences fit smaller tiles better. Above it, a soft-cap is faster with two.
     """
     needs_registers = (paged and spec.fp8_kv) or spec.bias or spec.tree or spec.alibi or spec.key_ranges
-    return spec.head_dim <= 96 and (spec.causal or spec.head_dim > 64) and not needs_registers
+    pays = spec.causal or lengthy if spec.head_dim <= 64 else not spec.soft_cap
+    return pays and not needs_registers
+
+
+def middle_tile_for(spec: Spec, paged: bool) -> Tile | None:
+    """For a batch of short sequences that would take two tiles each, and so read their keys twice."""
+    tuned = hardware_of(spec.device).arch == "sm90" and 96 < max(spec.head_dim, spec.head_dim_v) <= 128
+    return _MIDDLE if tuned and spec.dtype.itemsize == 2 and not (paged and spec.fp8_kv) and not spec.top_k else None
 
 
 def tile_for(spec: Spec, kind: Kind, paged: bool) -> Tile:

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from attnlib.backends.triton import direct, tiles
+from attnlib.backends.triton import direct, tiles, waves
 from attnlib.backends.triton.arguments import Config
 from attnlib.backends.triton.direct import Builds, Memo
 from attnlib.backends.triton.schedule import ITEM_SIZE, schedule
@@ -39,9 +39,22 @@ class Work:
         self._counted: list[int] | None = None
         self._last = Memo()
 
+    def with_tile(self, tile: Tile | None, paged: bool, hopper: bool) -> "Work":
+        """The same sequences in another tile, if there is one."""
+        if tile is None or tile == self.tile:
+            return self
+        config = config_for(self.spec, tile, paged, self.config.use_pdl, hopper)
+        return Work(self.spec, tile, config, self.query_lens, self.split_workspace)
+
     def schedule(
-        self, plan: Plan, masks: Tensor | None, skipped: Tensor | None = None, overlapped: bool = False
+        self,
+        plan: Plan,
+        masks: Tensor | None,
+        skipped: Tensor | None = None,
+        overlapped: bool = False,
+        even_waves: bool = False,
     ) -> None:
+        """`overlapped`: it runs beside the long launch. `even_waves`: it is persistent, and has the whole card."""
         spec, tile, config, seqs = self.spec, self.tile, self.config, len(plan.host_query_lens)
         if plan.host_query_lens != self._counted:
             self._counted = plan.host_query_lens
@@ -52,7 +65,8 @@ class Work:
             return
         # From one step to the next, only the lengths on the device differ. The memo's tensors keep their ids in use.
         most_splits = (config.chosen_keys or plan.max_kv_len) // tile.min_keys
-        same = id(plan.kv_lens), id(masks), id(skipped), most_splits, overlapped
+        late = waves.late_split(spec, tile, plan, self.query_lens, row_tiles, self.num_sms) if even_waves else None
+        same = id(plan.kv_lens), id(masks), id(skipped), most_splits, overlapped, late
         width = 0 if plan.page_table is None else plan.page_table.shape[1]
         if last := self._last.get((same, width)):
             direct.call(*last[0])
@@ -68,6 +82,8 @@ class Work:
         if tiles.is_wide(spec):
             slots = min(slots, row_tiles * _MOST_WIDE_SPLITS)
         items = row_tiles + min(slots, row_tiles * most_splits)
+        if late:
+            slots, items = 0, late.whole_tiles + (row_tiles - late.whole_tiles) * late.splits
         self.programs, self.may_split = items * config.kv_heads, slots > 1 and most_splits > 1
         if self._room <= items:
             self._room, most_slots = items + 1, len(self.split_workspace) // _slot_floats(spec, tile)
@@ -77,6 +93,7 @@ class Work:
         args = (
             *(*self._queue[:2], plan.query_starts, plan.kv_lens, plan.kv_starts, masks, skipped),
             *(seqs, self.query_lens[0], self.query_lens[-1], self.window_left, width, slots, tile.min_keys),
+            *(config.merge_splits, *(late or (0, 1))),
             *(config.page_size, config.group, tile.block_m, config.chosen_keys),
         )
         self._last.clear()
@@ -125,7 +142,8 @@ def config_for(spec: Spec, tile: Tile, paged: bool, use_pdl: bool = False, hoppe
         use_pdl=use_pdl,
         stages=tile.stages,
         q_stages=tile.q_stages,
-        rescale_threshold=tile.rescale_threshold,
+        bounds_scores=tile.bounds_scores,
+        threads_release=tile.threads_release,
         overlap_pv=tile.overlap_pv,
         chained=tile.q_stages > 1 and tile.consumers == 2,
         use_tma=hopper and not (paged and (spec.fp8_kv or (spec.page_size or 0) < tile.block_n)),
@@ -137,10 +155,13 @@ def config_for(spec: Spec, tile: Tile, paged: bool, use_pdl: bool = False, hoppe
 def split_floats(spec: Spec, paged: bool) -> list[int]:
     """The split workspaces of the short launch and of the long one, which may run at once."""
     short, long = ([tiles.tile_for(spec, kind, paged)] for kind in tiles.KINDS)
-    if hopper := tiles.hopper_tile_for(spec, paged):
-        long.append(hopper)
-        if not tiles.is_wide(spec):
+    short += filter(None, [tiles.middle_tile_for(spec, paged)])
+    for hopper in filter(None, (tiles.hopper_tile_for(spec, paged, lengthy) for lengthy in (False, True))):
+        if tiles.is_wide(spec):
+            long.append(hopper)
+        else:
             short.append(short[0]._replace(ctas_per_sm=_CTAS_PER_SM_OVERLAPPED))
+            long.append(hopper._replace(ctas_per_sm=waves.MOST_SPLIT_WAVES))
     return [max(max(_slots(spec, t, t.ctas_per_sm), 1) * _slot_floats(spec, t) for t in each) for each in (short, long)]
 
 

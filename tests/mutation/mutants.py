@@ -19,7 +19,7 @@ _MASK_ARGUMENT = {"tl.load": 1, "tl.store": 2, "tl.where": 0}
 # Their arguments are shapes or axes, and with others the kernel would not compile.
 _SHAPES = {"tl.arange", "tl.full", "tl.zeros", "tl.program_id", "tl.num_programs", "tl.static_range"}
 # Branches that only a GPU takes.
-_NOT_INTERPRETED = re.compile(r"use_pdl|hardware|rescale_threshold|same_head|kv_heads_per_cta > 1")
+_NOT_INTERPRETED = re.compile(r"use_pdl|hardware|late_splits > 1|same_head|kv_heads_per_cta > 1")
 # The cache's write, bfloat16, and PTX.
 _LEFT_OUT = {"encode_fp8", "as_float16", "recast", "_convert_two", "_prefetch", "_prefetch_vectors"}
 

@@ -7,7 +7,7 @@ producer warpgroup copies tiles into shared memory, and two or three consumer wa
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnlib.backends.triton.hopper import ping_pong, ptx, serial
+from attnlib.backends.triton.hopper import overlap, ptx, serial
 from attnlib.backends.triton.hopper.pipeline import allocate
 from attnlib.backends.triton.hopper.producer import produce
 
@@ -37,8 +37,8 @@ def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     else:
         gl.warp_specialize(
             [
-                (ping_pong.consume, (gl.constexpr(0), args, pipeline, STRIDES, CFG)),
-                (ping_pong.consume, (gl.constexpr(1), args, pipeline, STRIDES, CFG)),
+                (overlap.consume, (gl.constexpr(0), args, pipeline, STRIDES, CFG)),
+                (overlap.consume, (gl.constexpr(1), args, pipeline, STRIDES, CFG)),
                 (produce, (args, pipeline, STRIDES, CFG)),
             ],
             [4, 4],

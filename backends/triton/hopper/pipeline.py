@@ -58,7 +58,8 @@ def _kv_ring(dtype: gl.constexpr, width: gl.constexpr, CFG: gl.constexpr) -> Rin
     main = buffers(CFG.stages, CFG.block_n, CFG.main, dtype)
     tail = buffers(CFG.stages, CFG.block_n, width, dtype) if width else main
     full = barriers(CFG.stages, 1 if CFG.fp8_mantissa else 128)
-    return Ring(main, tail, full, barriers(CFG.stages, CFG.block_m // WARPGROUP_M))
+    empty = barriers(CFG.stages, CFG.block_m // WARPGROUP_M * (128 if CFG.threads_release else 1))
+    return Ring(main, tail, full, empty)
 
 
 @gluon.jit

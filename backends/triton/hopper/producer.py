@@ -15,6 +15,7 @@ from attnlib.backends.triton.numerics import decode_fp8, recast
 from attnlib.backends.triton.schedule import read_item
 
 _ITEMS_TOGETHER, _LAST_WAVES = gl.constexpr(32), gl.constexpr(4)
+_MANY_KEYS = gl.constexpr(2**15)  # of one sequence, over all KV heads: 16 MiB at head dim 128
 
 
 class Source(NamedTuple):
@@ -230,34 +231,36 @@ def _start(
 
 
 @gluon.jit
-def _work_at(place: gl.tensor, work_count: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+def _work_at(place: gl.tensor, work_count: gl.tensor, args: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
     """The work at a place in the queue, or -1 past its end.
 
     A run of items goes head by head, so that many programs read the same keys at once, and L2 serves most of them.
-    The last waves go item by item, which ends on the shortest. So do windows, under which few items share a key.
+    The last waves go item by item, which ends on the shortest. So do windows, under which few items share a key,
+    and batches that start with a short sequence, all of whose heads fit in L2.
     """
     first = place // (_ITEMS_TOGETHER * CFG.kv_heads) * _ITEMS_TOGETHER
     run = gl.minimum((work_count - _LAST_WAVES * gl.num_programs(0)) // CFG.kv_heads - first, _ITEMS_TOGETHER)
     work_index, within = place, place - first * CFG.kv_heads
-    if not CFG.windowed and within < run * CFG.kv_heads:
+    many_keys = read_item(args, place * 0, CFG).kv_len >= _MANY_KEYS // CFG.kv_heads
+    if not CFG.windowed and many_keys and within < run * CFG.kv_heads:
         work_index = (first + within % run) * CFG.kv_heads + within // run
     return gl.where(place < work_count, work_index, -1)
 
 
 @gluon.jit
-def _draw(queue: gl.tensor, work_count: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+def _draw(work_count: gl.tensor, args: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
     """The next work, or -1. Each piece draws one number, so whoever draws the last resets the queue."""
-    drawn = gl.atomic_add(queue + 1, 1, sem="relaxed")
+    drawn = gl.atomic_add(args.queue + 1, 1, sem="relaxed")
     if drawn == work_count - 1:
-        gl.store(queue + 1, 0)
-    return _work_at(gl.num_programs(0) + drawn, work_count, CFG)
+        gl.store(args.queue + 1, 0)
+    return _work_at(gl.num_programs(0) + drawn, work_count, args, CFG)
 
 
 @gluon.jit
 def produce(args: gl.tuple, pipeline: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     """Keys run one tile ahead of values, as the consumers need them, also from one item to the next."""
     work_count = gl.load(args.queue) * CFG.kv_heads
-    work_index = _work_at(gl.program_id(0), work_count, CFG)
+    work_index = _work_at(gl.program_id(0), work_count, args, CFG)
     step, q_step = 0, 0
     at = _start(pipeline, step, q_step, work_index, args, STRIDES, CFG)
     k_maps, v_maps = None, None
@@ -278,7 +281,7 @@ def produce(args: gl.tuple, pipeline: gl.tuple, STRIDES: gl.constexpr, CFG: gl.c
             pages, next_pages, first, step = next_pages, later_pages, following, step + 1
         if not CFG.chained:
             _copy_tile(pipeline.v, step, v, pages, first, keys, CFG.v_dim, CFG)
-        work_index, q_step = _draw(args.queue, work_count, CFG), q_step + 1
+        work_index, q_step = _draw(work_count, args, CFG), q_step + 1
         at = _start(pipeline, step + 1, q_step, work_index, args, STRIDES, CFG)
         if CFG.chained:
             _copy_tile(pipeline.v, step, v, pages, first, keys, CFG.v_dim, CFG)

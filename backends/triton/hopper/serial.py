@@ -5,9 +5,7 @@ Each finishes one tile before it starts the next, and so needs fewer registers. 
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attnlib.backends.triton.hopper import layouts
 from attnlib.backends.triton.hopper.layouts import WARPGROUP_M
@@ -53,7 +51,7 @@ def consume(
         own_stop = _own_stop(item.first_row + warpgroup * WARPGROUP_M, item, keys, args, CFG)
         for first in range(keys.start, own_stop, CFG.block_n):
             p, alpha, row_max, sums = softmax(scores_of(q, k, step, CFG), row_max, first, state, keys, args, CFG)
-            acc, row_sums = [rescale(part, alpha, CFG) for part in acc], row_sums * across(alpha, sums) + sums
+            acc, row_sums = [rescale(part, alpha) for part in acc], row_sums * across(alpha, sums) + sums
             acc = add_pv(p.to(v.main.dtype), v, step, acc, CFG)
             step += 1
         mbarrier.arrive(pipeline.q.empty.index(stage_of(q_step, CFG.q_stages)))

@@ -1,8 +1,9 @@
-"""The steps of a consumer: a warpgroup that owns 64 of a tile's rows. `ping_pong.py` and `serial.py` order them."""
+"""The steps of a consumer: a warpgroup that owns 64 of a tile's rows. `overlap.py` and `serial.py` order them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
     mbarrier,
     warpgroup_mma,
@@ -14,7 +15,8 @@ from attnlib.backends.triton.hopper import layouts, ptx
 from attnlib.backends.triton.hopper.layouts import WARPGROUP_M
 from attnlib.backends.triton.hopper.output import across
 from attnlib.backends.triton.hopper.pipeline import phase_of, stage_of
-from attnlib.backends.triton.softmax import as_float16, online_softmax_step
+from attnlib.backends.triton.hopper.softmax import softmax_step
+from attnlib.backends.triton.softmax import as_float16
 
 
 @gluon.jit
@@ -24,7 +26,11 @@ def await_tile(ring: gl.tuple, step: gl.tensor, pred: gl.tensor, CFG: gl.constex
 
 @gluon.jit
 def release_tile(ring: gl.tuple, step: gl.tensor, pred: gl.tensor, CFG: gl.constexpr) -> None:
-    mbarrier.arrive(ring.empty.index(stage_of(step, CFG.stages)), pred=pred)
+    empty = ring.empty.index(stage_of(step, CFG.stages))
+    if not CFG.threads_release:
+        mbarrier.arrive(empty, pred=pred)
+    elif pred:  # this is Gluon's one arrival by every thread; a consumer has no copies for it to wait on
+        async_copy.mbarrier_arrive(empty, increment_count=False)
 
 
 @gluon.jit
@@ -81,12 +87,8 @@ def convert_queries(q: gl.tuple, CFG: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def rescale(acc: gl.tensor, alpha: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
-    if CFG.rescale_threshold:
-        acc = ptx.multiply_unless_one(acc, across(alpha, acc))
-    else:
-        acc *= across(alpha, acc)
-    return acc
+def rescale(acc: gl.tensor, alpha: gl.tensor) -> gl.tensor:
+    return ptx.multiply_unless_one(acc, across(alpha, acc))
 
 
 @gluon.jit
@@ -119,7 +121,7 @@ def softmax(
     CFG: gl.constexpr,
 ) -> gl.tuple:
     columns = gl.arange(0, CFG.block_n, gl.SliceLayout(0, layouts.product(CFG.block_n)))
-    p, alpha, row_max = online_softmax_step(scores, row_max, first, columns, None, state, keys, args, CFG)
+    p, alpha, row_max = softmax_step(scores, row_max, first, columns, state, keys, args, CFG)
     sums = lane_sums(p)
     return p, alpha, row_max, ptx.pin(sums) if CFG.overlap_pv else sums
 

@@ -21,10 +21,11 @@ from attnlib.backends.triton.compat import async_load, barrier
 from attnlib.backends.triton.hopper import layouts, ptx
 from attnlib.backends.triton.hopper.output import across, cells
 from attnlib.backends.triton.hopper.pipeline import Ring, barriers, buffers, phase_of, stage_of
+from attnlib.backends.triton.hopper.softmax import softmax_step
 from attnlib.backends.triton.mask import choice_of, chosen_keys, key_range
 from attnlib.backends.triton.output import normalise, split_vectors
 from attnlib.backends.triton.schedule import locate_rows, read_item
-from attnlib.backends.triton.softmax import online_softmax_step, row_state
+from attnlib.backends.triton.softmax import row_state
 
 _TAIL = gl.constexpr(64)  # any tail is padded to this, so that every part is copied in one layout
 _LEADER, _FOLLOWER = gl.constexpr(0), gl.constexpr(1)  # they take turns with `weights` and `rows`
@@ -207,7 +208,7 @@ def _lead(args: gl.tuple, shared: gl.tuple, STRIDES: gl.constexpr, CFG: gl.const
             barrier()
             for half in gl.static_range(2):
                 mbarrier.arrive(shared.k.empty.index(2 * stage + half))
-        p, alpha, row_max = online_softmax_step(scores, row_max, first, offsets, None, state, keys, args, CFG)
+        p, alpha, row_max = softmax_step(scores, row_max, first, offsets, state, keys, args, CFG)
         weights = p.to(args.q.dtype.element_ty)
         ptx.await_turn(_LEADER)
         shared.weights.index(0).store(weights)

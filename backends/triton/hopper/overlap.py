@@ -1,7 +1,7 @@
-"""Two consumers, in FlashAttention-3's ping-pong schedule.
+"""Two consumers, each of which finds a tile's softmax while the tile before it is multiplied by its values.
 
-A tile's scores are computed while the one before it is multiplied by its values. The consumers take turns to start
-their products, so that one's softmax overlaps the other's products.
+Since they share the tensor cores, one's softmax also comes to overlap the other's products. Making them take turns at
+a barrier, as FlashAttention-3 does, is about 1% slower.
 """
 
 from triton.experimental import gluon
@@ -44,7 +44,6 @@ def _step(
     has_values: gl.tensor,
     state: gl.tuple,
     keys: gl.tuple,
-    warpgroup: gl.constexpr,
     args: gl.tuple,
     pipeline: gl.tuple,
     CFG: gl.constexpr,
@@ -52,11 +51,9 @@ def _step(
     """Add the previous tile's `p @ v` to `acc`, and meanwhile find the softmax of the tile that starts at `first`."""
     k, v, v_step = pipeline.k, pipeline.v, step - 1
     await_tile(k, step, True, CFG)
-    ptx.await_turn(warpgroup)
     pending_scores = start_qk(q, k, step, CFG)
     await_tile(v, v_step, has_values, CFG)
     pending_acc = start_pv(p, v, v_step, acc, CFG)
-    ptx.give_turn((warpgroup + 1) % (CFG.block_m // WARPGROUP_M))
     scores = warpgroup_mma_wait(len(acc), (pending_scores,))
     release_tile(k, step, True, CFG)
     next_p, alpha, row_max, sums = softmax(scores, row_max, first, state, keys, args, CFG)
@@ -78,11 +75,9 @@ def consume(
     is in the buffer, and is dropped.
     """
     rows = warpgroup * WARPGROUP_M + gl.arange(0, WARPGROUP_M, layouts.by_row(CFG.block_n))
-    no_max = gl.full([WARPGROUP_M], float("-inf"), gl.float32, layouts.by_row(CFG.block_n))
+    row_max = gl.full([WARPGROUP_M], float("-inf"), gl.float32, layouts.by_row(CFG.block_n))
     p = gl.full([WARPGROUP_M, CFG.block_n], 0, pipeline.v.main.dtype, layouts.product(CFG.block_n))
-    acc, row_max, row_sums = zero_acc(CFG), no_max, lane_sums(p.to(gl.float32))
-    if warpgroup == CFG.block_m // WARPGROUP_M - 1:
-        ptx.give_turn(0)
+    acc, row_sums = zero_acc(CFG), lane_sums(p.to(gl.float32))
     step, q_step, previous = 0, 0, -1  # steps count tiles of keys, and q_steps items
     work_index = next_work(pipeline, q_step, CFG)
     while work_index >= 0:
@@ -92,22 +87,22 @@ def consume(
         keys, state = key_range(item, args, CFG), row_state(item, item.first_row + rows, q_scale, args, CFG)
         if CFG.chained:
             p, acc, alpha, first_max, sums = _step(
-                q, p, acc, no_max, keys.start, step, previous >= 0, state, keys, warpgroup, args, pipeline, CFG
+                q, p, acc, None, keys.start, step, previous >= 0, state, keys, args, pipeline, CFG
             )
             if previous >= 0:
                 finish(acc, row_max, row_sums, rows, warpgroup, previous, args, STRIDES, CFG)
         else:
             scores = scores_of(q, pipeline.k, step, CFG)
-            first_p, alpha, first_max, sums = softmax(scores, no_max, keys.start, state, keys, args, CFG)
+            first_p, alpha, first_max, sums = softmax(scores, None, keys.start, state, keys, args, CFG)
             p = first_p.to(p.dtype)
         acc, row_max, row_sums = zero_acc(CFG), first_max, sums
 
         for first in range(keys.start + CFG.block_n, keys.stop, CFG.block_n):
             step += 1
             p, acc, alpha, row_max, sums = _step(
-                q, p, acc, row_max, first, step, True, state, keys, warpgroup, args, pipeline, CFG
+                q, p, acc, row_max, first, step, True, state, keys, args, pipeline, CFG
             )
-            acc, row_sums = [rescale(part, alpha, CFG) for part in acc], row_sums * across(alpha, sums) + sums
+            acc, row_sums = [rescale(part, alpha) for part in acc], row_sums * across(alpha, sums) + sums
 
         mbarrier.arrive(pipeline.q.empty.index(stage_of(q_step, CFG.q_stages)))
         if not CFG.chained:
@@ -118,5 +113,3 @@ def consume(
     if CFG.chained and previous >= 0:
         acc = add_pv(p, pipeline.v, step - 1, acc, CFG)
         finish(acc, row_max, row_sums, rows, warpgroup, previous, args, STRIDES, CFG)
-    if warpgroup == 0:
-        ptx.await_turn(warpgroup)  # leaves no barrier half full
