@@ -24,6 +24,7 @@ DTYPES = {
 }
 # Each has a partial tile, several whole ones, and keys long enough to be split.
 SHORT, LONG = [(1, 700), (1, 5), (3, 131)], [(64, 64), (37, 2200), (150, 333)]
+LENGTHS = {"short": SHORT, "middle": [(8, 700), (1, 5), (5, 131)], "long": LONG, "hopper": LONG}
 KERNELS = [(name, kernel) for name in DTYPES for kernel in ("short", "long", "hopper")]
 KERNELS.remove(("float32", "hopper"))
 NARROW, EVERY_WIDTH = (region.head_dim for region in BACKEND.regions[:2])
@@ -33,6 +34,7 @@ CASES = [
     for head_dim in (NARROW if cache == "float32" else EVERY_WIDTH)
     if head_dim in NARROW or kernel != "hopper" or "float" in cache  # its wide kernel reads no fp8
 ]
+CASES += [(cache, "middle", head_dim) for cache in ("float16", "bfloat16") for head_dim in range(104, 129, 8)]
 
 
 @pytest.mark.parametrize(("cache", "kernel", "head_dim"), CASES)
@@ -42,8 +44,7 @@ def test_head_dim(monkeypatch, cache, kernel, head_dim):
     if kernel == "long":
         monkeypatch.setattr("attnlib.backends.triton.tiles.hopper_tile_for", lambda *_: None)
     dtype, kv_dtype = DTYPES[cache]
-    lengths = SHORT if kernel == "short" else LONG
-    case = Case(lengths, heads=(8, 2), head_dim=head_dim, dtype=dtype, kv_dtype=kv_dtype, gain=1.5)
+    case = Case(LENGTHS[kernel], heads=(8, 2), head_dim=head_dim, dtype=dtype, kv_dtype=kv_dtype, gain=1.5)
     case.check(BACKEND, "decode", return_lse=True)
 
 
