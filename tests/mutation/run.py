@@ -138,6 +138,11 @@ def reaching_cases(chosen, cases, jobs):
     }
 
 
+def save(results):
+    lines = (f" {json.dumps(name)}: {json.dumps(each)}" for name, each in sorted(results.items()) if each)
+    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--again", action="store_true")
@@ -154,8 +159,7 @@ def main():
         found = pool.map(outcome, chosen, [within(options.seconds, cases[each.name]) for each in chosen])
         for mutant, result in zip(chosen, found, strict=True):
             results[mutant.name] = {"outcome": result}
-            lines = (f" {json.dumps(name)}: {json.dumps(each)}" for name, each in sorted(results.items()) if each)
-            RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            save(results)
             print(result, mutant.name, flush=True)
     print(Counter(each["outcome"] for each in results.values()))
 
