@@ -2,9 +2,9 @@
 
     compute-sanitizer --tool racecheck python racecheck_false_hazards.py
 
-In the first kernel the warpgroups share nothing, and racecheck reports the code that Triton generates to start and end
-them. In the second, one hands 64 numbers to another through an `mbarrier`. Four lanes read each number, as they read a
-row's maximum in attention, and racecheck reports those reads too. It needs a Hopper card and Triton 3.7 or later.
+One warpgroup hands 64 numbers to another through an `mbarrier`, and four lanes read each, as they read a row's maximum
+in attention. racecheck reports those reads, and the code that Triton generates to start and end the warpgroups. It
+needs a Hopper card and Triton 3.7 or later.
 """
 
 import torch
@@ -18,11 +18,6 @@ ROWS = gl.constexpr(gl.SliceLayout(1, gl.NVMMADistributedLayout([3, 0], [4, 1], 
 @gluon.jit
 def mark(out: gl.tensor) -> None:
     gl.store(out, 1)
-
-
-@gluon.jit
-def share_nothing(out: gl.tensor) -> None:
-    gl.warp_specialize([(mark, (out,)), (mark, (out + 1,)), (mark, (out + 2,))], [4, 4], [168, 88])
 
 
 @gluon.jit
@@ -46,7 +41,6 @@ def hand_over(out: gl.tensor) -> None:
     gl.warp_specialize([(write, (box, full)), (read, (out, box, full)), (mark, (out + 64,))], [4, 4], [168, 88])
 
 
-for kernel, expected in ((share_nothing, [1, 1, 1]), (hand_over, list(range(64)))):
-    out = torch.zeros(65, dtype=torch.int32, device="cuda")
-    kernel[(64,)](out, num_warps=4, maxnreg=168)
-    print(kernel.__name__, "is", "right" if out[: len(expected)].tolist() == expected else "wrong", flush=True)
+out = torch.zeros(65, dtype=torch.int32, device="cuda")
+hand_over[(64,)](out, num_warps=4, maxnreg=168)
+print("The result is", "right" if out[:64].tolist() == list(range(64)) else "wrong")

@@ -103,10 +103,13 @@ class PagedAttention:
             ) from None
 
     def warm_up(self, tokens: int) -> None:
-        """Run a prompt of `tokens` and a decode step. Queries get a fused QKV's strides, so nothing recompiles."""
+        """Run a prompt of `tokens`, one of 32 rows, and a decode step, each of which may have its own kernel.
+
+        Queries get a fused QKV's strides, so nothing recompiles.
+        """
         for spec, attention in self._built["causal"].items():
             cache, heads = KVCache.allocate(spec, 1), spec.num_heads + (1 if spec.latent else 2) * spec.num_kv_heads
-            for count in (tokens, 1):
+            for count in (tokens, min(max(32 // spec.group_size, 1), tokens), 1):
                 ranges = [(0, count)] * count if spec.key_ranges else None
                 attention.plan(Batch([count], [count], [[0] * count], key_ranges=ranges))
                 qkv = torch.zeros(count, heads, spec.head_dim, dtype=spec.dtype, device=spec.device)
