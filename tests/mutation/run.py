@@ -5,6 +5,8 @@ python -m tests.mutation.run --again     # and those that survived with no reaso
 
 One pass over the right kernels notes the cases in which each mutant's expression has another value. No other case
 could fail, so a mutant runs only those, the quickest first.
+
+After changing a kernel's function, delete its results: names such as `0 => 1 (8)` may have moved to other expressions.
 """
 
 import argparse
