@@ -99,4 +99,7 @@ class Args(NamedTuple):
     arrivals: Tensor
     """For each tile whose keys are split, how many of its splits have finished."""
     split_workspace: Tensor
-    """`[slots, kv_heads, block_m, v_dim + 4]`: a split's accumulator, then its row maximum and row sum."""
+    """`[slots, kv_heads, block_m, v_dim + 4]`: a split's accumulator, then its row maximum and row sum.
+
+    The persistent kernel fills the space of each 64 rows in its own order: see `hopper/output.py`.
+    """

@@ -80,7 +80,12 @@ def _store_bounds(item: tl.tensor, valid: tl.tensor, masks: tl.tensor, queries: 
     tl.store(item + 12, end_common - 1, valid)
 
 
-@triton.jit(do_not_specialize=range(7, 17))  # the integers
+@triton.jit(
+    do_not_specialize=[
+        *("seqs", "fewest_queries", "most_queries", "window_left", "table_stride", "slots", "min_keys"),
+        *("merged_at_once", "whole_tiles", "late_splits"),
+    ]
+)
 def schedule(
     items: tl.tensor,
     count: tl.tensor,
