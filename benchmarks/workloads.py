@@ -237,10 +237,21 @@ def _dense(name: str, heads: int, head_dim: int) -> Workload:
     return Workload(name, num_heads=heads, num_kv_heads=heads, head_dim=head_dim, page_size=None, causal=False)
 
 
+_VIT, _D72, _DIT = _dense("vit", 16, 64), _dense("vision-d72", 16, 72), _dense("diffusion", 24, 128)
 DENSE = (
-    _dense("vit", 16, 64).with_batch("64x577", ((577, 577, 64),)),
-    _dense("vision-d72", 16, 72).with_batch("4x4k", ((4096, 4096, 4),)),
-    _dense("diffusion", 24, 128).with_batch("16k", ((16384, 16384, 1),)),
+    _VIT.with_batch("64x577", ((577, 577, 64),)),
+    _D72.with_batch("4x4k", ((4096, 4096, 4),)),
+    _DIT.with_batch("16k", ((16384, 16384, 1),)),
+)
+_IMAGES = {  # how many, and the tokens of each
+    _VIT: ((128, 197), (16, 1370), (2, 4096), (1, 12288)),
+    _D72: ((64, 256), (32, 729)),
+    _dense("vision-d80", 16, 80): ((32, 576), (16, 1024), (8, 2500)),
+    _DIT: ((2, 4608),),
+}
+_ENCODERS = (
+    *DENSE,
+    *(layer.with_batch(f"{count}x{n}", ((n, n, count),)) for layer, sizes in _IMAGES.items() for count, n in sizes),
 )
 
 # A kernel is compiled for each layer, so there are few layers with many batches each.
@@ -260,7 +271,8 @@ _MORE = {
     Workload("group8", num_heads=64): "chunk-2k-of-16k verify-32x4 verify-16x12-of-16k decode-1x32k decode-256x1k",
     Workload("group1", num_kv_heads=32): "prefill-16x1k verify-32x4 decode-1x1k decode-64x2k",
 }
-PROFILE = (*BASELINE, *(each for layer, names in _MORE.items() for each in batches(layer, names)), *VARIANTS, *DENSE)
+_OTHER_LAYERS = [each for layer, names in _MORE.items() for each in batches(layer, names)]
+PROFILE = (*BASELINE, *_OTHER_LAYERS, *VARIANTS, *_ENCODERS)
 
 _UNSEEN = {
     Workload("h28", num_heads=28, num_kv_heads=4): "prefill-3571 mixed-ragged verify-11x3 decode-3x700 decode-tail",
@@ -337,6 +349,7 @@ SUITES = {
     "profile": PROFILE,
     "variants": VARIANTS,
     "dense": DENSE,
+    "encoders": _ENCODERS,
     "held-out": HELD_OUT,
     "random": random_suite(0),
 }

@@ -52,10 +52,11 @@ class TritonKernel(Kernel):
         long_config = config_for(spec, long, paged, self.on_hopper and not self.persistent, self.on_hopper)
         self.long = Work(spec, long, long_config, range(boundary, INT32_MAX), long_floats)
         self._usual = self.short, self.long
-        self._middle, self._lengthy = self._usual
-        if not spec.batch_invariant:  # `prepare` chooses these by the batch
-            self._middle = self.short.with_tile(tiles.middle_tile_for(spec, paged), paged, hopper=False)
-            self._lengthy = self.long.with_tile(hopper and tiles.hopper_tile_for(spec, paged, True), paged, hopper=True)
+        # `prepare` chooses among these by the batch.
+        middle = None if spec.batch_invariant else tiles.middle_tile_for(spec, paged)
+        self._middle = self.short.with_tile(middle, paged, hopper=False)
+        self._encoder_tiles = tiles.encoder_tiles(spec, hopper) if hopper else {}
+        self._encoders = {tile: self.long.with_tile(tile, paged, hopper=True) for tile in self._encoder_tiles}
         self._two_tiles = range(short.block_m // spec.group_size + 1, boundary)
         shares = paged and sharing.can_share(spec)
         self.shared = SharedPass(spec, long, self.on_hopper, boundary - 1, parts) if shares else None
@@ -76,7 +77,10 @@ class TritonKernel(Kernel):
     def prepare(self, plan: Plan) -> None:
         self._repeats.clear()
         self.short = self._middle if plan.max_query_len in self._two_tiles else self._usual[0]
-        self.long = self._lengthy if plan.max_kv_len >= tiles.LENGTHY else self._usual[1]
+        if self._encoders and plan.max_query_len:  # the longest sequence stands for all
+            rows, count = plan.max_query_len * self.spec.group_size, ceil(plan.tokens / plan.max_query_len)
+            sizes = rows, plan.max_kv_len, count * self.spec.num_kv_heads, self.long.num_sms
+            self.long = self._encoders[tiles.best_fit(self._encoder_tiles, *sizes)]
         if plan.key_ranges is not None or plan.parents is not None or self.spec.top_k:
             self._fold_masks(plan)
         share = self._long_share(plan)

@@ -1,6 +1,6 @@
 """Tile sizes per architecture. `python -m attnlib.benchmarks.tune` measures the candidates."""
 
-from math import inf
+from math import ceil, inf
 from typing import Literal, NamedTuple, TypeAlias
 
 import triton
@@ -95,8 +95,9 @@ HOPPER = {
     256: _WIDE._replace(block_n=64, q_stages=1),
 }
 HOPPER_WIDE = Tile(64, 64, 4, 2, 1, 256, 1, 168)
-LENGTHY = 2048  # keys
 _SMALL_WINDOW = 256  # keys; under it, most of a larger tile would be masked
+_LENGTHY = 2048  # keys; from there on, the fit of a tile hardly matters
+_START = 38_000  # starting and finishing an item takes as long as so many pairs of row and key
 
 
 def parts_of(head_dim: int) -> tuple[int, int]:
@@ -110,11 +111,8 @@ def is_wide(spec: Spec) -> bool:
     return max(spec.head_dim, spec.head_dim_v) > 256
 
 
-def hopper_tile_for(spec: Spec, paged: bool, lengthy: bool = False) -> Tile | None:
-    """For the persistent kernel or, if the heads are wide, for the one in `hopper/wide.py`.
-
-    A `lengthy` batch has a sequence of `LENGTHY` keys or more.
-    """
+def hopper_tile_for(spec: Spec, paged: bool) -> Tile | None:
+    """For the persistent kernel or, if the heads are wide, for the one in `hopper/wide.py`."""
     if hardware_of(spec.device).arch != "sm90" or spec.dtype.itemsize != 2 or spec.head_dim_v > spec.head_dim:
         return None
     if is_wide(spec):
@@ -126,7 +124,7 @@ def hopper_tile_for(spec: Spec, paged: bool, lengthy: bool = False) -> Tile | No
         return None
     tile = next((tile for head_dim, tile in HOPPER.items() if spec.head_dim <= head_dim), None)
     if tile and tile.consumers == 3:
-        if not _takes_three(spec, paged, lengthy):
+        if not _takes_three(spec, paged):
             tile = _NARROW
         elif (spec.mask.max_keys(1) or inf) <= _SMALL_WINDOW:
             tile = _SERIAL._replace(block_n=64, stages=4)
@@ -137,14 +135,31 @@ def hopper_tile_for(spec: Spec, paged: bool, lengthy: bool = False) -> Tile | No
     return tile
 
 
-def _takes_three(spec: Spec, paged: bool, lengthy: bool) -> bool:
-    """Whether a third consumer pays, and its fewer registers are enough.
-
-    Up to head dim 64, an encoder's short sequences fit smaller tiles better. Above it, a soft-cap is faster with two.
-    """
+def _takes_three(spec: Spec, paged: bool) -> bool:
+    """Whether a third consumer's fewer registers are enough. Above head dim 64, a soft-cap is faster with two."""
     needs_registers = (paged and spec.fp8_kv) or spec.bias or spec.tree or spec.alibi or spec.key_ranges
-    pays = spec.causal or lengthy if spec.head_dim <= 64 else not spec.soft_cap
-    return pays and not needs_registers
+    return not needs_registers and not (spec.soft_cap and spec.head_dim > 64)
+
+
+def encoder_tiles(spec: Spec, usual: Tile) -> dict[Tile, float]:
+    """Tiles that may fit a batch of small images, each with its time for a pair of row and key. The usual is first."""
+    if spec.causal or spec.sliding_window or spec.soft_cap or spec.batch_invariant or usual.consumers != 3:
+        return {}
+    two, four = (1.04, 1.08) if spec.head_dim <= 64 else (1.2, 1.25)
+    found = {usual: 1.0, _NARROW: two}
+    if spec.head_dim <= 80:  # a fourth consumer leaves registers for only 64 keys
+        found[usual._replace(block_m=256, block_n=64, stages=6, registers=96)] = four
+    return found
+
+
+def best_fit(choices: dict[Tile, float], rows: int, keys: int, count: int, num_sms: int) -> Tile:
+    """Of `encoder_tiles`, the quickest for `count` KV heads, in any sequences, with so many rows and keys each."""
+
+    def time(tile: Tile) -> float:
+        waves = ceil(count * ceil(rows / tile.block_m) / num_sms)
+        return waves * (_START + tile.block_m * ceil(keys / tile.block_n) * tile.block_n * choices[tile])
+
+    return min(choices, key=time) if keys < _LENGTHY else next(iter(choices))
 
 
 def middle_tile_for(spec: Spec, paged: bool) -> Tile | None:

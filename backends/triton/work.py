@@ -156,12 +156,11 @@ def split_floats(spec: Spec, paged: bool) -> list[int]:
     """The split workspaces of the short launch and of the long one, which may run at once."""
     short, long = ([tiles.tile_for(spec, kind, paged)] for kind in tiles.KINDS)
     short += filter(None, [tiles.middle_tile_for(spec, paged)])
-    for hopper in filter(None, (tiles.hopper_tile_for(spec, paged, lengthy) for lengthy in (False, True))):
-        if tiles.is_wide(spec):
-            long.append(hopper)
-        else:
-            short.append(short[0]._replace(ctas_per_sm=_CTAS_PER_SM_OVERLAPPED))
-            long.append(hopper._replace(ctas_per_sm=waves.MOST_SPLIT_WAVES))
+    if (hopper := tiles.hopper_tile_for(spec, paged)) and tiles.is_wide(spec):
+        long.append(hopper)
+    elif hopper:
+        short.append(short[0]._replace(ctas_per_sm=_CTAS_PER_SM_OVERLAPPED))
+        long += hopper._replace(ctas_per_sm=waves.MOST_SPLIT_WAVES), *tiles.encoder_tiles(spec, hopper)
     return [max(max(_slots(spec, t, t.ctas_per_sm), 1) * _slot_floats(spec, t) for t in each) for each in (short, long)]
 
 

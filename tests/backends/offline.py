@@ -130,6 +130,8 @@ def main(arch):
             launch_once(odd, [256], offset=1)
             # Three consumers, with the most shared memory that they take, over pages that the TMA copies.
             launch_once(replace(odd, head_dim=96, kv_dtype=odd.dtype, page_size=128), [256])
+            images = replace(odd, head_dim=80, num_kv_heads=8, kv_dtype=odd.dtype, causal=False)
+            launch_once(images, [256] * 16, 256)  # and four
         rows = torch.empty(4, 2, 128, dtype=specs[0].dtype)
         utilities.write(attnlib.KVCache.allocate(specs[0], 1), rows, rows, torch.arange(4))
         utilities.merge(rows, rows[..., 0].float(), rows, rows[..., 0].float())

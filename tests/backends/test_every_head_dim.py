@@ -25,6 +25,7 @@ DTYPES = {
 # Each has a partial tile, several whole ones, and keys long enough to be split.
 SHORT, LONG = [(1, 700), (1, 5), (3, 131)], [(64, 64), (37, 2200), (150, 333)]
 LENGTHS = {"short": SHORT, "middle": [(8, 700), (1, 5), (5, 131)], "long": LONG, "hopper": LONG}
+LENGTHS["four"] = [(64, 64), (37, 1900), (150, 333)]  # consumers, which only an encoder has, and not for split keys
 KERNELS = [(name, kernel) for name in DTYPES for kernel in ("short", "long", "hopper")]
 KERNELS.remove(("float32", "hopper"))
 NARROW, EVERY_WIDTH = (region.head_dim for region in BACKEND.regions[:2])
@@ -34,18 +35,21 @@ CASES = [
     for head_dim in (NARROW if cache == "float32" else EVERY_WIDTH)
     if head_dim in NARROW or kernel != "hopper" or "float" in cache  # its wide kernel reads no fp8
 ]
-CASES += [(cache, "middle", head_dim) for cache in ("float16", "bfloat16") for head_dim in range(104, 129, 8)]
+for kernel, head_dims in ("middle", range(104, 129, 8)), ("four", range(NARROW[0], 81, 8)):
+    CASES += [(cache, kernel, head_dim) for cache in ("float16", "bfloat16") for head_dim in head_dims]
 
 
 @pytest.mark.parametrize(("cache", "kernel", "head_dim"), CASES)
 def test_head_dim(monkeypatch, cache, kernel, head_dim):
-    if kernel == "hopper" and hardware_of(torch.device("cuda")).arch != "sm90":
+    if kernel in ("hopper", "four") and hardware_of(torch.device("cuda")).arch != "sm90":
         pytest.skip("needs a Hopper GPU")
     if kernel == "long":
         monkeypatch.setattr("attnlib.backends.triton.tiles.hopper_tile_for", lambda *_: None)
+    if kernel == "four":
+        monkeypatch.setattr("attnlib.backends.triton.tiles.best_fit", lambda choices, *_: max(choices))
     dtype, kv_dtype = DTYPES[cache]
-    case = Case(LENGTHS[kernel], heads=(8, 2), head_dim=head_dim, dtype=dtype, kv_dtype=kv_dtype, gain=1.5)
-    case.check(BACKEND, "decode", return_lse=True)
+    layer = {"heads": (8, 2), "head_dim": head_dim, "dtype": dtype, "kv_dtype": kv_dtype, "causal": kernel != "four"}
+    Case(LENGTHS[kernel], gain=1.5, **layer).check(BACKEND, "decode", return_lse=True)
 
 
 @pytest.mark.parametrize("kernel", ["long", "hopper"])

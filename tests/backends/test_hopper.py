@@ -48,7 +48,7 @@ def test_whole_tiles_and_then_split_ones(layer):
 
     fields = {"heads": (8, 2), "dtype": torch.bfloat16, "gain": 1.5, **LAYERS[layer]}
     spec = Case([], **fields).spec
-    queries = tiles.hopper_tile_for(spec, True, True).block_m // 4
+    queries = tiles.hopper_tile_for(spec, True).block_m // 4
     first = (work.num_sms(spec.device) // 2 - 1) * queries - 3  # so that the second sequence has tiles of both kinds
     _, kernel = planned(Case([(first, first + 4500), (6 * queries, 5001), (2 * queries + 1, 4700)], **fields))
     items, queue = kernel.long._queue[:2]
@@ -77,7 +77,12 @@ def test_one_attention_changes_tiles_with_its_batches():
     batches = [(4, 3000), (1, 9)], [(5, 3000), (1, 130), (8, 5)], [(8, 700), (9, 700)], [(8, 129)]
     assert [replanned(attention, Case(x, **fields)).short.tile.block_m for x in batches] == [16, 32, 16, 32]
 
-    fields |= LAYERS["d64 encoder"]
-    attention, _ = planned(Case([(100, 100)] * 3, **fields))
-    batches = [(200, 2048), (50, 7)], [(200, 2047)]
-    assert [replanned(attention, Case(x, **fields)).long.tile.consumers for x in batches] == [3, 2]
+
+@pytest.mark.parametrize("head_dim", [64, 72])
+def test_an_encoder_changes_tiles_with_its_images(head_dim):
+    """The large batches give each multiprocessor several items, and some consumers no rows."""
+    fields = {"heads": (8, 8), "dtype": torch.bfloat16, "head_dim": head_dim, "causal": False, "gain": 1.5}
+    attention, _ = planned(Case([(400, 400)] * 66, **fields))
+    batches = [(197, 197)] * 66, [(257, 257)] * 66, [(197, 197)], [(n, n + n % 7) for n in range(256, 0, -4)]
+    batches += ([(200, 2048), (50, 7)],)
+    assert [replanned(attention, Case(x, **fields)).long.tile.consumers for x in batches] == [4, 3, 2, 4, 3]

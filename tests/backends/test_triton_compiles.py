@@ -37,7 +37,7 @@ def test_kernels_fit_in_shared_memory_and_serve_every_length(arch):
     assert {kernel["name"] for kernel in kernels} == {"schedule", "fold_masks", "attend", "_write", "_merge"} | engine
     assert not [kernel for kernel in kernels if kernel["for_new_lengths"]]
     hopper = {kernel["warps"] for kernel in kernels if kernel["name"] == "attend" and kernel["warps"] >= HOPPER_WARPS}
-    assert hopper == ({12, 16} if arch == "sm90" else set())  # a producer, and two consumers or three
+    assert hopper == ({12, 16, 20} if arch == "sm90" else set())  # a producer, and two to four consumers
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm120", "gfx942"])

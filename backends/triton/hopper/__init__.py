@@ -1,7 +1,7 @@
 """The attention kernel for long queries on Hopper, in Gluon.
 
 It is persistent and warp-specialised: one program stays on each multiprocessor and draws work from a queue. In it, a
-producer warpgroup copies tiles into shared memory, and two or three consumer warpgroups multiply them.
+producer warpgroup copies tiles into shared memory, and two to four consumer warpgroups multiply them.
 """
 
 from triton.experimental import gluon
@@ -23,7 +23,19 @@ def attend(args: gl.tuple, STRIDES: gl.constexpr, CFG: gl.constexpr) -> None:
     ptx.allow_next_launch()
     pipeline = allocate(args.q.dtype.element_ty, CFG)
     # The last list has the registers of each thread, in every warpgroup but the first.
-    if CFG.block_m == 192:
+    if CFG.block_m == 256:
+        gl.warp_specialize(
+            [
+                (serial.consume, (gl.constexpr(0), args, pipeline, STRIDES, CFG)),
+                (serial.consume, (gl.constexpr(1), args, pipeline, STRIDES, CFG)),
+                (serial.consume, (gl.constexpr(2), args, pipeline, STRIDES, CFG)),
+                (serial.consume, (gl.constexpr(3), args, pipeline, STRIDES, CFG)),
+                (produce, (args, pipeline, STRIDES, CFG)),
+            ],
+            [4, 4, 4, 4],
+            [104, 104, 104, 64],
+        )
+    elif CFG.block_m == 192:
         gl.warp_specialize(
             [
                 (serial.consume, (gl.constexpr(0), args, pipeline, STRIDES, CFG)),

@@ -1,6 +1,6 @@
-"""Three consumers, for narrow heads, whose softmax takes longer than their products.
+"""Three or four consumers, for narrow heads, whose softmax takes longer than their products.
 
-Each finishes one tile before it starts the next, and so needs fewer registers. The other two fill its waits.
+Each finishes one tile before it starts the next, and so needs fewer registers. The others fill its waits.
 """
 
 from triton.experimental import gluon

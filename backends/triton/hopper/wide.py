@@ -22,6 +22,7 @@ from attnlib.backends.triton.hopper import layouts, ptx
 from attnlib.backends.triton.hopper.output import across, cells
 from attnlib.backends.triton.hopper.pipeline import Ring, barriers, buffers, phase_of, stage_of
 from attnlib.backends.triton.hopper.softmax import softmax_step
+from attnlib.backends.triton.hopper.steps import rescale
 from attnlib.backends.triton.mask import choice_of, chosen_keys, key_range
 from attnlib.backends.triton.output import normalise, split_vectors
 from attnlib.backends.triton.schedule import locate_rows, read_item
@@ -153,7 +154,7 @@ def _start_qk(shared: gl.tuple, step: gl.tensor, CFG: gl.constexpr) -> gl.tensor
 def _add_values(
     acc: gl.tensor, alpha: gl.tensor, p: gl.tensor, half: gl.constexpr, v: gl.tuple, step: gl.tensor, CFG: gl.constexpr
 ) -> gl.tensor:
-    acc, mine = ptx.multiply_unless_one(acc, across(alpha, acc)), 2 * stage_of(step, CFG.stages) + half
+    acc, mine = rescale(acc, alpha), 2 * stage_of(step, CFG.stages) + half
     mbarrier.wait(v.full.index(mine), phase_of(step, CFG.stages))
     acc = warpgroup_mma_wait(0, (warpgroup_mma(p, v.main.index(mine), acc, is_async=True),))
     barrier()
