@@ -75,6 +75,8 @@ def flag(name: str, value: object) -> bool:
 
 def one_of(name: str, value: T, allowed: Collection[object]) -> T:
     if not isinstance(value, Hashable) or value not in allowed:
+        if isinstance(value, str) and (meant := [each for each in allowed if show(each) == value]):
+            raise InvalidInputError(f"{name} takes {meant[0]!r}, not the string {value!r}")
         raise InvalidInputError(f"{name} must be one of {', '.join(map(show, allowed))}, not {value!r}")
     return value
 

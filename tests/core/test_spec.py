@@ -64,3 +64,8 @@ def test_a_bad_field_is_named(field):
             Spec(**{"num_heads": 8, "head_dim": 64, "device": "cpu", field: value})
         assert isinstance(caught.value, AttnlibError)
         assert isinstance(caught.value, ValueError)
+
+
+def test_a_dtypes_name_is_answered_with_the_dtype():
+    with pytest.raises(InvalidInputError, match=r"dtype takes torch\.bfloat16, not the string 'bfloat16'"):
+        Spec(8, 64, dtype="bfloat16")
