@@ -18,20 +18,26 @@ _PLAIN = {"dtype": ["bfloat16"], "head_dim": [128], "group_size": [4], "kv_dtype
 _FEATURES = {"_in_bits": "tree", "chosen_keys": "index_block", "fold_masks": "key_ranges"}
 
 
-def first_failure(mutant):
-    only = _PLAIN | ({"feature": [_FEATURES[mutant.function]]} if mutant.function in _FEATURES else {})
+def first_failure(function):
+    only = _PLAIN | ({"feature": [_FEATURES[function]]} if function in _FEATURES else {})
+    options = {"only": only, "shapes": 2, "max_failures": 1, "far_pages": False}
+    report = conformance.check("triton", cases=CASES, seed=run.SEED, device="cuda", **options)
+    return next(((each.symptom, each.message) for each in report.failures), None)
+
+
+def failure_of(mutant):
     with TemporaryDirectory() as folder:
         run.load_kernels(folder, {mutant.file: mutants.rewritten(mutant.file, {mutant.place: lambda _: mutant.new})})
-        options = {"only": only, "shapes": 2, "max_failures": 1, "far_pages": False}
-        report = conformance.check("triton", cases=CASES, seed=run.SEED, device="cuda", **options)
-    return next(((each.symptom, each.message) for each in report.failures), None)
+        return first_failure(mutant.function)
 
 
 def main():
     results = json.loads(run.RESULTS.read_text())
     chosen = [each for each in mutants.sample(run.MUTANTS, run.SEED) if results[each.name].get("kind") == "needs a GPU"]
     with ProcessPoolExecutor(4, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for mutant, failure in zip(chosen, pool.map(first_failure, chosen), strict=True):
+        if false_alarms := list(filter(None, pool.map(first_failure, {each.function for each in chosen}))):
+            raise SystemExit(f"the right kernels fail these cases too: {false_alarms}")
+        for mutant, failure in zip(chosen, pool.map(failure_of, chosen), strict=True):
             print(mutant.name, failure or "survived", sep="\n  ", flush=True)
             if failure:
                 results[mutant.name] = {"outcome": "caught on a GPU"}
