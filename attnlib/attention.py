@@ -44,6 +44,7 @@ class Attention:
         self.graph_support: GraphSupport = backend.graph_support(spec)
         self.workspace = _workspace(workspace, backend.workspace_bytes(spec, limits), spec.device)
         self._limits, self._latent, self._alignment = limits, spec.latent, backend.alignment
+        self._cache_alignment = backend._cache_alignment(spec)
         # Making a device the current one takes time on the host, and only one of several needs it.
         several = spec.device.index is not None and torch.accelerator.device_count() > 1
         self._on_device: Any = torch.accelerator.device_index if several else nullcontext
@@ -304,7 +305,7 @@ class Attention:
             raise InvalidInputError(f"k has {len(call.k)} rows, but kv_lens add up to {checked.needed}")
         if call.out is not None and memory.overlaps_itself(call.out):
             raise InvalidInputError(f"out must not overlap itself, but has strides {call.out.stride()}")
-        spec, alignment = self._spec, self._alignment
+        spec, alignment = self._spec, self._cache_alignment
         if call.bias is not None:
             bias_shapes.check(call.bias.shape, spec, checked)
         if call.indices is not None and call.indices.is_cpu and plan.host_kv_lens is not None:

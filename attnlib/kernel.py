@@ -167,6 +167,9 @@ class BackendHooks(ABC):
     def graph_support(self, spec: Spec) -> GraphSupport:
         return "none"
 
+    def _cache_alignment(self, spec: Spec) -> int:
+        return self.alignment
+
     def _yields_prefill_to(self, spec: Spec, hardware: Hardware) -> Sequence[str]:
         """Where its kernels cannot use the card's tensor cores, the backends after it in the default order that can."""
         return ()

@@ -106,6 +106,10 @@ class Routed(Backend):
         by_phase = ([member.graph_support(spec) for member in self._able(spec, phase)] for phase in PHASES)
         return min((max(each, key=_level) for each in by_phase if each), key=_level, default="none")
 
+    def _cache_alignment(self, spec: Spec) -> int:
+        """A member that cannot read this spec's cache has no say in it."""
+        return max((member.alignment for member in self._able(spec, "decode")), default=1)
+
     def kernel(self, spec: Spec, phase: Phase, limits: Limits, workspace: Tensor) -> Kernel:
         return _Router(spec, limits, workspace, self, phase)
 

@@ -292,3 +292,17 @@ def test_the_routed_backend_passes_conformance():
 def test_routing_over_everything_leaves_out_what_select_would_never_choose():
     names = [member.name for member in router.everything("cpu").members]
     assert names == ["alpha", "beta", "eager", "hosted", "plain", "torch"]
+
+
+@pytest.mark.parametrize("reads_it", [False, True])
+def test_only_members_that_can_read_a_cache_ask_for_its_alignment(reads_it):
+    """An fp8 head of 72 is aligned to 8 bytes. A library that needs 16 may still serve the same spec's packed keys."""
+    strict = plugins.Noting("alpha", phase=("prefill", "decode") if reads_it else ("prefill",))
+    strict.alignment = 16
+    case = case_of([(3, 40)], heads=(2, 1), head_dim=72, kv_dtype=torch.float8_e5m2)
+    routed = router.Routed([strict, attnlib.get_backend("torch")])
+    if reads_it:
+        with pytest.raises(attnlib.UnsupportedError, match="aligned to 16 bytes"):
+            case.run(routed, "decode")
+    else:
+        assert_close(case.run(routed, "decode"), case.want("decode"))
