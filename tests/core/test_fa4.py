@@ -64,8 +64,15 @@ def test_it_loads_under_the_stand_in_for_fa2(machine):
 
 
 def test_it_leads_the_default_order_only_where_it_can_split_keys():
-    chosen = {card: attnlib.select(gpu=card, phase="prefill").name for card in ("B200", "RTX 5090", "H100")}
+    """The H200 stands for sm90, since its profile has no rows of FA4."""
+    chosen = {card: attnlib.select(gpu=card, phase="prefill").name for card in ("B200", "RTX 5090", "H200")}
     assert [card for card, name in chosen.items() if "fa4" in name] == ["B200"]
+
+
+def test_on_an_h100_it_gets_the_dense_batches_that_it_won_and_no_paged_ones():
+    layer = {"gpu": "H100", "num_heads": 16, "head_dim": 64}
+    assert "fa4" in attnlib.select(**layer, phase="prefill", causal=False).name
+    assert "fa4" not in attnlib.select(**layer, phase="decode").name
 
 
 @pytest.mark.parametrize(
