@@ -191,8 +191,8 @@ def _score_error(problem: Problem, q: Tensor, k: Tensor, unit: Roundoff) -> tupl
     inexact_k = bool((problem.scales[0].frexp().mantissa != 0.5).any())
     floor = unit.underflow * max(spec.scale, 1) / min(float(problem.scales[0].min()), 1)
     if spec.allow_fp8_query:  # the queries share one scale, or have none
-        floor = max(unit.underflow, max(float(each.q.abs().max()) for each in problem.sequences if len(each.q)) / 2**18)
-        floor *= spec.scale
+        largest = max((float(each.q.abs().max()) for each in problem.sequences if len(each.q)), default=0)
+        floor = max(unit.underflow, largest / 2**18) * spec.scale
     rounding = q.abs() * unit.operand * (1 + 2 * inexact_k) + floor * (q != 0)
     summing = q.abs() * unit.accumulator * (2 * (q != 0).sum(-1, keepdim=True).double() + 6)
     # A rounding in a channel where all keys agree moves every score alike, which the softmax ignores.

@@ -217,6 +217,16 @@ def test_new_values_in_an_old_cache_stay_within_float16():
     reproduce(Rounded.backend(), case)
 
 
+@pytest.mark.parametrize("name", PROPERTIES)
+@pytest.mark.parametrize("lengths", [((0, 0),), ((0, 0), (0, 119))])
+@pytest.mark.parametrize("fp8_query", [False, True])
+def test_a_batch_without_queries_raises_no_false_alarm(name, lengths, fp8_query):
+    layer = Case(phase="decode", dtype="bfloat16", kv_dtype="float8_e4m3fn", head_dim=16, return_lse=True)
+    case = replace(layer, lengths=lengths, allow_fp8_query=fp8_query, check=name)
+    reproduce("torch", case, device="cpu")
+    assert expect(generate(case, CPU)).out.shape == (0, case.heads, 16)
+
+
 def test_an_fp8_cache_earns_fp8_roundoff_only_with_fp8_queries():
     plain = Case(phase="decode", dtype="bfloat16", head_dim=64, lengths=((4, 100),), scores="normal")
     fp8 = replace(plain, kv_dtype="float8_e4m3fn", kv_scales="powers")
