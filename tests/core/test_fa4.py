@@ -8,6 +8,7 @@ import attnlib
 from attnlib import registry
 from attnlib.compat import install_flash_attn
 from attnlib.runtime.support import builds_of
+from attnlib.selection import profiles
 from tests.compat.absent import without_flash_attn
 from tests.core import machine as faults
 
@@ -63,14 +64,15 @@ def test_it_loads_under_the_stand_in_for_fa2(machine):
         del sys.modules["flash_attn"].cute
 
 
-def test_it_leads_the_default_order_only_where_it_can_split_keys():
-    """The H200 stands for sm90, since its profile has no rows of FA4."""
+def test_it_leads_the_default_order_only_where_it_can_split_keys(machine, monkeypatch, tmp_path):
+    monkeypatch.setattr(profiles, "SHIPPED", tmp_path / "no profiles")
     chosen = {card: attnlib.select(gpu=card, phase="prefill").name for card in ("B200", "RTX 5090", "H200")}
     assert [card for card, name in chosen.items() if "fa4" in name] == ["B200"]
 
 
-def test_on_an_h100_it_gets_the_dense_batches_that_it_won_and_no_paged_ones():
-    layer = {"gpu": "H100", "num_heads": 16, "head_dim": 64}
+@pytest.mark.parametrize("card", ["H100", "H200"])
+def test_on_hopper_it_gets_the_dense_batches_that_it_won_and_no_paged_ones(card):
+    layer = {"gpu": card, "num_heads": 16, "head_dim": 64}
     assert "fa4" in attnlib.select(**layer, phase="prefill", causal=False).name
     assert "fa4" not in attnlib.select(**layer, phase="decode").name
 
