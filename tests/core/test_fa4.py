@@ -65,6 +65,7 @@ def test_it_loads_under_the_stand_in_for_fa2(machine):
 
 
 def test_it_leads_the_default_order_only_where_it_can_split_keys(machine, monkeypatch, tmp_path):
+    """Profiles are cached by cache folder, so the machine's own keeps this empty one from other tests."""
     monkeypatch.setattr(profiles, "SHIPPED", tmp_path / "no profiles")
     chosen = {card: attnlib.select(gpu=card, phase="prefill").name for card in ("B200", "RTX 5090", "H200")}
     assert [card for card, name in chosen.items() if "fa4" in name] == ["B200"]
